@@ -1,0 +1,55 @@
+#include "dispatch.h"
+
+#include <cstdlib>
+#include <stdexcept>
+
+namespace sase {
+namespace {
+
+struct Choice {
+  std::string name;
+  const Kernel* kernel;
+};
+
+std::vector<Choice> detect() {
+  std::vector<Choice> found = {{"generic", &kGeneric}};
+#if defined(__x86_64__) && !defined(SASE_GENERIC_ONLY)
+  // Every CPU with AVX2 and FMA also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back({"avx2", &kAvx2});
+    if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", &kAvx512});
+  }
+#endif
+  return found;
+}
+
+const std::vector<Choice>& supported() {
+  static const std::vector<Choice> choices = detect();
+  return choices;
+}
+
+const Choice& choose() {
+  const char* forced = std::getenv("SASE_FAST_ISA");
+  if (!forced || !*forced) return supported().back();
+  std::string names;
+  for (const Choice& choice : supported()) {
+    if (choice.name == forced) return choice;
+    names += (names.empty() ? "" : ", ") + choice.name;
+  }
+  throw std::invalid_argument("SASE_FAST_ISA is '" + std::string(forced) +
+                              "', expected one that this CPU runs: " + names);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Choice& choice : supported()) names.push_back(choice.name);
+  return names;
+}
+
+std::string instruction_set() { return choose().name; }
+
+const Kernel& active_kernel() { return *choose().kernel; }
+
+}  // namespace sase

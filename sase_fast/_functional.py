@@ -1,0 +1,57 @@
+"""The public function."""
+
+from typing import Any
+
+from torch import Tensor
+
+from . import _checks
+from ._prepare import Bounds, prepare
+from ._results import pooled
+
+
+def attention_pool(
+    h: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    lengths: Bounds | None = None,
+    cu_seqlens: Bounds | None = None,
+    values: Tensor | None = None,
+    gate_weight: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    activation: str = "tanh",
+    dropout_p: float = 0.0,
+    return_attention: bool = False,
+    return_penalty: bool = False,
+    return_scores: bool = False,
+    recompute: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Pools tokens into r rows: ``A = softmax(w2 tanh(w1 hᵀ + b1) + b2)`` and ``M = A h``.
+
+    Args:
+        h: ``[B, n, d]``, or ``[n, d]`` for outputs with no batch axis. Any strides.
+        w1, w2, b1, b2: ``[da, d]``, ``[r, da]``, ``[da]`` and ``[r]``.
+        mask: h's shape without its last axis, bool or integer; nonzero marks a real token.
+        lengths: ``[B]`` counts of leading real tokens, in place of a mask.
+        cu_seqlens: ``[B + 1]`` offsets into a packed ``h [total, d]``, in place of a mask.
+            Attention and scores are then ``[r, total]``.
+        values: pooled in place of h, which is then only scored. Any last axis.
+        gate_weight, gate_bias: multiply the hidden layer by ``sigmoid(gate_weight hᵀ + gate_bias)``.
+        activation: ``"tanh"`` or ``"relu"``.
+        dropout_p: on the hidden layer, and on the gate independently. Always applied.
+        return_attention, return_penalty, return_scores: add ``A [B, r, n]``,
+            ``‖A Aᵀ − I‖² [B]`` and ``S [B, r, n]`` to the result, in that order.
+        recompute: backward rebuilds the hidden layer, for less memory and a third more arithmetic.
+        backend: ``"auto"``, or ``"cpp"``, ``"triton"`` or ``"reference"``, which run or raise.
+
+    Returns:
+        ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
+    """
+    _checks.probability("dropout_p", dropout_p)
+    floats = h, w1, w2, b1, b2, gate_weight, gate_bias, values
+    x = prepare(floats, mask, lengths, cu_seqlens, activation, 0.0, dropout_p, backend)
+    return pooled(x, h.dim() == 2, return_attention, return_penalty, return_scores, recompute)

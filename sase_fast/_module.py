@@ -1,0 +1,147 @@
+"""The public module."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _checks
+from ._layers import require_linear, weight_and_bias
+from ._packed import unpack
+from ._prepare import Bounds, prepare
+from ._results import pooled
+from ._signature import Inputs
+
+
+class StructuredSelfAttention(nn.Module):
+    """Pools ``[B, n, input_dim]`` into ``[B, hops, input_dim]``; see `attention_pool`.
+
+    Args:
+        input_dim, attention_dim, hops: d, da and r.
+        bias: give ``ws1``, ``ws2`` and the gate a bias.
+        gated: multiply the hidden layer by a sigmoid gate.
+        activation: ``"tanh"`` or ``"relu"``.
+        input_dropout: on the scorer's copy of the input only, in training mode.
+        hidden_dropout: on the hidden layer, and on the gate independently, in training mode.
+        recompute: backward rebuilds the hidden layer instead of saving it.
+        backend: ``"auto"``, ``"cpp"``, ``"triton"`` or ``"reference"``.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        attention_dim: int = 350,
+        hops: int = 30,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        activation: str = "tanh",
+        input_dropout: float = 0.0,
+        hidden_dropout: float = 0.0,
+        recompute: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = {"input_dim": input_dim, "attention_dim": attention_dim, "hops": hops}
+        for name, size in sizes.items():
+            if not hasattr(size, "__index__"):
+                raise TypeError(f"{name} is {size!r}, expected an integer")
+            if operator.index(size) < 1:
+                raise ValueError(f"{name} is {size}, expected 1 or more")
+        _checks.options(activation, backend)
+        _checks.probability("input_dropout", input_dropout)
+        _checks.probability("hidden_dropout", hidden_dropout)
+        self.ws1 = nn.Linear(input_dim, attention_dim, bias, device, dtype)
+        self.ws2 = nn.Linear(attention_dim, hops, bias, device, dtype)
+        self.gate = nn.Linear(input_dim, attention_dim, bias, device, dtype) if gated else None
+        self.activation = activation
+        self.input_dropout = input_dropout
+        self.hidden_dropout = hidden_dropout
+        self.recompute = recompute
+        self.backend = backend
+
+    @classmethod
+    def from_linears(
+        cls, ws1: nn.Linear, ws2: nn.Linear, gate: nn.Linear | None = None, **options: Any
+    ) -> "StructuredSelfAttention":
+        """Shares existing layers, and takes their training mode. Nothing is copied."""
+        if fixed := sorted(options.keys() & {"bias", "gated", "device", "dtype"}):
+            raise TypeError(f"got {', '.join(fixed)}, which from_linears takes from the layers")
+        require_linear("ws1", ws1)
+        require_linear("ws2", ws2)
+        d, da = ws1.in_features, ws1.out_features
+        if ws2.in_features != da:
+            raise ValueError(f"ws2 takes {ws2.in_features} features, expected ws1's {da} outputs")
+        if gate is not None:
+            require_linear("gate", gate)
+            if (sizes := (gate.in_features, gate.out_features)) != (d, da):
+                raise ValueError(f"gate has sizes {sizes}, expected those of ws1, {(d, da)}")
+        module = cls(d, da, ws2.out_features, device="meta", **options)
+        module.ws1, module.ws2, module.gate, module.training = ws1, ws2, gate, ws1.training
+        return module
+
+    def forward(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        lengths: Bounds | None = None,
+        cu_seqlens: Bounds | None = None,
+        values: Tensor | PackedSequence | None = None,
+        return_attention: bool = False,
+        return_penalty: bool = False,
+        return_scores: bool = False,
+    ) -> Any:
+        """M, or a tuple of M and the attention, penalty and scores that were asked for."""
+        x, unbatched = self._inputs(h, mask, lengths, cu_seqlens, values)
+        return pooled(x, unbatched, return_attention, return_penalty, return_scores, self.recompute)
+
+    def _inputs(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None,
+        lengths: Bounds | None,
+        cu_seqlens: Bounds | None,
+        values: Tensor | PackedSequence | None,
+    ) -> tuple[Inputs, bool]:
+        """The op's inputs, and whether h had only two axes."""
+        if isinstance(h, PackedSequence):
+            if mask is not None or lengths is not None or cu_seqlens is not None:
+                raise ValueError("h is a PackedSequence, expected no mask, lengths or cu_seqlens")
+            h, mask = unpack(h)
+            if isinstance(values, PackedSequence):
+                values, real = unpack(values)
+                if real.shape != mask.shape or (mask.is_cpu and not torch.equal(real, mask)):
+                    raise ValueError("values is packed with other lengths, expected those of h")
+        elif isinstance(values, PackedSequence):
+            raise TypeError("values is a PackedSequence, expected a tensor, since h is one")
+
+        w1, b1 = weight_and_bias("ws1", self.ws1)
+        w2, b2 = weight_and_bias("ws2", self.ws2)
+        wg, bg = (None, None) if self.gate is None else weight_and_bias("gate", self.gate)
+        rates = (self.input_dropout, self.hidden_dropout) if self.training else (0.0, 0.0)
+        if self.training:  # a schedule may have changed them
+            _checks.probability("input_dropout", rates[0])
+            _checks.probability("hidden_dropout", rates[1])
+        floats = h, w1, w2, b1, b2, wg, bg, values
+        x = prepare(floats, mask, lengths, cu_seqlens, self.activation, *rates, self.backend)
+        return x, h.dim() == 2
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "activation": "tanh",
+            "input_dropout": 0.0,
+            "hidden_dropout": 0.0,
+            "recompute": False,
+            "backend": "auto",
+        }
+        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+# Pickled models then name the public path, which stays when private files move.
+StructuredSelfAttention.__module__ = "sase_fast"

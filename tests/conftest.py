@@ -1,0 +1,133 @@
+import importlib.util
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pytest
+import replay
+import torch
+from hypothesis import HealthCheck, settings
+
+import sase_fast
+from sase_fast import _backends, _ops, _reference
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+BACKENDS = ["reference", "generic", "avx2", "avx512", "triton"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", help=f"only the tests of some of {','.join(BACKENDS)}")
+    parser.addoption("--replay", help="a command that stands in for the generic C++ build")
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("--backends"):
+        items[:] = [
+            item
+            for item in items
+            if hasattr(item, "callspec")
+            and {item.callspec.params.get(name) for name in ("backend", "kernel")}
+            & set(chosen.split(","))
+        ]
+
+
+@dataclass
+class Backend:
+    name: str
+    device: str
+    calls: Counter = field(default_factory=Counter)
+
+    @property
+    def interpreted(self):
+        return self.name == "triton" and self.device == "cpu"
+
+    def pool(self, *args, **options):
+        return sase_fast.attention_pool(*args, backend=self.name, **options)
+
+    def module(self, *args, **options):
+        options |= {"backend": self.name, "device": self.device}
+        return sase_fast.StructuredSelfAttention(*args, **options)
+
+    def tensor(self, data, **options):
+        return torch.tensor(data, device=self.device, **options)
+
+    def randn(self, *shape, **options):
+        return torch.randn(*shape, device=self.device, **options)
+
+
+def _poisoned(allocate):
+    """Fresh buffers hold NaN, so whatever a kernel fails to write shows."""
+
+    def wrapper(*args):
+        tensors = allocate(*args)
+        for t in tensors:
+            if type(t) is torch.Tensor:
+                t.fill_(torch.nan)
+        return tensors
+
+    return wrapper
+
+
+def _select(request, monkeypatch):
+    choice = request.param
+    name = choice if choice in ("reference", "triton") else "cpp"
+    backend = Backend(name, "cuda" if name == "triton" and GPU else "cpu")
+    if name == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    if name == "cpp":
+        from sase_fast import _C, _cpp
+
+        choice = _C.instruction_sets()[-1] if choice == "cpp" else choice
+        if choice not in _C.instruction_sets():
+            pytest.skip(f"this CPU has no {choice}")
+        monkeypatch.setenv("SASE_FAST_ISA", choice)
+        assert _C.instruction_set() == choice
+        if command := request.config.getoption("--replay"):
+            monkeypatch.setattr(_cpp, "_run", replay.runner(command))
+
+    def count(owner, attribute):
+        original = getattr(owner, attribute)
+
+        def counted(*args):
+            backend.calls[attribute] += 1
+            return original(*args)
+
+        monkeypatch.setattr(owner, attribute, counted)
+
+    if name != "reference":
+        count(_backends.launcher(name), "forward")
+        count(_backends.launcher(name), "backward")
+    else:
+        count(_reference, "pool")
+    for allocate in ("_outputs", "_gradients"):
+        monkeypatch.setattr(_ops, allocate, _poisoned(getattr(_ops, allocate)))
+    yield backend
+    assert backend.calls, f"backend {name} never ran"
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Every backend and instruction set. A test fails if the one it was given did not run."""
+    yield from _select(request, monkeypatch)
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def kernel(request, monkeypatch):
+    """The two kernels, for what does not depend on the instruction set."""
+    yield from _select(request, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_torch():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,216 @@
+"""The accuracy rule, on formulas written apart from the package's own reference.
+
+max|got − truth| ≤ 2 max|plain PyTorch in the same dtype − truth| + floor · scale
+"""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch.nn.functional import linear
+
+from sase_fast import _dropout, _prepare, _results
+
+FLOATS = ("h", "w1", "w2", "b1", "b2", "wg", "bg", "values")
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int = 3
+    n: int = 37
+    d: int = 24
+    da: int = 20
+    r: int = 5
+    dv: int = 0  # 0 pools h itself
+    dtype: torch.dtype = torch.float32
+    padding: str = "none"  # or mask, lengths, packed
+    layout: str = "contiguous"
+    peak: float = 4.0  # about the spread of the scores
+    bias: bool = False
+    gated: bool = False
+    relu: bool = False
+    input_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    recompute: bool = False
+    outputs: str = "MAPS"
+    frozen: tuple = ()
+    seed: int = 0
+
+
+LAYOUTS = {
+    "contiguous": lambda t: t,
+    "time-major": lambda t: t.transpose(0, -2).contiguous().transpose(0, -2),
+    "channels-first": lambda t: t.mT.contiguous().mT,
+    "sliced": lambda t: torch.stack([t, t * torch.nan], -1)[..., 0],
+    "offset": lambda t: torch.cat([t[..., :1] * torch.nan, t], -1)[..., 1:],
+}
+
+
+def draw(case):
+    """Float64 tensors that the case's dtype holds exactly, the mask, and arriving gradients."""
+    c, generator = case, torch.Generator().manual_seed(case.seed)
+
+    def normal(*shape, scale=1.0, mean=0.0, grid=None):
+        t = torch.randn(*shape, generator=generator) * scale + mean
+        if grid and c.relu:  # products are then exact, so no side of the kink is in doubt
+            t = (t * grid).round() / grid
+        return t.to(c.dtype).double()
+
+    x = {"h": normal(c.batch, c.n, c.d, mean=0.5, grid=4)}
+    x["w1"] = normal(c.da, c.d, scale=c.d**-0.5, grid=32)
+    x["w2"] = normal(c.r, c.da, scale=c.peak * c.da**-0.5)
+    if c.bias:
+        x |= {"b1": normal(c.da, grid=32), "b2": normal(c.r)}
+    if c.gated:
+        x["wg"] = normal(c.da, c.d, scale=c.d**-0.5)
+    if c.gated and c.bias:
+        x["bg"] = normal(c.da)
+    if c.dv:
+        x["values"] = normal(c.batch, c.n, c.dv, mean=-1.0)
+
+    mask = torch.arange(c.n) < torch.randint(c.n + 1, (c.batch, 1), generator=generator)
+    mask[:1] = True
+    if c.padding == "none":
+        mask[:] = True
+    elif c.padding == "mask":  # holes, and left padding in every other row
+        mask &= torch.rand(c.batch, c.n, generator=generator) < 0.7
+        mask[1::2] = mask[1::2].flip(1)
+    shapes = {"M": (c.r, c.dv or c.d), "A": (c.r, c.n), "P": (), "S": (c.r, c.n)}
+    arriving = {name: normal((c.batch, *shapes[name])) for name in c.outputs}
+    if "S" in arriving:  # about as large as the gradient through the softmax, so it hides nothing
+        arriving["S"] = arriving["S"] / 2 ** max(c.n, 1).bit_length()
+    return x, mask, arriving
+
+
+def _dropout_factors(case, mask, device):
+    torch.manual_seed(case.seed)
+    seeds = _dropout.draw_seeds(device).cpu()
+    counted = mask if case.padding == "packed" else torch.ones_like(mask)
+    rows = (counted.flatten().cumsum(0) - 1).view_as(mask)
+    streams = [(case.d, case.input_dropout)] + [(case.da, case.hidden_dropout)] * 2
+    return [
+        _dropout.dropout(torch.ones(*mask.shape, width).double(), round(p * 2**24), seed, rows)
+        if p
+        else torch.ones(1).double()
+        for (width, p), seed in zip(streams, seeds, strict=True)
+    ]
+
+
+def plain(case, dtype, device):
+    """Outputs and gradients by name, and the values between them."""
+    x, mask, arriving = draw(case)
+    x = {name: t.to(device, dtype).requires_grad_() for name, t in x.items()}
+    drops = [t.to(device, dtype) for t in _dropout_factors(case, mask, device)]
+    real = mask.to(device)[:, None, :]
+    keys = x["h"] * drops[0]
+    u = (torch.relu if case.relu else torch.tanh)(linear(keys, x["w1"], x.get("b1")))
+    gate = torch.sigmoid(linear(keys, x["wg"], x.get("bg"))) if case.gated else None
+    t = u * drops[1] * (gate * drops[2] if case.gated else 1)
+    s = linear(t, x["w2"], x.get("b2")).mT
+    a = s.masked_fill(~real & real.any(-1, keepdim=True), -torch.inf).softmax(-1) * real
+    centred = a @ a.mT - torch.eye(case.r, dtype=dtype, device=device)
+    out = {
+        "M": a @ x.get("values", x["h"]),
+        "A": a,
+        "P": centred.square().sum((1, 2)),
+        "S": s * real,
+    }
+    out = {name: out[name] for name in case.outputs}
+    arriving = {name: g.to(device, dtype) for name, g in arriving.items()}
+    grads = torch.autograd.grad(list(out.values()), list(x.values()), list(arriving.values()))
+    out |= {f"d{name}": g for name, g in zip(x, grads, strict=True) if name not in case.frozen}
+    return out, (x, real, arriving, drops, keys, u, gate, t, a, centred)
+
+
+def _gradient_sizes(case, x, real, arriving, drops, keys, u, gate, t, a, centred):
+    """The backward formula on absolute values, without δ."""
+    x, g = ({name: v.abs() for name, v in group.items()} for group in (x, arriving))
+    da = g["M"] @ x.get("values", x["h"]).mT + g.get("A", 0)
+    if "P" in g:
+        da = da + 4 * g["P"][:, None, None] * centred.abs() @ a
+    ds = a * da + g.get("S", 0) * real
+    dt = ds.mT @ x["w2"] * drops[1] * (gate * drops[2] if case.gated else 1)
+    branches = {"1": dt * (u > 0 if case.relu else 1 - u * u)}
+    if case.gated:
+        branches["g"] = dt * u.abs() * (1 - gate)
+    sizes = {"dw2": (ds @ t.abs()).sum(0), "db2": ds.sum((0, 2)), "dvalues": a.mT @ g["M"]}
+    sizes["dh"] = 0 if case.dv else sizes["dvalues"]
+    for name, dz in branches.items():
+        sizes |= {f"dw{name}": (dz.mT @ keys.abs()).sum(0), f"db{name}": dz.sum((0, 1))}
+        sizes["dh"] = sizes["dh"] + dz @ x[f"w{name}"] * drops[0]
+    return sizes
+
+
+def _largest(t):
+    return t.detach().abs().max().item() if t.numel() else 0.0
+
+
+def limits(case, device="cpu"):
+    """The truth, and the largest error that the rule allows, by name."""
+    truth, between = plain(case, torch.float64, device)
+    scales = {name: _largest(t) for name, t in (truth | _gradient_sizes(case, *between)).items()}
+    scales["P"] = case.r
+    single = case.dtype == torch.float32
+    errors = dict.fromkeys(truth, 0.0)
+    for extra in range(1 if single else 3):
+        other = replace(case, seed=case.seed + extra)
+        exact = plain(other, torch.float64, device)[0] if extra else truth
+        for name, t in plain(other, case.dtype, device)[0].items():
+            errors[name] = max(errors[name], _largest(t - exact[name]))
+    floor = 1e-5 if single else torch.finfo(case.dtype).eps
+    return truth, {name: 2 * errors[name] + floor * scales[name] for name in truth}
+
+
+def violations(got, truth, allowed):
+    errors = {name: _largest(t.to(truth[name]) - truth[name]) for name, t in got.items()}
+    return {name: (e, allowed[name]) for name, e in errors.items() if not e <= allowed[name]}
+
+
+def run(case, backend):
+    """The product's outputs and gradients, laid out as the truth is. Padding holds NaN."""
+    x, mask, arriving = draw(case)
+    device, packed, lengths = backend.device, case.padding == "packed", mask.sum(1).tolist()
+    mask = mask.to(device)
+    for name, t in x.items():
+        t = t.to(device, case.dtype)
+        if t.dim() == 3:
+            t = t[mask] if packed else t.masked_fill(~mask[:, :, None], torch.nan)
+        t = LAYOUTS[case.layout](t) if t.dim() > 1 else t
+        x[name] = t.requires_grad_(name not in case.frozen)
+    padding = (
+        mask if case.padding == "mask" else None,
+        lengths if case.padding == "lengths" else None,
+        [0, *accumulate(lengths)] if packed else None,
+    )
+    torch.manual_seed(case.seed)
+    options = "relu" if case.relu else "tanh", case.input_dropout, case.hidden_dropout, backend.name
+    inputs = _prepare.prepare([x.get(name) for name in FLOATS], *padding, *options)
+    results = _results.pooled(inputs, packed, *(k in case.outputs for k in "APS"), case.recompute)
+    out = dict(zip(case.outputs, results if len(case.outputs) > 1 else [results], strict=True))
+    for name, t in out.items():
+        assert t.is_contiguous()
+        assert t.dtype == (torch.float32 if name == "P" else case.dtype)
+        g = arriving[name].to(t)
+        arriving[name] = g.mT[mask].t() if packed and name in "AS" else g
+
+    free = {name: t for name, t in x.items() if t.requires_grad}
+    grads = torch.autograd.grad(list(out.values()), list(free.values()), list(arriving.values()))
+    out |= {f"d{name}": g for name, g in zip(free, grads, strict=True)}
+    for name in out.keys() & {"A", "S", "dh", "dvalues"}:
+        by_token = out[name].detach().mT if name in "AS" else out[name]
+        if not packed:
+            assert (by_token[~mask] == (-torch.inf if name == "S" else 0)).all(), name
+        padded = by_token.new_zeros(*mask.shape, by_token.shape[-1])
+        padded[mask] = by_token if packed else by_token[mask]
+        out[name] = padded.mT if name in "AS" else padded
+    return out
+
+
+def check(case, backend):
+    got = run(case, backend)
+    truth, allowed = limits(case, backend.device)
+    assert {name: t.shape for name, t in got.items()} == {
+        name: t.shape for name, t in truth.items()
+    }
+    assert not violations(got, truth, allowed)
+    return got

@@ -1,0 +1,134 @@
+"""The accuracy rule, for every output and gradient on every backend."""
+
+from dataclasses import replace
+
+import oracle
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import Case
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+EVERYTHING = Case(
+    n=70, dv=19, padding="mask", bias=True, gated=True, input_dropout=0.5, hidden_dropout=0.25
+)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("peak", [0.1, 4, 60])
+def test_flat_and_peaked_scores(backend, dtype, peak):
+    oracle.check(Case(n=150, dtype=dtype, peak=peak, padding="mask", bias=True), backend)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dv": 41},
+        {"gated": True},
+        {"relu": True, "bias": True},
+        {"hidden_dropout": 0.3},
+        {"input_dropout": 0.3},
+        {"hidden_dropout": 1.0, "input_dropout": 1.0},
+        {"recompute": True, "outputs": "MP"},
+        {"padding": "packed", "batch": 5},
+        {"padding": "lengths", "outputs": "M"},
+    ],
+    ids=lambda change: "-".join(change),
+)
+def test_each_option(backend, change):
+    oracle.check(Case(**change), backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_all_options_at_once(backend, dtype, recompute):
+    oracle.check(replace(EVERYTHING, dtype=dtype, recompute=recompute), backend)
+
+
+@pytest.mark.parametrize("layout", oracle.LAYOUTS)
+def test_strides(backend, layout):
+    oracle.check(Case(layout=layout, dv=9, gated=True, outputs="M"), backend)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=2, n=100, d=600, da=350, r=30, padding="lengths"),
+        Case(batch=1, n=70, d=1100, da=33, r=1, peak=30, frozen=("h",)),
+        Case(batch=2, n=40, d=9, da=700, r=2, gated=True),
+        Case(batch=2, n=70, d=20, da=18, r=345, padding="mask", bias=True),
+        Case(batch=3, n=50, d=20, da=18, r=150, padding="packed", outputs="M", recompute=True),
+        Case(batch=24, n=5, padding="lengths"),
+        Case(batch=1, n=1500, d=8, da=8, r=3, padding="mask"),
+    ],
+    ids=["paper", "wide", "tall", "hops", "packed-hops", "short", "long"],
+)
+def test_sizes_that_span_blocks(backend, case):
+    oracle.check(case, backend)
+
+
+@pytest.mark.parametrize("name", oracle.FLOATS)
+def test_one_gradient_alone(backend, name):
+    frozen = tuple(other for other in oracle.FLOATS if other != name)
+    oracle.check(replace(EVERYTHING, n=20, frozen=frozen, outputs="M"), backend)
+
+
+@pytest.mark.parametrize("size", [{"batch": 0}, {"n": 0}], ids=["batch", "n"])
+@pytest.mark.parametrize("padding", ["none", "mask", "lengths", "packed"])
+def test_nothing_to_pool(backend, size, padding):
+    oracle.check(Case(**size, padding=padding, bias=True), backend)
+
+
+@st.composite
+def cases(draw):
+    relu = draw(st.booleans())
+    return Case(
+        batch=draw(st.integers(1, 4)),
+        n=draw(st.integers(1, 20) | st.integers(90, 210)),
+        d=draw(st.integers(1, 70)),
+        da=draw(st.integers(1, 40)),
+        r=draw(st.integers(1, 19)),
+        dv=draw(st.just(0) | st.integers(1, 70)),
+        dtype=draw(st.sampled_from(DTYPES)),
+        padding=draw(st.sampled_from(["none", "mask", "lengths", "packed"])),
+        layout=draw(st.sampled_from(list(oracle.LAYOUTS))),
+        peak=draw(st.sampled_from([0.1, 4, 30])),
+        bias=draw(st.booleans()),
+        gated=draw(st.booleans()),
+        relu=relu,
+        input_dropout=draw(st.sampled_from([0, 0.5 if relu else 0.2])),
+        hidden_dropout=draw(st.sampled_from([0, 0.25])),
+        recompute=draw(st.booleans()),
+        outputs=draw(st.sampled_from(["M", "MA", "MP", "MS", "MAPS"])),
+        frozen=tuple(draw(st.sets(st.sampled_from(["h", "w1", "b1", "wg", "values"])))),
+        seed=draw(st.integers(0, 1000)),
+    )
+
+
+def test_drawn_combinations(backend):
+    # On a GPU every new size is a compilation.
+    @settings(max_examples={"cpp": 100, "reference": 40, "triton": 25}[backend.name])
+    @given(cases())
+    def check(case):
+        oracle.check(case, backend)
+
+    check()
+
+
+def test_repeats_are_bit_equal(backend):
+    torch.set_num_threads(3)
+    case = replace(EVERYTHING, batch=2, n=200, d=70, da=50)
+    first, second = oracle.run(case, backend), oracle.run(case, backend)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_rule_rejects_zeros_and_small_errors(dtype):
+    truth, allowed = oracle.limits(Case(batch=2, n=4096, dtype=dtype, peak=1))
+    assert not oracle.violations(truth, truth, allowed)
+    zeros = {name: torch.zeros_like(t) for name, t in truth.items()}
+    assert oracle.violations(zeros, truth, allowed).keys() == truth.keys()
+    factor = 1.002 if dtype == torch.float32 else 1 + 16 * torch.finfo(dtype).eps
+    off = oracle.violations({name: t * factor for name, t in truth.items()}, truth, allowed)
+    assert off.keys() >= (truth.keys() if dtype == torch.float32 else set("MAPS"))

@@ -1,0 +1,104 @@
+"""Threads, processes and arithmetic that are particular to the C++ kernel."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import oracle
+import pytest
+import torch
+from oracle import Case
+
+from sase_fast import StructuredSelfAttention
+
+pytestmark = pytest.mark.parametrize("backend", ["generic", "avx2", "avx512"], indirect=True)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=1, n=20_000, d=12, da=9, padding="mask", bias=True, peak=20),
+        Case(batch=9, n=300, d=50, da=40, padding="packed", gated=True),
+    ],
+    ids=["one-long", "ragged"],
+)
+def test_thread_counts(backend, threads, case):
+    torch.set_num_threads(threads)
+    oracle.check(case, backend)
+
+
+def test_threads_share_out_thousands_of_hops(backend):
+    torch.set_num_threads(6)
+    oracle.check(Case(batch=1, n=70, d=4, da=8, r=3500, dv=1000, outputs="MS", bias=True), backend)
+
+
+def test_the_thread_count_may_change_before_backward(backend):
+    pool, h = backend.module(64, 48, 5), torch.randn(3, 200, 64, requires_grad=True)
+    grads = []
+    for threads in (3, 1):
+        torch.set_num_threads(3)
+        m = pool(h, lengths=[200, 7, 131])
+        torch.set_num_threads(threads)
+        grads += torch.autograd.grad(m.square().sum(), h)
+    torch.testing.assert_close(*grads)
+
+
+def test_python_threads(backend):
+    pool = backend.module(64, 48, 5)
+    inputs = [torch.randn(2, 100 + 30 * i, 64, requires_grad=True) for i in range(8)]
+
+    def step(h):
+        torch.set_num_threads(2)
+        return torch.autograd.grad(pool(h).square().sum(), h)[0]
+
+    expected = [step(h) for h in inputs]
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(step, inputs * 3), expected * 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+@pytest.mark.parametrize("worker_threads", [1, 2])
+def test_forked_dataloader_workers(backend, worker_threads):
+    torch.set_num_threads(2)
+    pool = StructuredSelfAttention(64, 48, 5, backend="cpp").requires_grad_(False)
+    bags = list(torch.randn(4, 400, 64))
+    expected = [pool(bag) for bag in bags]  # the parent's thread pool now exists
+    loader = torch.utils.data.DataLoader(
+        bags,
+        batch_size=None,
+        collate_fn=pool,
+        num_workers=2,
+        worker_init_fn=lambda _: torch.set_num_threads(worker_threads),
+        multiprocessing_context=multiprocessing.get_context("fork"),
+        timeout=60,
+    )
+    torch.testing.assert_close(list(loader), expected)
+
+
+def test_tanh_and_sigmoid_to_a_few_ulp(backend):
+    x = torch.cat([torch.logspace(-20, 2, 4000), torch.tensor([0, torch.inf])])
+    h, one = torch.cat([x, -x])[:, None], torch.ones(1, 1)
+    s = backend.pool(h, one, one, return_scores=True)[1]
+    torch.testing.assert_close(s.double(), h.double().tanh().t(), rtol=4e-7, atol=0)
+    h = torch.linspace(-8, 30, 4000)[:, None]
+    s = backend.pool(h, 0 * one, one, 20 * one[0], gate_weight=one, return_scores=True)[1]
+    torch.testing.assert_close(s.double(), h.double().sigmoid().t(), rtol=8e-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_values_widen_and_round_as_in_torch(backend, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    every = every.masked_fill(every.float().abs() < 1e-37, 0)  # float32 denormals are flushed
+    values = every.repeat(3, 1).requires_grad_()
+    h, one = torch.ones(3, 1, dtype=dtype), torch.ones(1, 1, dtype=dtype)
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(
+        backend.pool(h[:1], one, one, values=values[:1])[0], every, **exactly
+    )
+    backend.pool(h, one, one, values=values).backward(every[None])
+    torch.testing.assert_close(values.grad[0], (every.float() * (1 / 3)).to(dtype), **exactly)
+
+
+def test_the_float_mode_is_restored(backend):
+    backend.module(64, 48, 5)(torch.randn(2, 300, 64))
+    assert (torch.full((100_000,), 1e-30) * 1e-10 > 0).all()

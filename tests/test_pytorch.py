@@ -1,0 +1,263 @@
+"""The compiler, exporters, autocast and function transforms around the op."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from sase_fast import StructuredSelfAttention, _ops, attention_pool
+
+ALL = {"return_attention": True, "return_penalty": True}
+
+
+def loss_of(outputs):
+    return sum((t.float().cos() * t).sum() for t in outputs)
+
+
+def with_gradients(pool, h, *args, **options):
+    outputs = pool(h, *args, **options)
+    return *outputs, *torch.autograd.grad(loss_of(outputs), [h, *pool.parameters()])
+
+
+def twin(pool):
+    other = copy.deepcopy(pool)
+    other.backend = "reference"
+    return other
+
+
+def batch(kernel, size=3, n=9):
+    lengths = torch.arange(size, device=kernel.device) * n // (size - 1)
+    mask = torch.arange(n, device=kernel.device) < lengths[:, None]
+    return kernel.randn(size, n, 6, requires_grad=True), mask, lengths
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_opcheck(kernel, plain):
+    h, mask, _ = batch(kernel)
+    pool = kernel.module(6, 5, 4, bias=not plain, gated=not plain, hidden_dropout=0.5 - plain / 2)
+    x, _ = pool._inputs(h, None if plain else mask, None, None, None)
+    x = x._replace(values=None if plain else kernel.randn(3, 9, 2, requires_grad=True))
+    torch.library.opcheck(_ops.pool, (*x, not plain, not plain, not plain))
+    x = [t.detach() if isinstance(t, torch.Tensor) else t for t in x]
+    m, maximum, total, gram, scores, hidden = _ops.pool(*x, True, True, True)
+    upstream = maximum, total, scores, hidden, m, gram, total, None
+    torch.library.opcheck(_ops.pool_backward, (*x, *upstream, [t is not None for t in x[:8]]))
+    torch.library.opcheck(_ops.checked_bounds, (torch.tensor([1, 2]), 3, False))
+
+
+@pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
+def test_inductor_compiles_once_for_all_sizes(kernel, padding):
+    torch.compiler.reset()
+    pool = kernel.module(6, 5, 4, bias=True, gated=True)
+    engine = "aot_eager" if kernel.interpreted else "inductor"  # the op is opaque to Inductor
+    compiled = torch.compile(pool, fullgraph=True, dynamic=True, backend=engine)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for size, n in [(3, 9), (5, 40)]:
+            h, mask, lengths = batch(kernel, size, n)
+            given = {"mask": mask, "lengths": lengths}.get(padding)
+            if given is None:
+                h, given = (
+                    h[mask].detach().requires_grad_(),
+                    torch.cat([lengths[:1], lengths.cumsum(0)]),
+                )
+            options = ALL | {padding: given}
+            assert_close(with_gradients(compiled, h, **options), with_gradients(pool, h, **options))
+
+
+def test_compiled_code_still_checks_lengths_and_draws_dropout():
+    torch.compiler.reset()
+    pool = StructuredSelfAttention(6, 50, 4, hidden_dropout=0.5)
+    compiled, h = torch.compile(pool, fullgraph=True, backend="aot_eager"), torch.randn(2, 9, 6)
+    assert not torch.equal(*(compiled(h, lengths=torch.tensor([9, 3])) for _ in range(2)))
+    with pytest.raises(ValueError, match="lengths holds 10"):
+        compiled(h, lengths=torch.tensor([10, 3]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_export_keeps_the_op_and_its_gradients(kernel, strict, grad):
+    pool = kernel.module(6, 5, 4, bias=True)
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("n")}
+    shapes = {"h": sizes, "mask": sizes} | dict.fromkeys(ALL)
+    with torch.set_grad_enabled(grad):
+        program = torch.export.export(
+            pool, batch(kernel)[:2], ALL, dynamic_shapes=shapes, strict=strict
+        )
+    assert "sase_fast.pool" in str(program.graph)
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    h, mask, _ = batch(kernel, 4, 21)
+    assert_close(with_gradients(loaded, h, mask, **ALL), with_gradients(twin(pool), h, mask, **ALL))
+
+
+class Padded(torch.nn.Module):
+    def __init__(self, padding):
+        super().__init__()
+        self.pool, self.padding = StructuredSelfAttention(6, 5, 4, bias=True, gated=True), padding
+
+    def forward(self, h, given):
+        return self.pool(h, **{self.padding: given}, **ALL, return_scores=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
+def test_onnx_runtime(padding, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    def example(*lengths):
+        lengths = torch.tensor(lengths)
+        mask = torch.arange(lengths.max()) < lengths[:, None]
+        h = torch.randn(*mask.shape, 6).masked_fill(~mask[:, :, None], torch.nan)
+        if padding == "cu_seqlens":
+            return h[mask], torch.cat([torch.tensor([0]), lengths.cumsum(0)])
+        return h, mask if padding == "mask" else lengths
+
+    model, args = Padded(padding).eval(), example(9, 2, 5)
+    axes = [args[0].dim() - 1, args[1].dim()]
+    shapes = [dict.fromkeys(range(count), torch.export.Dim.DYNAMIC) for count in axes]
+    program = torch.onnx.export(model, args, dynamic_shapes=shapes, verbose=False)
+    assert {node.domain for node in program.model_proto.graph.node} == {""}
+    program.save(tmp_path / "pool.onnx")
+    h, given = example(3, 0, 17, 1, 8)
+    session = onnxruntime.InferenceSession(tmp_path / "pool.onnx")
+    got = session.run(None, {"h": h.numpy(), "given": given.numpy()})
+    assert_close([torch.from_numpy(t) for t in got], list(model(h, given)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(backend, dtype):
+    pool, (h, mask, _) = backend.module(6, 5, 4, bias=True), batch(backend)
+    with torch.autocast(backend.device, dtype):
+        outputs = pool(h, mask, **ALL)
+    assert [t.dtype for t in outputs] == [dtype, dtype, torch.float32]
+    got = *outputs, *torch.autograd.grad(loss_of(outputs), [h, *pool.parameters()])
+    expected = with_gradients(pool.to(dtype), h.to(dtype), mask, **ALL)
+    assert_close(got, expected, rtol=0, atol=0, check_dtype=False)
+
+
+def test_inference_mode(kernel):
+    pool, (h, mask, lengths) = kernel.module(6, 5, 4), batch(kernel)
+    with torch.inference_mode():
+        m = pool(h.clone(), lengths=lengths)
+    assert torch.equal(m, pool(h, mask))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_dropout(kernel, reentrant):
+    pool, (h, mask, _) = kernel.module(6, 5, 4, hidden_dropout=0.5), batch(kernel)
+    grads = []
+    for run in (pool, lambda *args: checkpoint(pool, *args, use_reentrant=reentrant)):
+        torch.manual_seed(1)
+        h.grad = None
+        run(h, mask).square().sum().backward()
+        grads.append(h.grad)
+    assert torch.equal(*grads)
+
+
+@pytest.mark.parametrize("name", ["auto", "cpp", "triton"])
+def test_the_meta_device(name):
+    pool = StructuredSelfAttention(6, 5, 4, device="meta", backend=name, hidden_dropout=0.1)
+    h = torch.empty(2, 9, 6, device="meta", requires_grad=True)
+    shapes = [tuple(t.shape) for t in with_gradients(pool, h, lengths=[9, 2], **ALL)]
+    assert shapes == [(2, 4, 6), (2, 4, 9), (2,), (2, 9, 6), (5, 6), (4, 5)]
+    assert pool(h[0], cu_seqlens=[0, 2, 4, 9]).shape == (3, 4, 6)
+
+
+def test_a_default_device_and_dtype_do_not_leak_in():
+    pool, h = StructuredSelfAttention(6, 5, 4), torch.randn(2, 9, 6)
+    expected = pool(h, lengths=[9, 2], **ALL)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            got = pool(h, lengths=[9, 2], **ALL)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(got, expected)
+
+
+def test_per_sample_gradients(kernel):
+    pool, (h, mask, _) = kernel.module(6, 5, 4, bias=True), batch(kernel)
+
+    def loss(weights, h, mask):
+        return loss_of(torch.func.functional_call(pool, weights, (h, mask), ALL))
+
+    got = torch.vmap(torch.func.grad(loss), (None, 0, 0))(dict(pool.named_parameters()), h, mask)
+    for i in range(len(h)):
+        expected = with_gradients(pool, h[i], mask[i], **ALL)[4:]
+        assert_close([g[i] for g in got.values()], list(expected))
+
+
+def test_vmap_over_weights_and_lengths(kernel):
+    h, _, lengths = batch(kernel)
+    w1, w2 = kernel.randn(3, 5, 6, requires_grad=True), kernel.randn(4, 5)
+
+    def run(w1, lengths):
+        return kernel.pool(h, w1, w2, lengths=lengths)
+
+    many = torch.stack([lengths, lengths.flip(0), lengths])
+    got, expected = torch.vmap(run)(w1, many), torch.stack(list(map(run, w1, many)))
+    assert_close(got, expected)
+    assert_close(*(torch.autograd.grad(m.square().sum(), [h, w1]) for m in (got, expected)))
+
+
+def test_jacobians(kernel):
+    pool, h = kernel.module(3, 5, 2), kernel.randn(4, 3)
+    expected = torch.func.jacrev(twin(pool))(h)
+    assert_close(torch.func.jacrev(pool)(h), expected)
+    with torch.no_grad():
+        assert_close(torch.func.jacrev(pool)(h), expected)
+    assert_close(torch.autograd.functional.jacobian(pool, h, vectorize=True), expected)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_second_derivatives_see_the_same_dropout(kernel, packed):
+    pool = kernel.module(6, 5, 4, bias=True, gated=True, input_dropout=0.2, hidden_dropout=0.2)
+    h, mask, _ = batch(kernel)
+    results = []
+    for layer in (pool, twin(pool)):
+        torch.manual_seed(3)
+        outputs = (
+            layer(h[mask], cu_seqlens=[0, 0, 4, 13], **ALL) if packed else layer(h, mask, **ALL)
+        )
+        (slope,) = torch.autograd.grad(loss_of(outputs), h, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), [h, *layer.parameters()]))
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_the_reference_against_finite_differences():
+    shapes = (2, 4, 3), (2, 3), (2, 2), (2,), (2,)
+    args = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def run(*args):
+        return attention_pool(*args, lengths=[3, 0], **ALL)
+
+    assert torch.autograd.gradcheck(run, args)
+    assert torch.autograd.gradgradcheck(run, args)
+
+
+def test_forward_mode_goes_through_the_reference_or_raises():
+    pool, h = StructuredSelfAttention(3, 5, 2), torch.randn(4, 3)
+    hessians = [torch.func.hessian(lambda h, p=p: loss_of([p(h)]))(h) for p in (pool, twin(pool))]
+    assert_close(*hessians)
+    pool.backend = "cpp"
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(pool, (h,), (h,))
+
+
+@pytest.mark.parametrize("kernel", ["cpp"], indirect=True)
+def test_what_is_allocated_and_saved(kernel, monkeypatch):
+    seen, allocate = [], _ops._outputs
+    monkeypatch.setattr(
+        _ops, "_outputs", lambda x, *flags: seen.append(flags) or allocate(x, *flags)
+    )
+    pool, h = kernel.module(6, 5, 4), kernel.randn(2, 9, 6)
+    with torch.no_grad():
+        pool(h)
+    pool(h)
+    pool.recompute = True
+    pool(h)
+    assert seen == [(False, False, False), (False, True, True), (False, False, False)]
