@@ -1,30 +1,29 @@
 import importlib.util
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+import interpreter
 import pytest
 import replay
 import torch
-from hypothesis import HealthCheck, settings
 
 import sase_fast
 from sase_fast import _backends, _ops, _reference
 
 GPU = torch.cuda.is_available()
-if not GPU:
+TRITON = importlib.util.find_spec("triton") is not None
+if TRITON and not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
-)
-settings.load_profile("seeded")
+    interpreter.speed_up()
 
 BACKENDS = ["reference", "generic", "avx2", "avx512", "triton"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help=f"only the tests of some of {','.join(BACKENDS)}")
+    parser.addoption("--shard", default="0/1", help="i/n: every nth test, from the ith on")
     parser.addoption("--replay", help="a command that stands in for the generic C++ build")
 
 
@@ -37,6 +36,15 @@ def pytest_collection_modifyitems(config, items):
             and {item.callspec.params.get(name) for name in ("backend", "kernel")}
             & set(chosen.split(","))
         ]
+    first, step = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[first::step]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A run for some backends must not need what the other files import."""
+    if config.getoption("--backends") and collection_path.name.startswith("test_"):
+        return not re.search(r"\((backend|kernel)\b", collection_path.read_text("utf-8")) or None
+    return None
 
 
 @dataclass
@@ -80,7 +88,7 @@ def _select(request, monkeypatch):
     choice = request.param
     name = choice if choice in ("reference", "triton") else "cpp"
     backend = Backend(name, "cuda" if name == "triton" and GPU else "cpu")
-    if name == "triton" and not importlib.util.find_spec("triton"):
+    if name == "triton" and not TRITON:
         pytest.skip("Triton is not installed")
     if name == "cpp":
         from sase_fast import _C, _cpp

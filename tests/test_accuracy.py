@@ -5,8 +5,7 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from drawing import for_draws
 from oracle import Case
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -80,40 +79,35 @@ def test_nothing_to_pool(backend, size, padding):
     oracle.check(Case(**size, padding=padding, bias=True), backend)
 
 
-@st.composite
-def cases(draw):
-    relu = draw(st.booleans())
+def drawn_case(pick):
+    relu = pick([False, True])
     return Case(
-        batch=draw(st.integers(1, 4)),
-        n=draw(st.integers(1, 20) | st.integers(90, 210)),
-        d=draw(st.integers(1, 70)),
-        da=draw(st.integers(1, 40)),
-        r=draw(st.integers(1, 19)),
-        dv=draw(st.just(0) | st.integers(1, 70)),
-        dtype=draw(st.sampled_from(DTYPES)),
-        padding=draw(st.sampled_from(["none", "mask", "lengths", "packed"])),
-        layout=draw(st.sampled_from(list(oracle.LAYOUTS))),
-        peak=draw(st.sampled_from([0.1, 4, 30])),
-        bias=draw(st.booleans()),
-        gated=draw(st.booleans()),
+        batch=pick(range(1, 5)),
+        n=pick(pick([range(1, 21), range(90, 211)])),
+        d=pick(range(1, 71)),
+        da=pick(range(1, 41)),
+        r=pick(range(1, 20)),
+        dv=pick(pick([[0], range(1, 71)])),
+        dtype=pick(DTYPES),
+        padding=pick(["none", "mask", "lengths", "packed"]),
+        layout=pick(list(oracle.LAYOUTS)),
+        peak=pick([0.1, 4, 30]),
+        bias=pick([False, True]),
+        gated=pick([False, True]),
         relu=relu,
-        input_dropout=draw(st.sampled_from([0, 0.5 if relu else 0.2])),
-        hidden_dropout=draw(st.sampled_from([0, 0.25])),
-        recompute=draw(st.booleans()),
-        outputs=draw(st.sampled_from(["M", "MA", "MP", "MS", "MAPS"])),
-        frozen=tuple(draw(st.sets(st.sampled_from(["h", "w1", "b1", "wg", "values"])))),
-        seed=draw(st.integers(0, 1000)),
+        input_dropout=pick([0, 0.5 if relu else 0.2]),
+        hidden_dropout=pick([0, 0.25]),
+        recompute=pick([False, True]),
+        outputs=pick(["M", "MA", "MP", "MS", "MAPS"]),
+        frozen=tuple(name for name in ("h", "w1", "b1", "wg", "values") if pick([0, 0, 1])),
+        seed=pick(range(1000)),
     )
 
 
 def test_drawn_combinations(backend):
     # On a GPU every new size is a compilation.
-    @settings(max_examples={"cpp": 100, "reference": 40, "triton": 25}[backend.name])
-    @given(cases())
-    def check(case):
-        oracle.check(case, backend)
-
-    check()
+    count = {"cpp": 100, "reference": 40, "triton": 20 if backend.interpreted else 8}[backend.name]
+    for_draws(count, drawn_case, lambda case: oracle.check(case, backend))
 
 
 def test_repeats_are_bit_equal(backend):

@@ -1,0 +1,95 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PYTEST := $(BIN)/python -m pytest
+WORKERS ?= auto
+BASELINE ?= .benchmarks/baseline.json
+NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/kernel/*.h)
+STRICT := -Wall -Wextra -Wshadow -Werror
+
+.PHONY: demo test lint format stage sanitize test-aarch64 test-wide gpu-check \
+	bench bench-save bench-check bench-record
+
+INSTALL := $(BIN)/pip install -q -c constraints.txt
+SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) numpy -e .
+	touch $@
+
+# A CUDA build of torch pins its own Triton, so Triton is pinned here only when torch brings none.
+$(VENV)/.dev: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) torch
+	$(BIN)/pip show -q triton 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
+	$(INSTALL) -e ".[dev]"
+	touch $@ $(VENV)/.demo
+
+demo: $(VENV)/.demo
+	$(BIN)/sase-fast profile --workload ragged
+
+test: $(VENV)/.dev
+	OMP_WAIT_POLICY=passive $(PYTEST) -q -n $(WORKERS) --dist worksteal $(ARGS)
+
+# The package as it is installed, for tools that do not follow pyproject.toml's package-dir.
+stage:
+	rm -rf build/stage && mkdir -p build/stage
+	cp -R sase_fast build/stage/ && cp -R kernels build/stage/sase_fast/
+
+lint: $(VENV)/.dev stage
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
+	cd build/stage && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy sase_fast
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only -q .
+	$(BIN)/ruff format -q .
+	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
+
+# The C++ tests under AddressSanitizer and UBSan. Needs GCC on Linux.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(VENV)/.dev stage
+	CXXFLAGS="-O1 -g1 $(SANITIZERS)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/sanitize
+	cd build/stage && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(PYTEST) -q --capture=sys ../../tests --backends generic,avx2,avx512
+
+# Builds that Python cannot load run the same tests through tests/native/replay.cpp.
+REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -DSASE_GENERIC_ONLY \
+	tests/native/replay.cpp $(addprefix csrc/,$(addsuffix .cpp,driver isa_generic memory merge plan threads)) -ldl
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: $(VENV)/.dev
+	mkdir -p build && aarch64-linux-gnu-g++ $(REPLAY) -o build/replay-aarch64
+	$(PYTEST) -q --backends generic --replay "qemu-aarch64 -L /usr/aarch64-linux-gnu build/replay-aarch64"
+
+# The AVX-512 tile and vector width, lowered to instructions that any CPU has.
+test-wide: $(VENV)/.dev
+	mkdir -p build && $(CXX) $(REPLAY) -O1 -Wno-psabi -DSASE_VECTOR_BYTES=64 -o build/replay-wide
+	$(PYTEST) -q --backends generic --replay build/replay-wide
+
+# Uses the machine's own Python, torch and Triton, and installs nothing.
+gpu-check: stage
+	PYTHONPATH=$(CURDIR)/build/stage $(PYTHON) bench/gpu_check.py $(ARGS)
+
+bench: $(VENV)/.dev
+	mkdir -p .benchmarks
+	$(PYTEST) -q bench --benchmark-json .benchmarks/latest.json $(ARGS)
+
+bench-save: bench
+	cp .benchmarks/latest.json $(BASELINE)
+
+bench-check: $(VENV)/.dev
+	@test -f $(BASELINE) || { echo "no baseline at $(BASELINE); run make bench-save first"; exit 1; }
+	$(MAKE) bench
+	$(BIN)/python bench/check.py $(BASELINE) .benchmarks/latest.json
+
+PROFILE := $(BIN)/sase-fast profile --rounds 5
+bench-record: $(VENV)/.dev
+	$(PROFILE) --workload all --peers all --json bench/results/cpu-forward.json
+	$(PROFILE) --workload all --peers all --train --rounds 3 --json bench/results/cpu-train.json
+	$(PROFILE) --sweep 410,1300,4096,13000,40960 --rounds 3 --plot docs/length.png --json bench/results/cpu-length.json
+	$(BIN)/python bench/tables.py

@@ -1,0 +1,63 @@
+"""pytest-benchmark times the fused call. Its peers run between the rounds, for ratios."""
+
+import itertools
+import statistics
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sase_fast import _backends
+from sase_fast._profiler import measure, peers
+from sase_fast._profiler.peers import OURS
+from sase_fast._profiler.timing import Contest
+from sase_fast._profiler.workloads import CPU_WORKLOADS, WORKLOADS, make_problem
+
+
+@pytest.mark.parametrize("mode", ["forward", "train"])
+@pytest.mark.parametrize("name", CPU_WORKLOADS)
+def test_pool(benchmark, request, name, mode):
+    option, w = request.config.getoption, WORKLOADS[name]
+    if option("--shrink"):
+        w = replace(w, batch=min(w.batch, 2), n=20, d=16, da=16, r=min(w.r, 70))
+    device = torch.device(option("--device"))
+    cuda, rounds = device.type == "cuda", option("--rounds")
+    p = make_problem(w, device, torch.bfloat16 if cuda else torch.float32, mode == "train")
+    backend = _backends.choose("triton" if cuda else "cpp", p.h)
+
+    contest, ours = Contest(device), peers.fused(p, backend)
+    contest.enter(OURS, ours)
+    names = peers.suited(p) if option("--peers") == "all" else option("--peers").split(",")
+    skipped = measure.enter_peers(contest, p, names)
+    rivals = [peer for peer in names if peer not in skipped]
+    burst, calls = contest.repeats[OURS], itertools.count()
+
+    def between_bursts():
+        if next(calls) % burst == 0:
+            for peer in rivals:
+                contest.sample(peer)
+            contest.prepare(OURS)
+
+    def step():
+        result = ours()
+        contest.wait()
+        return result
+
+    benchmark.group = mode
+    result = benchmark.pedantic(step, setup=between_bursts, rounds=rounds * burst)
+    m = result[0] if p.train else result
+    expected = peers.eager(p.h.detach(), p.mask, {k: t.detach() for k, t in p.weights.items()})
+    assert (m - expected).abs().max() <= (0.1 if cuda else 1e-4) * expected.abs().max()
+    if benchmark.disabled:
+        return
+
+    times = benchmark.stats.stats.data
+    contest.samples[OURS] = [statistics.mean(times[i * burst :][:burst]) for i in range(rounds)]
+    ratios = {peer: contest.ratio(peer, OURS) for peer in rivals}
+    request.node.user_properties += ratios.items()
+    setting = {
+        "backend": backend if cuda else f"{backend} ({measure.instruction_set()})",
+        "threads": torch.get_num_threads(),
+        "sizes": [w.batch, w.n, w.d, w.da, w.r],
+    }
+    benchmark.extra_info |= {"format": 1, "ratios": ratios, "setting": setting}

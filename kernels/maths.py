@@ -1,0 +1,60 @@
+"""Arithmetic that the kernels share, and all that differs under Triton's interpreter."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+MINUS_INF = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        x = tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(dtype, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a b, summed in float32."""
+    if INTERPRETED:  # it cannot multiply bfloat16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """As accurate as `dtype` needs."""
+    if not INTERPRETED and dtype == tl.bfloat16:  # one instruction, good to 2^-11
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        q = x * x  # the series keeps relative accuracy near zero
+        series = x + x * q * (-1 / 3 + q * (2 / 15 + q * (-17 / 315 + q * (62 / 2835))))
+        y = tl.where(q < 1 / 16, series, 1 - 2 / (tl.exp(2 * x) + 1))
+    return y
+
+
+@triton.jit
+def shares(maximum: tl.tensor, total: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """The merge rule: a part's softmax sum, restated under a larger maximum."""
+    return total * tl.exp(maximum - tl.where(peak == MINUS_INF, 0.0, peak))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ x >> 16) * 0x21F0AAAD
+    x = (x ^ x >> 15) * 0x735A2D97
+    return x ^ x >> 15
+
+
+@triton.jit
+def dropout_factors(
+    seed: tl.tensor, rate: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """0 or 1 / (1 − p), [rows, columns]: the same draw as sase_fast/_dropout.py."""
+    keys = _mix(_mix(rows.to(tl.uint32)) ^ tl.load(seed).to(tl.uint32))
+    draws = _mix(keys[:, None] + columns.to(tl.uint32)[None, :] * 0x61C88647) >> 8
+    return tl.where(draws.to(tl.int32) < rate, 0.0, 2.0**24 / tl.maximum(2**24 - rate, 1))

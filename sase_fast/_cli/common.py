@@ -1,0 +1,53 @@
+"""What the commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+from rich.console import Console
+
+# File names and users' text are printed as they are, never as markup.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_EXTRAS = dict.fromkeys(("numpy", "safetensors", "matplotlib"), "profile")
+
+
+def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Bad input ends in one line and exit status 1, not in a traceback."""
+
+    @functools.wraps(command)
+    def guarded(*args: Any, **options: Any) -> None:
+        try:
+            return command(*args, **options)
+        except ModuleNotFoundError as error:
+            if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
+                raise
+            message = f"{error.name} is missing; install sase-fast with its [{extra}] extra"
+        except BrokenPipeError:
+            raise
+        except (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+            message = str(error)
+        err.print(f"error: {message}", style="red")
+        raise typer.Exit(1)
+
+    return guarded
+
+
+def parse_device(name: str) -> torch.device:
+    cards = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    name = "cuda:0" if name == "cuda" and cards else name
+    if name not in ("cpu", *cards):
+        raise ValueError(f"--device is {name!r}, expected one of: {', '.join(['cpu', *cards])}")
+    return torch.device(name)
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Before the long work, not after it."""
+    for path in paths:
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise ValueError(f"cannot write {path}: {cause}")

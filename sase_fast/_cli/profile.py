@@ -1,0 +1,161 @@
+"""`sase-fast profile`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from rich.text import Text
+from typer import Option
+
+from .. import _backends
+from .._profiler import measure, memory, report, tensors
+from .._profiler.peers import PEERS, suited
+from .._profiler.workloads import CPU_WORKLOADS, HEADLINE, WORKLOADS, Workload, make_problem
+from .common import err, out, parse_device, require_writable
+
+_GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS}
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def _input(text: str, *names: str, **options: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Input", **options)
+
+
+def _run(text: str, *names: str, **options: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Run", **options)
+
+
+def _output(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Output")
+
+
+def _choices(flag: str, text: str, known: list[str], several: bool = True) -> list[str]:
+    names = [name.strip() for name in text.split(",")] if several else [text]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"{flag} has {unknown[0]!r}, expected one of: {', '.join(known)}")
+    return names
+
+
+def _swept(workloads: list[Workload], sweep: str) -> list[Workload]:
+    lengths = [part.strip() for part in sweep.split(",")]
+    if not all(n.isdecimal() and int(n) for n in lengths):
+        raise ValueError(f"--sweep is {sweep!r}, expected lengths such as 512,2048,8192")
+    return [replace(w, n=int(n)) for w in workloads for n in lengths]
+
+
+def _require_room(
+    w: Workload, device: torch.device, itemsize: int, train: bool, peers: bool
+) -> None:
+    need, room = memory.needed(w, itemsize, train, peers), memory.available(device)
+    if need > room:
+        alone = memory.needed(w, itemsize, train, False) <= room
+        raise ValueError(
+            f"profiling B={w.batch}, n={w.n} needs about {need / memory.GIB:,.1f} GiB of memory, and "
+            f"{room / memory.GIB:,.1f} GiB is free; "
+            + ("it fits with --peers none" if alone else "lower --batch or --length")
+        )
+
+
+def profile(
+    workload: Annotated[
+        str | None, _input(f"{', '.join([*WORKLOADS, *_GROUPS])}, or a list. Default: long.")
+    ] = None,
+    batch: Annotated[int | None, _input("B, in place of the workload's.", min=1)] = None,
+    length: Annotated[int | None, _input("n, likewise.", min=1)] = None,
+    input_dim: Annotated[int | None, _input("d, likewise.", min=1)] = None,
+    attention_dim: Annotated[int | None, _input("da, likewise.", min=1)] = None,
+    hops: Annotated[int | None, _input("r, likewise.", min=1)] = None,
+    padding: Annotated[
+        float | None, _input("The share of each sequence that is padding.", min=0, max=1)
+    ] = None,
+    gated: Annotated[bool, _input("Add the sigmoid gate.", "--gated")] = False,
+    file: Annotated[
+        Path | None, _input("Your tensors: .npy, .pt or .safetensors.", "--tensors")
+    ] = None,
+    key: Annotated[str | None, _input("The file's name for the tokens, if not h.")] = None,
+    sweep: Annotated[str | None, _input("Lengths to run in turn, as 512,2048,8192.")] = None,
+    train: Annotated[bool, _run("Forward plus backward.", "--train")] = False,
+    recompute: Annotated[bool, _run("Train without saving T.", "--recompute")] = False,
+    device: Annotated[str, _run("cpu, cuda or cuda:N.")] = "cpu",
+    dtype: Annotated[
+        str | None, _run("float32 (the default on cpu), bfloat16 (on cuda) or float16.")
+    ] = None,
+    threads: Annotated[int | None, _run("CPU threads, for every peer too.", min=1)] = None,
+    backend: Annotated[str, _run("auto, cpp, triton or reference.")] = "auto",
+    peers: Annotated[str, _run(f"all, none, or a list of {', '.join(PEERS)}.")] = "eager",
+    rounds: Annotated[int, _run("Samples of each contender.", min=1)] = 7,
+    json_path: Annotated[Path | None, _output("Write the measurements.", "--json")] = None,
+    plot: Annotated[Path | None, _output("Plot a sweep's time and memory.")] = None,
+    trace: Annotated[Path | None, _output("Write a torch.profiler trace.")] = None,
+) -> None:
+    """Time the fused kernel beside its peers, and check it against the reference."""
+    place, train = parse_device(device), train or recompute
+    dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
+    kind = getattr(torch, _choices("--dtype", dtype, list(_DTYPES), several=False)[0])
+    _choices("--backend", backend, list(_backends.NAMES), several=False)
+    if backend in ("cpp", "triton") and (reason := _backends.obstacle(backend, place)):
+        raise ValueError(f"backend {backend!r} cannot run: {reason}")
+    names = [] if peers in ("all", "none") else _choices("--peers", peers, list(PEERS))
+    require_writable(json_path, plot, trace)
+
+    sizes = {"batch": batch, "n": length, "d": input_dim, "da": attention_dim, "r": hops}
+    changes: dict[str, Any] = {name: size for name, size in sizes.items() if size}
+    changes |= {"gated": True} if gated else {}
+    changes |= {} if padding is None else {"padding": padding, "ragged": False}
+    chosen = _choices("--workload", workload or "long", [*WORKLOADS, *_GROUPS])
+    workloads = [
+        replace(WORKLOADS[name], name=f"{name}, changed" if changes else name, **changes)
+        for group in chosen
+        for name in _GROUPS.get(group, [group])
+    ]
+    if (sweep or file or trace) and len(workloads) > 1 or (sweep and trace):
+        raise ValueError("--sweep, --tensors and --trace take one workload, and --trace one length")
+    given = None
+    if file:
+        if batch or length or input_dim or sweep:
+            raise ValueError("--tensors sets --batch, --length and --input-dim, and has no --sweep")
+        first, given = tensors.describe(tensors.load(file, key), workloads[0])
+        if "mask" in given and padding is not None:
+            raise ValueError(f"got --padding, though {file} has a mask or lengths of its own")
+        workloads = [replace(first, name=file.name)]
+    if sweep:
+        workloads = _swept(workloads, sweep)
+    if plot:
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        if not sweep:
+            raise ValueError("--plot draws a sweep; add lengths, as in --sweep 512,2048,8192")
+        _choices(
+            "--plot's ending",
+            plot.suffix[1:].lower(),
+            [*FigureCanvasBase.get_supported_filetypes()],
+        )
+    for w in workloads:
+        _require_room(w, place, kind.itemsize, train, peers != "none" or bool(trace))
+    if threads:
+        torch.set_num_threads(threads)
+
+    records = []
+    for i, w in enumerate(workloads):
+        title = f"[{i + 1}/{len(workloads)}] {w.name}, n={w.n}"
+        if not err.is_terminal:
+            err.print(title)
+        with err.status(Text(title)) as status:
+
+            def say(stage: str, title: str = title) -> None:
+                status.update(Text(f"{title}: {stage}"))
+
+            p = make_problem(w, place, kind, train, given)
+            rivals = suited(p) if peers == "all" else names
+            records.append(measure.measure(p, rivals, rounds, backend, recompute, say))
+            if trace:
+                measure.write_trace(p, backend, recompute, trace)
+            del p
+        report.show(out, records[-1])
+        if json_path:  # after each, so that an interrupted run keeps what it measured
+            result = {"format": measure.FORMAT, "machine": measure.machine(place), "runs": records}
+            json_path.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    if plot:
+        report.plot(records, plot)

@@ -1,0 +1,149 @@
+"""One problem measured: time beside its peers, memory, and error against the reference."""
+
+import platform
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import __version__, _backends, attention_pool
+from . import memory, peers
+from .peers import OURS
+from .timing import Contest, peak_step
+from .workloads import Problem
+
+FORMAT = 1
+Record = dict[str, Any]
+
+
+def machine(device: torch.device) -> Record:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    facts = {"sase-fast": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "onnxruntime"):
+        facts |= {package: found.version for found in metadata.distributions(name=package)}
+    facts["cpu"] = names[0] if names else platform.machine()
+    if device.type == "cuda":
+        facts["gpu"] = torch.cuda.get_device_name(device)
+    return facts
+
+
+def instruction_set() -> str:
+    from .. import _C
+
+    return _C.instruction_set()
+
+
+def errors(p: Problem, step: peers.Step) -> dict[str, float]:
+    """max|got − truth| / max|truth|, where truth is the float64 reference, some sequences at a time."""
+    result = step()
+    got = {"M": result[0] if p.train else result}
+    if p.train:
+        got |= dict(zip([*(f"d{name}" for name in p.weights), "dh"], result[1:], strict=False))
+    weights: dict[str, Any] = {
+        name: t.detach().double().requires_grad_(p.train) for name, t in p.weights.items()
+    }
+    gaps: dict[str, list[Tensor]] = {name: [] for name in got}
+
+    def compare(name: str, mine: Tensor, truth: Tensor) -> None:
+        gaps[name].append(torch.stack([(mine - truth).abs().max(), truth.abs().max()]))
+
+    size = max(1, 4096 // p.workload.n)
+    for rows in (slice(i, i + size) for i in range(0, len(p.h), size)):
+        h = p.h[rows].detach().double().requires_grad_("dh" in got)
+        mask = None if p.mask is None else p.mask[rows]
+        m = attention_pool(h, mask=mask, backend="reference", **weights)
+        compare("M", got["M"][rows], m.detach())
+        if p.train:
+            m.backward(p.dm[rows].double())
+        if h.grad is not None:
+            compare("dh", got["dh"][rows], h.grad)
+    for name in weights.keys() - {"b2"} if p.train else ():  # b2's true gradient is zero
+        compare(f"d{name}", got[f"d{name}"], weights[name].grad)
+    worst = {name: torch.stack(found).amax(0) for name, found in gaps.items() if found}
+    return {name: float(gap / scale.clamp(min=1e-30)) for name, (gap, scale) in worst.items()}
+
+
+def enter_peers(contest: Contest, p: Problem, names: Sequence[str]) -> dict[str, str]:
+    """Returns those that cannot run, with the reason. One such peer does not stop the others."""
+    skipped = {}
+    for name in names:
+        if reason := peers.obstacle(name, p):
+            skipped[name] = reason
+            continue
+        try:
+            contest.enter(name, peers.PEERS[name](p))
+        except Exception as error:
+            skipped[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return skipped
+
+
+def measure(
+    p: Problem,
+    names: Sequence[str],
+    rounds: int,
+    backend: str = "auto",
+    recompute: bool = False,
+    say: Callable[[str], None] = lambda _: None,
+) -> Record:
+    device, backend = p.h.device, _backends.choose(backend, p.h)
+    ours, contest = peers.fused(p, backend, recompute), Contest(device)
+    say("checking against the reference")
+    error = errors(p, ours)
+
+    say("warming up")
+    contest.enter(OURS, ours)
+    peak_flops = None
+    if device.type == "cuda" or not _backends.obstacle("cpp", device):
+        peak, peak_flops = peak_step(device, p.h.dtype)
+        contest.enter("peak", peak)
+    skipped = enter_peers(contest, p, names)
+    for i in range(rounds):
+        for name in contest.steps:
+            say(f"round {i + 1} of {rounds}, {name}")
+            contest.sample(name)
+
+    say("measuring memory")
+    flops, timings = p.workload.flops(p.tokens, p.train), {}
+    for name, samples in contest.samples.items():
+        if name == "peak":
+            continue
+        # The other peers keep arenas of their own, which hide their use from this measure.
+        measured = name in (OURS, "eager")
+        timings[name] = {
+            "seconds": statistics.median(samples),
+            "samples": samples,
+            "ratio": contest.ratio(name, OURS),
+            "extra_bytes": memory.extra_bytes(contest.steps[name], device) if measured else None,
+        }
+    return {
+        "workload": asdict(p.workload),
+        "mode": "train" if p.train else "forward",
+        "recompute": recompute,
+        "device": str(device),
+        "dtype": str(p.h.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "backend": backend,
+        "instruction_set": instruction_set() if backend == "cpp" else None,
+        "tokens": p.tokens,
+        "flops": flops,
+        "share_of_peak": peak_flops and flops / peak_flops * contest.ratio("peak", OURS),
+        "errors": error,
+        "timings": timings,
+        "skipped": skipped,
+    }
+
+
+def write_trace(p: Problem, backend: str, recompute: bool, path: Path) -> None:
+    steps = {OURS: peers.fused(p, backend, recompute), "eager": peers.PEERS["eager"](p)}
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profiler:
+        for name, step in steps.items():
+            with torch.profiler.record_function(name):
+                step()
+    profiler.export_chrome_trace(str(path))

@@ -1,0 +1,63 @@
+"""Measuring a step's memory, and foreseeing whether it fits."""
+
+import ctypes
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .peers import Step
+from .workloads import Workload
+
+GIB = 2**30
+
+
+def _kilobytes(file: str, field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path(file).read_text())[0])
+
+
+def available(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    if not Path("/proc/meminfo").exists():
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free, container = _kilobytes("/proc/meminfo", "MemAvailable"), Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return free if limit == "max" else min(free, int(limit))
+
+
+def needed(w: Workload, itemsize: int, train: bool, peers: bool) -> int:
+    """Roughly the most that profiling holds at once, in bytes."""
+    tokens, units = w.batch * w.n, w.da * (2 if w.gated else 1)
+    copies = 2 if train and w.input_grad else 1
+    held = itemsize * tokens * w.d * copies + 16 * w.r * (w.batch * w.d + w.da) + 16 * units * w.d
+    ours = 4 * tokens * (units + w.r) if train else 0
+    eager = itemsize * tokens * ((3 if train else 2) * (units + w.r) + (copies - 1) * w.d)
+    truth = 8 * w.n * (2 if train else 1) * (2 * w.d + 2 * units + 3 * w.r)  # one sequence
+    return held + max(ours, truth, eager if peers else 0)
+
+
+def _result_bytes(result: object) -> int:
+    parts = result if isinstance(result, tuple) else (result,)
+    return sum(t.nbytes for t in parts if isinstance(t, Tensor))
+
+
+def extra_bytes(step: Step, device: torch.device) -> int | None:
+    """A step's peak beyond its inputs, outputs and gradients. None where the system cannot tell."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before, result = torch.cuda.memory_allocated(device), step()
+        return max(0, torch.cuda.max_memory_allocated(device) - before - _result_bytes(result))
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # freed pages that are still resident would hide use
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    except (AttributeError, OSError):
+        return None
+    before, threads = _kilobytes("/proc/self/status", "VmRSS"), torch.get_num_threads()
+    # A new thread has no cached scratch, so that is counted too.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,)) as fresh:
+        result = fresh.submit(step).result()
+        return max(0, _kilobytes("/proc/self/status", "VmHWM") - before - _result_bytes(result))

@@ -1,0 +1,78 @@
+"""Interleaved timing. Machines drift, so only ratios within one round mean much."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from .peers import Step
+
+BURST = 0.1  # seconds of back-to-back calls in one sample
+
+
+def settle() -> None:
+    """Waits until the previous contender's threads have stopped spinning."""
+    for _ in range(100):
+        start = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - start < 0.002:
+            return
+
+
+class Contest:
+    """Seconds per call of several steps: one sample of each per round."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.wait: Callable[[], None] = lambda: None
+        if device.type == "cuda":
+            self.wait = lambda: torch.cuda.synchronize(device)
+        self.steps: dict[str, Step] = {}
+        self.repeats: dict[str, int] = {}
+        self.samples: dict[str, list[float]] = {}
+
+    def _time(self, step: Step, repeats: int) -> float:
+        self.wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        self.wait()
+        return (time.perf_counter() - start) / repeats
+
+    def enter(self, name: str, step: Step) -> None:
+        """Warms a step up, compilation included, and sizes its bursts."""
+        seconds = self._time(step, 1)
+        if seconds < BURST or name == "compile" or torch.cuda.is_initialized():
+            seconds = self._time(step, 1)
+        self.steps[name], self.samples[name] = step, []
+        self.repeats[name] = math.ceil(BURST / seconds)
+
+    def prepare(self, name: str) -> None:
+        settle()
+        for _ in range(self.repeats[name] // 2):  # wakes its threads and refills the caches
+            self.steps[name]()
+
+    def sample(self, name: str) -> None:
+        self.prepare(name)
+        seconds = self._time(self.steps[name], self.repeats[name])
+        self.samples[name].append(seconds)
+        self.repeats[name] = math.ceil(BURST / seconds)
+
+    def ratio(self, slow: str, fast: str) -> float:
+        """The median, over rounds, of one step's time divided by another's."""
+        pairs = zip(self.samples[slow], self.samples[fast], strict=True)
+        return statistics.median(a / b for a, b in pairs)
+
+
+def peak_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
+    """A step that runs at the machine's peak, and its FLOPs: FMAs alone, or a large cuBLAS product."""
+    if device.type == "cuda":
+        square = torch.randn(8192, 8192, device=device, dtype=dtype)
+        return lambda: square @ square, 2 * 8192**3
+    from .. import _C
+
+    def step() -> float:
+        return _C.fma_loop(2_000_000, torch.get_num_threads())
+
+    return step, step()
