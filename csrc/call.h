@@ -21,6 +21,7 @@ struct Sizes {
   Strides h, values;
   Index relu;
   Index input_drop, hidden_drop;  // dropout rates in units of 2^-24
+  Dtype shift_dtype;              // what shifted scores are rounded to
 };
 
 // Gradients of the scorer's parameters.
@@ -36,6 +37,7 @@ struct Buffers {
   const std::uint8_t* mask;  // [batch, n]
   const Index* offsets;      // [B + 1]
   const Index* seeds;        // [3]: input, activation and gate dropout
+  const float* shift;        // [batch, n], added to every hop's scores
 
   // Forward writes these; backward reads max, sum, scores and hidden.
   float* m;       // [B, r, dv]

@@ -9,7 +9,7 @@ namespace sase {
 namespace {
 
 constexpr Index kColumns = 256;
-constexpr Index kLeastParallelFloats = 1 << 17;
+constexpr Index kLeastParallelFloats = 1 << 15;
 
 struct Split {
   const Piece* pieces;

@@ -51,7 +51,7 @@ def score_gradient_kernel(
                 dm_block = load_rows(dm + own * DV, hops < R, columns, DV)
                 da = dot(load_rows(values, real, columns, DV), dm_block.T, da, PRECISION)
             if q is not None:
-                for k in range(0, R, HOPS):
+                for k in tl.range(0, R, HOPS, num_stages=1):  # prefetching would not fit sm_86
                     others = k + tl.arange(0, HOPS)
                     b = load_attention(
                         scores, maximum, total, sequence, batch, positions, real, others, n, R

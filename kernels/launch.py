@@ -45,7 +45,7 @@ def _dense(t: Tensor | None) -> Tensor | None:
 
 
 def _rows(name: str, t: Tensor) -> dict[str, Any]:
-    """A [B, n, width] tensor as tokens.token_pointers takes it, copied if its rows are not whole."""
+    """A [B, n, width] tensor as token_pointers takes it, copied if its rows are not whole."""
     unit = math.gcd(t.shape[2], 8)
     steps = [stride if size > 1 else 0 for size, stride in zip(t.shape, t.stride(), strict=True)]
     if steps[2] != min(t.shape[2] - 1, 1) or steps[0] % unit or steps[1] % unit:
@@ -72,11 +72,13 @@ class _Call:
         a: dict[str, Any] = {name: _dense(getattr(x, name)) for name in x._fields[1:7]}
         a |= _rows("h", h)
         a |= _rows("v", a["h"] if x.values is None else x.values)
-        a |= {"mask": _dense(x.mask), "offsets": _dense(x.offsets), "seeds": _dense(x.seeds)}
+        a |= {name: _dense(getattr(x, name)) for name in ("mask", "offsets", "seeds", "shift")}
         a |= {"input_drop": x.input_drop or None, "hidden_drop": x.hidden_drop or None}
         a |= {"n": self.n, "sequences": x.sequences, "D": d, "DA": da, "R": r, "DV": dv}
         a |= {"RELU": x.relu, "PRECISION": "tf32" if tf32 else "ieee"}
-        self.arguments = a | tiles.settings(row, d, da, r, dv, x.wg is not None)
+        # Left to choose, ptxas lets the sweep spill a little to fit one more block.
+        a["maxnreg"] = None if backward else 255
+        self.arguments: dict[str, Any] = a | tiles.settings(row, d, da, r, dv, x.wg is not None)
 
     def blocks(self, size: str, step: str) -> int:
         return _blocks(self.arguments[size], self.arguments[step])
@@ -88,7 +90,7 @@ class _Call:
 
     def launch(self, kernel: Any, programs: int, **changes: Any) -> None:
         known = self.arguments | changes
-        names = *kernel.arg_names, "num_warps", "num_stages"
+        names = *kernel.arg_names, "num_warps", "num_stages", "maxnreg"
         with torch.cuda.device(self.x.h.get_device()):  # −1, the CPU, changes nothing
             _start(kernel, programs, {name: known[name] for name in names})
 
@@ -135,7 +137,9 @@ def forward(x: Inputs, outputs: Sequence[Any]) -> None:
     call.launch(sweep.pool_kernel, parts * hop_blocks)
     if not whole:
         programs = x.sequences * a["R"] * _blocks(a["DV"], 256)
-        call.launch(merge.merge_kernel, programs, COLUMNS=256, num_warps=4, num_stages=1)
+        call.launch(
+            merge.merge_kernel, programs, COLUMNS=256, num_warps=4, num_stages=1, maxnreg=None
+        )
     if gram is not None and hop_blocks > 1:
         call.launch(sweep.gram_kernel, x.sequences * hop_blocks**2)
 

@@ -13,7 +13,7 @@ def pool_kernel(
     v: tl.tensor, v_batch: tl.tensor, v_token: tl.tensor,
     w1: tl.tensor, w2: tl.tensor, b1: tl.tensor, b2: tl.tensor, wg: tl.tensor, bg: tl.tensor,
     mask: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor, chunk: tl.tensor,
-    seeds: tl.tensor, input_drop: tl.tensor, hidden_drop: tl.tensor,
+    seeds: tl.tensor, input_drop: tl.tensor, hidden_drop: tl.tensor, shift: tl.tensor,
     part_m: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor, part_gram: tl.tensor,
     scores: tl.tensor, hidden: tl.tensor,
     D: tl.constexpr, DA: tl.constexpr, R: tl.constexpr, DV: tl.constexpr,
@@ -56,7 +56,11 @@ def pool_kernel(
                     t = narrow(gated(t, gate, rows, units, wg, seeds, hidden_drop), dtype)
                 # Sᵀ = T w2ᵀ + b2
                 s = dot(t, load_rows(w2 + hops * DA, hops < R, units, DA).T, s, PRECISION)
-            s = tl.where(real[:, None], add_bias(s, b2, hops, R), MINUS_INF)
+            s = add_bias(s, b2, hops, R)
+            if shift is not None:
+                added = tl.load(shift + rows, real, 0.0)
+                s = narrow(s + added.to(tl.float32)[:, None], added.dtype).to(tl.float32)
+            s = tl.where(real[:, None], s, MINUS_INF)
             if scores is not None:
                 inside = real[:, None] & (hops < R)[None, :]
                 tl.store(scores + score_offsets(batch, positions, hops, n, R), s, inside)

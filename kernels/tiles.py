@@ -1,6 +1,6 @@
 """Tile sizes for each GPU family. `sase-fast tune` prints rows for this table."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MOST_HOPS = 64  # in one block; with more, T is written once and read by each block
 
@@ -50,7 +50,7 @@ def _within(step: int, size: int) -> int:
     return max(16, min(step, 1 << (size - 1).bit_length()))
 
 
-def settings(row: Tiles, d: int, da: int, r: int, dv: int, gated: bool) -> dict[str, int]:
+def settings(row: Tiles, d: int, da: int, r: int, dv: int, gated: bool) -> dict[str, Any]:
     return {
         "TOKENS": row.tokens,
         "DEPTH": row.depth,

@@ -87,7 +87,7 @@ def token_pointers(
     positions: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Strides come in units of gcd(WIDTH, 8): multiplying here proves that wide loads are aligned."""
+    """Strides come in units of gcd(WIDTH, 8): multiplying here proves wide loads aligned."""
     return tensor + (batch * batch_stride + positions * token_stride) * min(WIDTH & -WIDTH, 8)
 
 

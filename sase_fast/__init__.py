@@ -1,7 +1,23 @@
 """Structured self-attention pooling (Lin et al. 2017), fused for CPUs and GPUs."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ._functional import attention_pool
 from ._module import StructuredSelfAttention
+from ._streaming import StreamingPool
+
+if _typing.TYPE_CHECKING:
+    from ._fuser import find_poolers
 
 __version__ = "0.1.0"
-__all__ = ["StructuredSelfAttention", "attention_pool"]
+__all__ = ["StreamingPool", "StructuredSelfAttention", "attention_pool", "find_poolers"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """What the core does not need is imported on first use."""
+    if name == "find_poolers":
+        return _importlib.import_module("._fuser", __name__).find_poolers
+    if name == "distributed":
+        return _importlib.import_module(".distributed", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,9 +7,31 @@ import torch
 from torch import Tensor
 
 from . import _ops, _reference_backend
-from ._signature import DIFFERENTIABLE, Inputs, Partial, Upstream
+from ._signature import DIFFERENTIABLE, Inputs, Partial, Upstream, require_consistent
 
 _TENSORS = Inputs._fields.index("relu")
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+def _unobserved(tensors: Sequence[Any]) -> bool:
+    """Whether nothing traces, transforms, profiles or intercepts this call.
+
+    The op's body is then called directly: for a sentence, the dispatcher and its two Python
+    wrappers would take as long as the arithmetic.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    ):
+        return False
+    for t in tensors:
+        if t is not None and (type(t) not in _PLAIN or t.is_neg() or not torch._C._has_storage(t)):
+            return False
+    return not tensors[0].is_meta
 
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -18,8 +40,8 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.gram, ctx.scores, _ = wanted = inputs[_ops.INPUTS :]
     kept = [t if want else None for t, want in zip(optional, wanted, strict=True)]
     ctx.save_for_backward(*inputs[:_TENSORS], m, maximum, total, *kept)
-    unused = [t for t, want in zip(optional[:2], wanted, strict=False) if not want]
-    ctx.mark_non_differentiable(maximum, optional[2], *unused)
+    unused = [t for t, want in zip(optional, (*wanted[:2], False), strict=True) if not want]
+    ctx.mark_non_differentiable(maximum, *[t for t in unused if t is not None])
     ctx.set_materialize_grads(False)
 
 
@@ -61,8 +83,15 @@ def _backward(ctx: Any, *arriving: Any) -> tuple[Tensor | None, ...]:
         if dsum is not None:
             delta = delta - total * dsum
         upstream = Upstream(maximum, total, scores, hidden, dm, q, delta, dscores)
-        results = _ops.pool_backward(*x, *upstream, needed)
-        grads = [g.to(x.h.dtype) if need else None for g, need in zip(results, needed, strict=True)]
+        if _unobserved((*tensors, *upstream)) and not dm._is_zerotensor():
+            # A saved tensor's .data may have been replaced since forward.
+            require_consistent(x, upstream)
+            results = _ops.run_backward(x, upstream, needed)
+        else:
+            results = _ops.pool_backward(*x, *upstream, needed)
+        grads = [g if need else None for g, need in zip(results, needed, strict=True)]
+        if (dtype := x.h.dtype) != torch.float32:
+            grads = [None if g is None else g.to(dtype) for g in grads]
     return (*grads, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE))
 
 
@@ -75,7 +104,7 @@ class _Transformable(torch.autograd.Function):
     """torch.func cannot use a registered derivative, and torch.export would drop this one."""
 
     generate_vmap_rule = True
-    setup_context = staticmethod(_setup)  # type: ignore[assignment]
+    setup_context = staticmethod(_setup)
     backward = staticmethod(_backward)
 
     @staticmethod
@@ -83,15 +112,33 @@ class _Transformable(torch.autograd.Function):
         return _ops.pool(*args)
 
 
+class _Direct(torch.autograd.Function):
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        outputs = _ops.run_forward(Inputs._make(args[: _ops.INPUTS]), *args[_ops.INPUTS :])
+        _setup(ctx, args, outputs)
+        return tuple(outputs)
+
+
 def partial(x: Inputs, gram: bool, scores: bool, recompute: bool) -> Partial:
     """Pools on x's backend."""
     if x.backend == "reference":
         return _reference_backend.partial(x, gram, scores)
-    transformed = torch._C._are_functorch_transforms_active()
-    training = torch.is_grad_enabled() and any(
-        isinstance(t, Tensor) and t.requires_grad for t in x[:DIFFERENTIABLE]
-    )
-    save = training and not recompute and not transformed
-    run = _Transformable.apply if transformed else _ops.pool
-    m, maximum, total, g, s, _ = run(*x, gram, scores or save, save)
+    training = False
+    if torch.is_grad_enabled():
+        for t in x.floats:
+            training = training or (t is not None and t.requires_grad)
+    save = training and not recompute
+
+    if not _unobserved(x[:_TENSORS]):
+        transformed = torch._C._are_functorch_transforms_active()
+        run, save = (_Transformable.apply, False) if transformed else (_ops.pool, save)
+        outputs = run(*x, gram, scores or save, save)
+    elif training:
+        outputs = _Direct.apply(*x, gram, scores or save, save)
+    else:
+        outputs = _ops.run_forward(x, gram, scores, False)
+    m, maximum, total, g, s, _ = outputs
     return Partial(m, maximum, total, g if gram else None, s if scores else None)

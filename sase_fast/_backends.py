@@ -77,7 +77,7 @@ _settle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def choose(backend: str, h: Tensor) -> str:

@@ -40,7 +40,7 @@ def attention_pool(
         cu_seqlens: ``[B + 1]`` offsets into a packed ``h [total, d]``, in place of a mask.
             Attention and scores are then ``[r, total]``.
         values: pooled in place of h, which is then only scored. Any last axis.
-        gate_weight, gate_bias: multiply the hidden layer by ``sigmoid(gate_weight hᵀ + gate_bias)``.
+        gate_weight, gate_bias: the hidden layer times ``sigmoid(gate_weight hᵀ + gate_bias)``.
         activation: ``"tanh"`` or ``"relu"``.
         dropout_p: on the hidden layer, and on the gate independently. Always applied.
         return_attention, return_penalty, return_scores: add ``A [B, r, n]``,

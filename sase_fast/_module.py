@@ -143,5 +143,10 @@ class StructuredSelfAttention(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
 
 
+def require_module(module: object) -> None:
+    if not isinstance(module, StructuredSelfAttention):
+        raise TypeError(f"module is a {type(module).__name__}, expected a StructuredSelfAttention")
+
+
 # Pickled models then name the public path, which stays when private files move.
 StructuredSelfAttention.__module__ = "sase_fast"

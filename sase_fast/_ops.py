@@ -12,8 +12,8 @@ from ._signature import DIFFERENTIABLE, Inputs, Upstream, hidden_layout, require
 INPUTS = len(Inputs._fields)
 _INPUT_SCHEMA = (
     "Tensor h, Tensor w1, Tensor w2, Tensor? b1, Tensor? b2, Tensor? wg, Tensor? bg, "
-    "Tensor? values, Tensor? mask, Tensor? offsets, Tensor? seeds, bool relu, int input_drop, "
-    "int hidden_drop, str backend"
+    "Tensor? values, Tensor? mask, Tensor? offsets, Tensor? seeds, Tensor? shift, "
+    "bool relu, int input_drop, int hidden_drop, str backend"
 )
 
 # Library.define costs a few microseconds a call, and torch.library.custom_op several times that.
@@ -39,8 +39,8 @@ checked_bounds = torch.ops.sase_fast.checked_bounds.default
 
 def _outputs(x: Inputs, gram: bool, scores: bool, hidden: bool) -> list[Tensor | None]:
     (batch, n, _), count, r = x.h.shape, x.sequences, x.w2.shape[0]
-    m = x.h.new_empty((count, r, x.pooled.shape[2]), dtype=torch.float32)
-    outputs = [m, m.new_empty((count, r)), m.new_empty((count, r)), None, None, None]
+    m = x.h.new_empty(count, r, x.pooled.shape[2], dtype=torch.float32)
+    outputs = [m, m.new_empty(count, r), m.new_empty(count, r), None, None, None]
     if gram:
         outputs[3] = m.new_empty((count, r, r))
     if scores:
@@ -55,9 +55,9 @@ def _gradients(x: Inputs, needed: Sequence[bool]) -> list[Tensor | None]:
     """Those of h and values have their dtype; the weights' are summed in float32."""
     return [
         t.new_empty(t.shape, dtype=t.dtype if t.dim() == 3 else torch.float32)
-        if need and isinstance(t, Tensor)
+        if need and t is not None
         else None
-        for t, need in zip(x[:DIFFERENTIABLE], needed, strict=True)
+        for t, need in zip(x.floats, needed, strict=True)
     ]
 
 
@@ -65,18 +65,29 @@ def _returned(x: Inputs, tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]
     return tuple([x.h.new_empty(0) if t is None else t for t in tensors])
 
 
-def _launcher(x: Inputs) -> _backends.Launcher:
+def _require_runnable(x: Inputs, upstream: Upstream | None = None) -> None:
+    require_consistent(x, upstream)
     if reason := _backends.obstacle(x.backend, x.h.device):
         raise ValueError(f"backend {x.backend!r} cannot run: {reason}")
-    return _backends.launcher(x.backend)
+
+
+def run_forward(x: Inputs, gram: bool, scores: bool, hidden: bool) -> list[Any]:
+    """The op's body, for inputs that are already checked. Outputs not asked for are None."""
+    outputs = _outputs(x, gram, scores, hidden)
+    _backends.launcher(x.backend).forward(x, outputs)
+    return outputs
+
+
+def run_backward(x: Inputs, upstream: Upstream, needed: Sequence[bool]) -> list[Any]:
+    grads = _gradients(x, needed)
+    _backends.launcher(x.backend).backward(x, upstream, grads)
+    return grads
 
 
 def _pool(*args: Any) -> tuple[Tensor, ...]:
     x = Inputs._make(args[:INPUTS])
-    require_consistent(x)
-    outputs = _outputs(x, *args[INPUTS:])
-    _launcher(x).forward(x, outputs)
-    return _returned(x, outputs)
+    _require_runnable(x)
+    return _returned(x, run_forward(x, *args[INPUTS:]))
 
 
 def _pool_fake(*args: Any) -> tuple[Tensor, ...]:
@@ -86,10 +97,8 @@ def _pool_fake(*args: Any) -> tuple[Tensor, ...]:
 
 def _pool_backward(*args: Any) -> tuple[Tensor, ...]:
     x, upstream = Inputs._make(args[:INPUTS]), Upstream._make(args[INPUTS:-1])
-    require_consistent(x, upstream)
-    grads = _gradients(x, args[-1])
-    _launcher(x).backward(x, upstream, grads)
-    return _returned(x, grads)
+    _require_runnable(x, upstream)
+    return _returned(x, run_backward(x, upstream, args[-1]))
 
 
 def _pool_backward_fake(*args: Any) -> tuple[Tensor, ...]:
@@ -131,7 +140,8 @@ def _pool_vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
     x, (gram, scores, hidden) = Inputs._make(args[:INPUTS]), args[INPUTS:]
     mapped = {name: dim for name, dim in zip(x._fields, dims, strict=False) if dim is not None}
     per_token = {"h": x.h, "values": x.values, "mask": x.mask}
-    if hidden or x.offsets is not None or x.seeds is not None or mapped.keys() - per_token.keys():
+    tied_to_rows = any(t is not None for t in (x.offsets, x.seeds, x.shift))
+    if hidden or tied_to_rows or mapped.keys() - per_token.keys():
         return _one_by_one(pool)(info, dims, *args)  # type: ignore[no-any-return]
 
     stacked = {

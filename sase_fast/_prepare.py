@@ -71,4 +71,4 @@ def prepare(
     rates = round(input_dropout * WHOLE), round(hidden_dropout * WHOLE)
     seeds = draw_seeds(h.device) if rates[0] or rates[1] else None
     options = activation == "relu", *rates, _backends.choose(backend, h)
-    return Inputs(h, w1, w2, b1, b2, wg, bg, values, mask, offsets, seeds, *options)
+    return Inputs(h, w1, w2, b1, b2, wg, bg, values, mask, offsets, seeds, None, *options)

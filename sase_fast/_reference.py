@@ -27,6 +27,8 @@ def pool(
 
     # S = (T w2ᵀ + b2)ᵀ
     s = linear(t, x.w2, x.b2).transpose(1, 2)
+    if x.shift is not None:
+        s = (s + x.shift[:, None, :]).to(x.shift.dtype).to(s.dtype)
 
     # A = softmax(S) over the real tokens, as E / ℓ; a sequence with none gets zeros
     if x.mask is not None:

@@ -39,10 +39,8 @@ def _padded(x: Inputs, offsets: Tensor) -> tuple[Inputs, Tensor]:
 def partial(x: Inputs, gram: bool, scores: bool, maximum: Tensor | None = None) -> Partial:
     (batch, n, _), offsets, device = x.h.shape, x.offsets, x.h.device
     wide = torch.promote_types(x.h.dtype, torch.float32)
-    x = Inputs._make(
-        [t.to(wide) if t is not None else None for t in x[:DIFFERENTIABLE]]  # type: ignore[union-attr]
-        + list(x[DIFFERENTIABLE:])
-    )
+    widened = [None if t is None else t.to(wide) for t in x.floats]
+    x = Inputs._make([*widened, *x[DIFFERENTIABLE:]])
     if offsets is None:
         rows = torch.arange(batch * n, device=device).view(batch, n)
     else:

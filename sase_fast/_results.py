@@ -10,7 +10,7 @@ from ._reference_backend import owners
 from ._signature import Inputs, Partial, finite_max, nonzero_sum
 
 
-def _attention(part: Partial, offsets: Tensor | None) -> Tensor:
+def attention(part: Partial, offsets: Tensor | None) -> Tensor:
     """A = exp(S − max) / ℓ."""
     assert part.scores is not None
     statistics = finite_max(part.max), nonzero_sum(part.sum)
@@ -34,7 +34,7 @@ def finish(
     part: Partial,
     dtype: torch.dtype,
     unbatched: bool,
-    attention: bool = False,
+    want_attention: bool = False,
     scores: bool = False,
     offsets: Tensor | None = None,
 ) -> Any:
@@ -42,8 +42,8 @@ def finish(
     per_sequence = unbatched and offsets is None  # a packed h has two axes, and yet a batch
     m = _cast(part.m, dtype)
     results = [m[0] if per_sequence else m]
-    if attention:
-        a = _attention(part, offsets).to(dtype).contiguous()
+    if want_attention:
+        a = attention(part, offsets).to(dtype).contiguous()
         results.append(a[0] if unbatched else a)
     if part.gram is not None:
         p = _reference.penalty(part.gram).to(torch.promote_types(dtype, torch.float32))
@@ -56,7 +56,7 @@ def finish(
 
 
 def pooled(
-    x: Inputs, unbatched: bool, attention: bool, penalty: bool, scores: bool, recompute: bool
+    x: Inputs, unbatched: bool, want_attention: bool, penalty: bool, scores: bool, recompute: bool
 ) -> Any:
-    part = _autograd.partial(x, bool(penalty), bool(attention or scores), recompute)
-    return finish(part, x.h.dtype, unbatched, attention, scores, x.offsets)
+    part = _autograd.partial(x, bool(penalty), bool(want_attention or scores), recompute)
+    return finish(part, x.h.dtype, unbatched, want_attention, scores, x.offsets)

@@ -21,10 +21,16 @@ class Inputs(NamedTuple):
     mask: Tensor | None  # [B, n] bool
     offsets: Tensor | None  # [B + 1] int64, when packed
     seeds: Tensor | None  # [3] int64, when there is dropout
+    shift: Tensor | None  # [B, n]: a model's additive mask; the scores are rounded to its dtype
     relu: bool
     input_drop: int  # rates in units of 2^-24
     hidden_drop: int
     backend: str
+
+    @property
+    def floats(self) -> tuple[Tensor | None, ...]:
+        """Those that can have a gradient."""
+        return self[:8]
 
     @property
     def sequences(self) -> int:
@@ -88,9 +94,12 @@ def require_consistent(x: Inputs, upstream: Upstream | None = None) -> None:
     (batch, n, d), (r, da), dv = h.shape, x.w2.shape, x.pooled.shape[-1]
     dtype, device, count = h.dtype, h.device, x.sequences
     shapes = ((da, d), (r, da), (da,), (r,), (da, d), (da,), (batch, n, dv))
-    expected = [(shape, dtype) for shape in shapes]
+    expected: list[tuple[tuple[int, ...], torch.dtype]] = [(shape, dtype) for shape in shapes]
     expected += ((batch, n), torch.bool), ((count + 1,), torch.int64), ((3,), torch.int64)
-    names, tensors = Inputs._fields[1:11], x[1:11]
+    expected.append(
+        ((batch, n), dtype if x.shift is None or x.shift.itemsize == 2 else torch.float32)
+    )
+    names, tensors = Inputs._fields[1:12], x[1:12]
     if upstream is not None:
         hops, scores = ((count, r), torch.float32), ((batch, r, n), torch.float32)
         expected += hops, hops, scores, hidden_layout(x), ((count, r, dv), torch.float32)

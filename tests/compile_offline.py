@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from sase_fast.kernels import launch
 from triton.backends.compiler import GPUTarget
 
 from sase_fast import _ops
 from sase_fast._profiler.workloads import WORKLOADS
 from sase_fast._signature import Inputs, Upstream
-from sase_fast.kernels import launch
 
 
 def call(name, dtype="bfloat16", *flags):
@@ -30,7 +30,9 @@ def call(name, dtype="bfloat16", *flags):
         w = replace(w, r=64)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
 
-    def empty(*shape, present=True, dtype=getattr(torch, dtype)):
+    kind = getattr(torch, dtype)
+
+    def empty(*shape, present=True, dtype=kind):
         return torch.empty(shape, dtype=dtype, device="meta") if present else None
 
     lead, bias, gated = (1 if options else w.batch, w.n), w.bias or options, w.gated or options
@@ -42,6 +44,7 @@ def call(name, dtype="bfloat16", *flags):
         empty(*lead, present=w.ragged and not options, dtype=torch.bool),
         empty(w.batch + 1, present=options, dtype=torch.int64),
         empty(3, present=options, dtype=torch.int64),
+        empty(*lead, present=options),
         *(options, 1000 * options, 1000 * options, "triton"),
     )
     launch.forward(x, _ops._outputs(x, False, False, False))

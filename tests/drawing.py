@@ -19,7 +19,9 @@ def for_draws(count, build, check):
 
     seeded = {"derandomize": True, "database": None, "deadline": None}
 
-    @settings(max_examples=count, suppress_health_check=list(HealthCheck), **seeded)
+    @settings(
+        max_examples=count, suppress_health_check=list(HealthCheck), phases=["generate"], **seeded
+    )
     @given(values())
     def test(value):
         check(value)

@@ -1,10 +1,6 @@
 // Widening the stored element types to float32, and rounding back to nearest even.
 #pragma once
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
 #include "simd.h"
 
 namespace sase {

@@ -71,7 +71,7 @@ void micro_kernel(const Block& block) {
   const float *a = block.a.data, *b = block.b;
   const Index a_row = block.a.row_stride, a_step = block.a.column_stride, b_step = block.b_stride;
 
-  const auto step = [&](Vec(&sum)[Rows][Vectors]) __attribute__((always_inline)) {
+  const auto step = [&](Vec(&sum)[Rows][Vectors]) SASE_INLINED {
     Vec row[Vectors];
     SASE_UNROLL
     for (int j = 0; j < Vectors; ++j) row[j] = load(b + j * kLanes);
@@ -84,6 +84,10 @@ void micro_kernel(const Block& block) {
     a += a_step;
     b += b_step;
   };
+  // C may be a weight gradient or a large M, far out in the caches.
+  SASE_UNROLL
+  for (int i = 0; i < Rows; ++i)
+    __builtin_prefetch(block.c + i * block.c_stride + Vectors * kLanes - 1, 1);
   Index left = block.depth;
   if constexpr (kWays > 1) {
     for (; left >= kWays; left -= kWays) {

@@ -49,12 +49,12 @@ struct Scorer {
   void project() const {
     transpose(xt, x, tile.lanes, call.d);
     if (call.relu) {
-      branch(u, call.at.w1, call.at.b1, [](Vec z) { return relu(z); });
+      branch(u, call.at.w1, call.at.b1, [](auto& z) SASE_INLINED { relu(z); });
     } else {
-      branch(u, call.at.w1, call.at.b1, [](Vec z) { return tanh(z); });
+      branch(u, call.at.w1, call.at.b1, [](auto& z) SASE_INLINED { tanh(z); });
     }
     if (call.at.wg) {
-      branch(u.from_row(call.da), call.at.wg, call.at.bg, [](Vec z) { return sigmoid(z); });
+      branch(u.from_row(call.da), call.at.wg, call.at.bg, [](auto& z) SASE_INLINED { sigmoid(z); });
     }
   }
 
@@ -75,10 +75,17 @@ struct Scorer {
   // S = w2 T + b2, for `hops` hops from `hop` on.
   void score(Index hop, Index hops) const {
     multiply(s, kOverwrite, {call.at.w2 + hop * call.da, call.da, 1}, t, {hops, lanes(), call.da});
-    if (!call.at.b2) return;
-    for (Index i = 0; i < hops; ++i) {
+    for (Index i = 0; call.at.b2 && i < hops; ++i) {
       for (Index j = 0; j < tile.count; ++j) s.data[i * kRowStride + j] += call.at.b2[hop + i];
     }
+    if (!call.at.shift) return;
+    float shift[kTile] = {};
+    for (Index j = 0; j < tile.count; ++j) shift[j] = call.at.shift[tile.row(j)];
+    with_dtype(call.shift_dtype, [&](auto type) {
+      each_vector(hops, tile.count, [&](Index i, Index j) {
+        store(s.at(i, j), type.widen(type.narrow(load(s.at(i, j)) + load(shift + j))));
+      });
+    });
   }
 
   // The saved layout depends on neither the thread count nor the instruction set.
@@ -104,10 +111,23 @@ struct Scorer {
   template <class Activation>
   void branch(Matrix z, const float* weight, const float* bias, Activation activation) const {
     multiply(z, kOverwrite, {weight, call.d, 1}, xt, {call.da, lanes(), call.d});
-    each_vector(call.da, tile.count, [=](Index i, Index j) {
-      const Vec sum = load(z.at(i, j));
-      store(z.at(i, j), activation(bias ? sum + bias[i] : sum));
-    });
+    const Index rows = call.da;
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      float* column = z.at(0, j);
+      Index i = 0;
+      for (; i + 4 <= rows; i += 4) activate<4>(column, bias, i, activation);
+      for (; i < rows; ++i) activate<1>(column, bias, i, activation);
+    }
+  }
+
+  template <int N, class Activation>
+  static SASE_INLINE void activate(float* column, const float* bias, Index row,
+                                   Activation activation) {
+    Vec z[N];
+    SASE_EACH(i) z[i] = load(column + (row + i) * kPanel);
+    if (bias) SASE_EACH(i) z[i] += bias[row + i];
+    activation(z);
+    SASE_EACH(i) store(column + (row + i) * kPanel, z[i]);
   }
 };
 

@@ -1,12 +1,17 @@
 // Vectors of floats, in the vector extensions of GCC and Clang.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <cstring>
 #include <utility>
 
 #include "../kernel.h"
 
-#define SASE_INLINE inline __attribute__((always_inline))
+#define SASE_INLINED __attribute__((always_inline))
+#define SASE_INLINE inline SASE_INLINED
 #define SASE_UNROLL _Pragma("GCC unroll 16")
 
 namespace sase {
@@ -38,9 +43,14 @@ SASE_INLINE void store(float* to, Vec v) {
 
 SASE_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Both return x when it is NaN.
+// Both return x when it is NaN. Against a constant, GCC would turn the plain form into two steps.
+#if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+SASE_INLINE Vec at_most(Vec x, Vec limit) { return _mm256_min_ps(limit, x); }
+SASE_INLINE Vec at_least(Vec x, Vec limit) { return _mm256_max_ps(limit, x); }
+#else
 SASE_INLINE Vec at_most(Vec x, Vec limit) { return limit < x ? limit : x; }
 SASE_INLINE Vec at_least(Vec x, Vec limit) { return limit > x ? limit : x; }
+#endif
 
 template <int... I>
 SASE_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {

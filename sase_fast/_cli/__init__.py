@@ -2,6 +2,7 @@
 
 import typer
 
+from . import text
 from .common import plain_errors
 from .info import info
 from .profile import profile
@@ -13,5 +14,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (info, profile, tune):
+for _command in (
+    info,
+    profile,
+    tune,
+    text.train,
+    text.evaluate,
+    text.predict,
+    text.embed,
+    text.heatmap,
+):
     app.command()(plain_errors(_command))

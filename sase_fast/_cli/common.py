@@ -1,7 +1,7 @@
 """What the commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from rich.console import Console
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-_EXTRAS = dict.fromkeys(("numpy", "safetensors", "matplotlib"), "profile")
+_OPTIONAL = ("numpy", "safetensors", "matplotlib", "regex")
 
 
 def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -24,8 +24,9 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
         try:
             return command(*args, **options)
         except ModuleNotFoundError as error:
-            if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
+            if (error.name or "").partition(".")[0] not in _OPTIONAL:
                 raise
+            extra = "text" if command.__module__.endswith(".text") else "profile"
             message = f"{error.name} is missing; install sase-fast with its [{extra}] extra"
         except BrokenPipeError:
             raise
@@ -45,9 +46,11 @@ def parse_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def require_writable(*paths: Path | None) -> None:
+def require_writable(*paths: Path | None, reading: Sequence[Path | None] = ()) -> None:
     """Before the long work, not after it."""
     for path in paths:
+        if path is not None and path.resolve() in [other.resolve() for other in reading if other]:
+            raise ValueError(f"cannot write {path}: it is an input of this command")
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
             raise ValueError(f"cannot write {path}: {cause}")

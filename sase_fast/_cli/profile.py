@@ -52,7 +52,7 @@ def _require_room(
     if need > room:
         alone = memory.needed(w, itemsize, train, False) <= room
         raise ValueError(
-            f"profiling B={w.batch}, n={w.n} needs about {need / memory.GIB:,.1f} GiB of memory, and "
+            f"B={w.batch}, n={w.n} needs about {need / memory.GIB:,.1f} GiB of memory, and "
             f"{room / memory.GIB:,.1f} GiB is free; "
             + ("it fits with --peers none" if alone else "lower --batch or --length")
         )
@@ -98,7 +98,7 @@ def profile(
     if backend in ("cpp", "triton") and (reason := _backends.obstacle(backend, place)):
         raise ValueError(f"backend {backend!r} cannot run: {reason}")
     names = [] if peers in ("all", "none") else _choices("--peers", peers, list(PEERS))
-    require_writable(json_path, plot, trace)
+    require_writable(json_path, plot, trace, reading=[file])
 
     sizes = {"batch": batch, "n": length, "d": input_dim, "da": attention_dim, "r": hops}
     changes: dict[str, Any] = {name: size for name, size in sizes.items() if size}
@@ -110,7 +110,7 @@ def profile(
         for group in chosen
         for name in _GROUPS.get(group, [group])
     ]
-    if (sweep or file or trace) and len(workloads) > 1 or (sweep and trace):
+    if ((sweep or file or trace) and len(workloads) > 1) or (sweep and trace):
         raise ValueError("--sweep, --tensors and --trace take one workload, and --trace one length")
     given = None
     if file:

@@ -4,6 +4,7 @@ import platform
 import re
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -27,7 +28,8 @@ def machine(device: torch.device) -> Record:
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     facts = {"sase-fast": __version__, "python": platform.python_version()}
     for package in ("torch", "triton", "onnxruntime"):
-        facts |= {package: found.version for found in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
     facts["cpu"] = names[0] if names else platform.machine()
     if device.type == "cuda":
         facts["gpu"] = torch.cuda.get_device_name(device)
@@ -41,7 +43,7 @@ def instruction_set() -> str:
 
 
 def errors(p: Problem, step: peers.Step) -> dict[str, float]:
-    """max|got − truth| / max|truth|, where truth is the float64 reference, some sequences at a time."""
+    """max|got − truth| / max|truth|, against the float64 reference, a few sequences at a time."""
     result = step()
     got = {"M": result[0] if p.train else result}
     if p.train:

@@ -66,7 +66,7 @@ class Contest:
 
 
 def peak_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
-    """A step that runs at the machine's peak, and its FLOPs: FMAs alone, or a large cuBLAS product."""
+    """A step that runs at the machine's peak, and its FLOPs: FMAs alone, or a large product."""
     if device.type == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
         return lambda: square @ square, 2 * 8192**3

@@ -93,7 +93,7 @@ def make_problem(
 ) -> Problem:
     """Draws what is not given: features with a mean of ½, and scores that are not flat."""
     given, generator = given or {}, torch.Generator(device).manual_seed(0)
-    wanted = {"h": ((w.batch, w.n, w.d), 1.0)}
+    wanted: dict[str, tuple[tuple[int, ...], float]] = {"h": ((w.batch, w.n, w.d), 1.0)}
     wanted |= {"w1": ((w.da, w.d), w.d**-0.5), "w2": ((w.r, w.da), 3 * w.da**-0.5)}
     if w.bias:
         wanted |= {"b1": ((w.da,), 0.1), "b2": ((w.r,), 0.1)}

@@ -1,0 +1,174 @@
+"""Which axis is which, followed backwards through views and products.
+
+Axes are told apart by identity, never by size, so equal sizes cannot confuse them.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from .tape import Value
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "clone", "alias"}
+PRODUCTS = {"mm", "addmm", "bmm", "mv", "addmv", "convolution", "sum"}
+
+
+class Miss(Exception):
+    """Why a softmax is left alone."""
+
+
+def symbolic(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+@dataclass(eq=False)
+class Axis:
+    size: Any
+    halves: tuple["Axis", ...] = ()  # outer and inner, once a view has cut it
+
+
+Layout = list[list[Axis]]  # each dimension's axes, outermost first; none for a size of 1
+
+
+def leaves(axes: Iterable[Axis]) -> list[Axis]:
+    return [leaf for axis in axes for leaf in (leaves(axis.halves) if axis.halves else [axis])]
+
+
+def fresh(size: Any) -> list[Axis]:
+    return [] if symbolic(size) == 1 else [Axis(symbolic(size))]
+
+
+class Seen(NamedTuple):
+    """A value, and the meaning of its dimensions."""
+
+    value: Value
+    layout: Layout
+
+    @property
+    def axes(self) -> list[Axis]:
+        return leaves(axis for dimension in self.layout for axis in dimension)
+
+    def operand(self, value: Value) -> "Seen":
+        """An input that is broadcast to this shape."""
+        own = self.layout[len(self.layout) - len(value.shape) :]
+        pairs = zip(value.shape, own, strict=True)
+        return Seen(value, [[] if symbolic(size) == 1 else axes for size, axes in pairs])
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    q = sympy.cancel(a / b) if b != 0 else None
+    return q if q is not None and sympy.denom(q) == 1 else None
+
+
+def _regrouped(axes: list[Axis], shape: tuple[Any, ...]) -> Layout:
+    layout: Layout = []
+    for size in map(symbolic, shape):
+        layout.append([])
+        while size != 1:
+            if axes and (rest := _quotient(size, axes[0].size)) is not None:
+                layout[-1].append(axes.pop(0))
+                size = rest
+            elif axes and (inner := _quotient(axes[0].size, size)) is not None:
+                axes[0].halves = Axis(size), Axis(inner)
+                axes[:1] = axes[0].halves
+            else:
+                raise Miss("a reshape mixes axes up, where a transpose may have been meant")
+    return layout
+
+
+def _order(value: Value, rank: int) -> list[int]:
+    if value.op == "permute":
+        return [dim % rank for dim in value.args["dims"]]
+    order = list(range(rank))
+    if rank > 1:
+        i, j = (0, 1) if value.op == "t" else (value.args["dim0"], value.args["dim1"])
+        order[i], order[j] = order[j], order[i]
+    return order
+
+
+def is_cast(value: Value) -> bool:
+    if value.op != "_to_copy":
+        return False
+    old, new = value.args["self"].tensor, value.tensor
+    return bool(old.is_floating_point() and new.is_floating_point() and old.device == new.device)
+
+
+def view_source(value: Value) -> Value | None:
+    """What this is a view, a copy or a repetition of."""
+    if not value.inputs:
+        return None
+    source = value.inputs[0]
+    old, new = ([symbolic(size) for size in v.shape] for v in (source, value))
+    if value.op in ("repeat", "cat"):
+        aligned = zip(old[::-1], new[::-1], strict=False)
+        same = len(set(value.inputs)) == 1 and all(a in (1, b) for a, b in aligned)
+    elif value.op in ("select", "slice"):
+        same = sympy.prod(old) == sympy.prod(new)
+    else:
+        same = value.op in _RESHAPES | {"permute", "transpose", "t", "expand"}
+        same = same and source.tensor.dtype == value.tensor.dtype
+    return source if same else None
+
+
+def before_view(seen: Seen) -> Seen | None:
+    value = seen.value
+    if (source := view_source(value)) is None:
+        return None
+    if value.op in ("expand", "repeat", "cat"):
+        return seen.operand(source)
+    if value.op in ("permute", "transpose", "t"):
+        order = _order(value, len(seen.layout))
+        return Seen(source, [seen.layout[order.index(i)] for i in range(len(order))])
+    return Seen(source, _regrouped(seen.axes, source.shape))
+
+
+def back_through_views(seen: Seen | None) -> Iterator[Seen]:
+    """`seen` itself, then each thing that it is a view or a cast of."""
+    while seen is not None:
+        yield seen
+        value = seen.value
+        seen = seen.operand(value.args["self"]) if is_cast(value) else before_view(seen)
+
+
+class Product(NamedTuple):
+    left: Seen
+    right: Seen
+    summed: list[Axis]
+    bias: Seen | None = None
+    inner: tuple[Value, ...] = ()  # of a product written as a multiplication and a sum
+
+
+def as_product(seen: Seen) -> Product | None:
+    value, out = seen
+    a = value.args
+    if value.op not in PRODUCTS or a.get("alpha", 1) != 1 or a.get("beta", 1) != 1:
+        return None
+    if value.op == "sum":
+        shape = a["self"].shape
+        dims = {dim % len(shape) for dim in a.get("dim") or range(len(shape))}
+        kept = iter(axes for i, axes in enumerate(out) if not (a.get("keepdim") and i in dims))
+        layout = [fresh(size) if i in dims else next(kept) for i, size in enumerate(shape)]
+        *_, terms = chain = list(back_through_views(Seen(a["self"], layout)))
+        if terms.value.op != "mul" or len(terms.value.inputs) != 2:
+            return None
+        left, right = map(terms.operand, terms.value.inputs)
+        summed = [axis for i in sorted(dims) for axis in layout[i]]
+        return Product(left, right, summed, inner=tuple(link.value for link in chain))
+    if value.op == "convolution":
+        x, w, k = a["input"], a["weight"], fresh(a["weight"].shape[1])
+        ones = {*w.shape[2:], *a["stride"], a["groups"]}
+        if ones != {1} or any(a["padding"]) or a["transposed"]:
+            return None
+        bias = a["bias"] and Seen(a["bias"], [out[1]])
+        return Product(
+            Seen(x, [out[0], k, *out[2:]]), Seen(w, [out[1], k, *[[]] * len(out[2:])]), k, bias
+        )
+    *added, x, y = value.inputs
+    k = fresh(x.shape[-1])
+    layouts = ([*out, k], [k]) if len(y.shape) == 1 else ([*out[:-1], k], [*out[:-2], k, out[-1]])
+    return Product(
+        Seen(x, layouts[0]), Seen(y, layouts[1]), k, seen.operand(added[0]) if added else None
+    )

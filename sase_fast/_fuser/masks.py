@@ -1,0 +1,90 @@
+"""Telling a mask from anything else that is put into the scores."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .axes import Axis, Miss, Seen, back_through_views, view_source
+from .tape import Value
+
+MASKS = -1e4  # a fill at or below this is taken to mask
+_FILLS = {
+    "scalar_tensor": "s",
+    "full": "fill_value",
+    "full_like": "fill_value",
+    "new_full": "fill_value",
+}
+_POINTWISE = {
+    *("eq", "ne", "lt", "le", "gt", "ge", "_to_copy", "add", "sub", "rsub", "mul", "neg", "log"),
+    *("bitwise_not", "bitwise_and", "bitwise_or", "logical_not", "logical_and", "logical_or"),
+    *("where", "masked_fill"),
+}
+
+
+class Mask(NamedTuple):
+    tensor: Seen  # where to fill, or what to add
+    fill: float | None  # None if it is added
+    flipped: bool  # the fill goes where it is false, or it is subtracted
+    dtype: torch.dtype  # of the masked scores
+
+
+def constant(x: Any) -> float | None:
+    if not isinstance(x, Value):
+        return float(x) if isinstance(x, (int, float)) else None
+    if x.op in _FILLS:
+        return constant(x.args[_FILLS[x.op]])
+    if (source := x.args["self"] if x.op in ("_to_copy", "detach") else view_source(x)) is not None:
+        return constant(source) if x.tensor.is_floating_point() else None
+    known = getattr(x.tensor, "constant", None)  # a fake tensor keeps a literal's value
+    if known is None or known.numel() != 1 or x.tensor.requires_grad:
+        return None
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        return float(known)
+
+
+def _holds_large_constant(value: Value, depth: int = 8) -> bool:
+    """Only decides whether to fuse: what is added reaches the kernel as it is."""
+    if value.op == "log":
+        return True
+    if not depth or (value.op not in _POINTWISE and view_source(value) is None):
+        return False
+    numbers = [constant(x) for x in value.args.values()] if value.op in _POINTWISE else []
+    if any(number is not None and abs(number) >= -MASKS for number in numbers):
+        return True
+    return any(_holds_large_constant(source, depth - 1) for source in value.inputs)
+
+
+def varying(seen: Seen, depth: int = 8) -> set[Axis]:
+    """The axes along which it may change: a mask is often repeated for each hop."""
+    try:
+        *_, seen = back_through_views(seen)
+    except Miss:
+        return set(seen.axes)
+    if seen.value.op not in _POINTWISE or not depth:
+        return set() if constant(seen.value) is not None else set(seen.axes)
+    found = [varying(seen.operand(source), depth - 1) for source in seen.value.inputs]
+    return {axis for axes in found for axis in Seen(seen.value, [list(axes)]).axes}
+
+
+def split(seen: Seen) -> tuple[Seen, Mask] | None:
+    """The scores and the mask, if this is the step that masks."""
+    value, a = seen.value, seen.value.args
+    if value.op in ("masked_fill", "where"):
+        flipped = value.op == "where" and constant(a["self"]) is None
+        if value.op == "masked_fill":
+            where, scores, fill = a["mask"], a["self"], a["value"]
+        else:
+            where, (scores, fill) = a["condition"], (a["self"], a["other"])[:: 1 if flipped else -1]
+        if (number := constant(fill)) is None:
+            raise Miss("the fill is not a constant")
+        if not number <= MASKS:
+            raise Miss(f"a fill of {number:g} does not mask; that takes {MASKS:g} or less")
+        return seen.operand(scores), Mask(seen.operand(where), number, flipped, value.tensor.dtype)
+    if value.op in ("add", "sub") and len(value.inputs) == 2 and a["alpha"] == 1:
+        for scores, added in [value.inputs, value.inputs[::-1]][: 2 if value.op == "add" else 1]:
+            if _holds_large_constant(added):
+                if added.tensor.requires_grad:
+                    raise Miss("the additive mask needs a gradient")
+                mask = Mask(seen.operand(added), None, value.op == "sub", value.tensor.dtype)
+                return seen.operand(scores), mask
+    return None

@@ -1,0 +1,39 @@
+"""Making a recurrent layer an ordinary graph break, under this package's backends alone.
+
+Dynamo gives up on the rest of a function as soon as it reads an attribute that holds an LSTM, GRU
+or RNN, so pooling written after one would never reach a backend. Deferring the break to the call
+lets it resume there, as it does for a module under torch.compiler.disable.
+"""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.misc import DelayGraphBreakVariable
+
+Backend = TypeVar("Backend")
+_wrap_module = VariableBuilder.wrap_module
+
+
+def resumes_after_recurrent_layers(backend: Backend) -> Backend:
+    backend._sase_fast_resumes = True  # type: ignore[attr-defined]
+    return backend
+
+
+def _asked_for(backend: Any) -> bool:
+    while backend is not None and not hasattr(backend, "_sase_fast_resumes"):
+        inner = getattr(backend, "_torchdynamo_orig_backend", None)
+        backend = inner or getattr(backend, "compiler_fn", None)
+    return backend is not None
+
+
+@functools.wraps(_wrap_module)
+def _wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
+    refused = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
+    if refused and _asked_for(builder.tx.output.compiler_fn):
+        return DelayGraphBreakVariable(source=builder.source, msg="a recurrent layer runs eagerly")
+    return _wrap_module(builder, module)
+
+
+VariableBuilder.wrap_module = _wrap  # type: ignore[method-assign, assignment]

@@ -1,0 +1,129 @@
+"""A Dynamo graph run on fake tensors, with the ATen operations under each node written down.
+
+At this level Linear, matmul and einsum are the same few products and views.
+"""
+
+from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor at one time: writing to it in place makes another."""
+
+    tensor: Tensor
+    step: int  # the position of the node under which it arose
+    op: str = ""  # the ATen name, less a trailing underscore; empty if unknown
+    args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, with Values for tensors
+    node: fx.Node | None = None  # the first that gives it
+    users: list["Value"] = field(default_factory=list)
+    shape: tuple[Any, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(self.tensor.shape)
+
+    @property
+    def inputs(self) -> list["Value"]:
+        return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Value)]
+
+
+def _storage(t: Tensor) -> int:
+    return int(t.untyped_storage()._cdata) if t.layout == torch.strided else id(t)
+
+
+def _modes() -> tuple[Any, ...]:
+    casts = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES]
+    return torch.is_grad_enabled(), *casts
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__()
+        self.nodes = list(module.graph.nodes)
+        self.values: list[Value] = []
+        self.result: dict[fx.Node, Value] = {}
+        self.modes: list[tuple[Any, ...]] = []  # grad mode and autocast, at each node
+        self.opaque: list[int] = []  # nodes that could not be looked into
+        self._writes: dict[int, list[int]] = defaultdict(list)
+        self._current: dict[int, tuple[Value, int]] = {}
+        self._step = 0
+
+        examples = [t for node in self.nodes for t in tree_leaves(node.meta.get("example_value"))]
+        fake = next((t.fake_mode for t in examples if hasattr(t, "fake_mode")), None)
+        if fake is None:
+            return
+        fresh = fake.shape_env.ignore_fresh_unbacked_symbols() if fake.shape_env else nullcontext()
+        grad, *casts = _modes()
+        torch.clear_autocast_cache()  # a cast kept from Dynamo's own run would not be on the tape
+        try:
+            with fake, fresh, enable_python_dispatcher():
+                self._run(fx.Interpreter(module, garbage_collect_values=False))
+        finally:  # the graph may switch these and leave them so
+            torch.set_grad_enabled(grad)
+            for device, (enabled, dtype) in zip(_DEVICES, casts, strict=True):
+                torch.set_autocast_enabled(device, enabled)
+                torch.set_autocast_dtype(device, dtype)
+            torch.clear_autocast_cache()
+
+    def writes(self, value: Value) -> list[int]:
+        """The steps that write to its memory, through any alias."""
+        return self._writes[_storage(value.tensor)]
+
+    def _run(self, interpreter: fx.Interpreter) -> None:
+        for self._step, node in enumerate(self.nodes):  # noqa: B020
+            self.modes.append(_modes())
+            result = node.meta.get("example_value")
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                self.opaque.append(self._step)
+            elif node.op.startswith("call") and not node.meta.get("unbacked_bindings"):
+                try:
+                    with self:
+                        result = interpreter.run_node(node)
+                except Exception:  # whatever it is, Inductor gets it unchanged
+                    self.opaque.append(self._step)
+            interpreter.env[node] = result
+            if isinstance(result, Tensor):
+                value = self.result[node] = self._value(result)
+                value.node = value.node or node
+
+    def _value(self, t: Tensor) -> Value:
+        value, writes = self._current.get(id(t), (None, 0))
+        if value is None or writes != len(self._writes[_storage(t)]):
+            value = self._record(Value(t, self._step, node=value.node if value else None))
+        return value
+
+    def _record(self, value: Value) -> Value:
+        self.values.append(value)  # which also keeps the tensor, and so its id
+        self._current[id(value.tensor)] = value, len(self.writes(value))
+        for source in value.inputs:
+            source.users.append(value)
+        return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":  # queries, such as the device
+            return func(*args, **kwargs or {})
+        schema = func._schema.arguments
+        given = {a.name: a.default_value for a in schema}
+        given |= dict(zip(given, args, strict=False)) | (kwargs or {})
+        named = tree_map_only(Tensor, self._value, given)
+        result = func(*args, **kwargs or {})
+        for argument in schema:
+            if argument.is_write:
+                for t in tree_leaves(given[argument.name]):
+                    if isinstance(t, Tensor):
+                        self._writes[_storage(t)].append(self._step)
+        first = result[0] if func is torch.ops.aten.native_dropout.default else result
+        if isinstance(first, Tensor) and func.namespace == "aten":
+            name = func.overloadpacket.__name__.rstrip("_")
+            self._record(Value(first, self._step, name, named))
+        return result

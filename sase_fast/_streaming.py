@@ -1,0 +1,78 @@
+"""Pooling a sequence chunk by chunk."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _autograd
+from ._merge import merged
+from ._module import StructuredSelfAttention, require_module
+from ._prepare import Bounds
+from ._results import finish
+from ._signature import Partial
+
+_Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # those of the result
+
+
+def _describe(form: _Form) -> str:
+    return f"{form[1]} {list(form[0])} on {form[2]}"
+
+
+class StreamingPool:
+    """Gives what ``module`` would for all the chunks joined along their tokens.
+
+    Chunks come in any size and order. With gradients off, memory does not grow with their number.
+    """
+
+    def __init__(self, module: StructuredSelfAttention, *, return_penalty: bool = False) -> None:
+        require_module(module)
+        self._module, self._penalty = module, bool(return_penalty)
+        # A Partial's fields, as a plain tuple so that a pickle names nothing private.
+        self._state: tuple[Any, ...] | None = None
+        self._form: _Form | None = None
+
+    def update(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        lengths: Bounds | None = None,
+        cu_seqlens: Bounds | None = None,
+        values: Tensor | PackedSequence | None = None,
+    ) -> None:
+        """Adds more tokens of the same sequences. The arguments are the module's."""
+        x, two_axes = self._module._inputs(h, mask, lengths, cu_seqlens, values)
+        part = _autograd.partial(x, self._penalty, False, self._module.recompute)
+        shape = part.m.shape[1:] if two_axes and x.offsets is None else part.m.shape
+        self._add("this chunk", part, (tuple(shape), x.h.dtype, x.h.device))
+
+    def merge(self, other: "StreamingPool") -> None:
+        """Adds the tokens that ``other`` has seen, under the same weights, and leaves it be."""
+        if not isinstance(other, StreamingPool):
+            raise TypeError(f"other is a {type(other).__name__}, expected a StreamingPool")
+        if other._penalty != self._penalty:
+            raise ValueError(f"other has return_penalty={other._penalty}, expected {self._penalty}")
+        if other._state is not None and other._form is not None:
+            self._add("other", Partial(*other._state), other._form)
+
+    def result(self) -> Any:
+        """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
+        if self._state is None or self._form is None:
+            nothing = self._module.ws1.weight.new_empty(0, self._module.ws1.in_features)
+            return self._module(nothing, return_penalty=self._penalty)
+        part, (shape, dtype, _) = Partial(*self._state), self._form
+        return finish(part._replace(m=part.m.clone()), dtype, unbatched=len(shape) == 2)
+
+    def _add(self, name: str, part: Partial, form: _Form) -> None:
+        if self._form not in (None, form):
+            assert self._form is not None
+            raise ValueError(
+                f"{name} pools to {_describe(form)}, expected {_describe(self._form)} as before"
+            )
+        self._state = tuple(part if self._state is None else merged(Partial(*self._state), part))
+        self._form = form
+
+
+StreamingPool.__module__ = "sase_fast"

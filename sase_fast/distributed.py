@@ -1,0 +1,77 @@
+"""Sequence parallelism: each rank pools its own tokens, and only partial results travel."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _autograd, _merge
+from ._module import StructuredSelfAttention, require_module
+from ._results import finish
+from ._signature import Partial
+
+__all__ = ["sequence_parallel_pool"]
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, t: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        total = t.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grad, ctx.group), None
+
+
+def _from_each_rank(t: Tensor, group: Any) -> Tensor:
+    """[ranks, ...]. A sum of one term and zeros is exact, and has the gradient of a gather."""
+    rank, zeros = dist.get_rank(group), torch.zeros_like(t)
+    rows = [t if i == rank else zeros for i in range(dist.get_world_size(group))]
+    return _SumOverRanks.apply(torch.stack(rows), group)  # type: ignore[no-any-return]
+
+
+def _require_agreement(part: Partial, group: Any) -> None:
+    """Collectives of unequal sizes abort or hang, so all ranks learn of a mismatch first."""
+    names = "B", "hops", "width", "return_penalty", "need for gradients", "bytes per number"
+    mine = *part.m.shape, part.gram is not None, part.m.requires_grad, part.m.itemsize
+    columns = _from_each_rank(torch.tensor(mine, device=part.m.device), group).t().tolist()
+    for name, values in zip(names, columns, strict=True):
+        if len(set(values)) > 1:
+            raise ValueError(f"{name} is {values} by rank, expected the same on every rank")
+
+
+def sequence_parallel_pool(
+    module: StructuredSelfAttention,
+    h: Tensor,
+    mask: Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    return_penalty: bool = False,
+) -> Any:
+    """What ``module`` would give for every rank's tokens together, on every rank.
+
+    ``h`` is this rank's slice of the tokens, of any length, zero included. Every rank of ``group``
+    makes the call, with the same weights, and runs backward if any does.
+
+    Gradients are those of the sum of the ranks' losses. With the same loss on every rank, the mean
+    of the weight gradients over ranks, which DDP takes, is the single-process gradient, and the
+    gradient of ``h`` is the number of ranks times its single-process value.
+    """
+    require_module(module)
+    if dist.get_rank(group) < 0:
+        raise ValueError("this process is not a member of group")
+    x, unbatched = module._inputs(h, mask, None, None, None)
+    part = _autograd.partial(x, bool(return_penalty), False, module.recompute)
+    _require_agreement(part, group)
+
+    statistics = _from_each_rank(torch.stack([part.max, part.sum]), group)
+    peak, total, shares = _merge.shares(*statistics.unbind(1))
+    m, gram = _merge.weighted(part, shares[dist.get_rank(group)])
+    terms = m if gram is None else torch.cat([m, gram], 2)
+    summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
+    m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
+    return finish(Partial(m.contiguous(), peak, total, gram, None), x.h.dtype, unbatched)

@@ -1,0 +1,138 @@
+"""One pooling model in many spellings, and models that only look like it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+PROJECTIONS = {
+    "module": lambda x, layer: layer(x),
+    "linear": lambda x, layer: functional.linear(x, layer.weight, layer.bias),
+    "matmul": lambda x, layer: _biased(x @ layer.weight.t(), layer),
+    "einsum": lambda x, layer: _biased(torch.einsum("...i,oi->...o", x, layer.weight), layer),
+    "flat": lambda x, layer: layer(x.reshape(-1, x.size(-1))).view(*x.shape[:-1], -1),
+    "left": lambda x, layer: _biased(torch.matmul(layer.weight, x.mT).mT, layer),
+    "conv": lambda x, layer: functional.conv1d(x.mT, layer.weight[..., None], layer.bias).mT,
+}
+MASKINGS = {
+    "none": lambda s, real: s,
+    "-inf": lambda s, real: s.masked_fill(~real, float("-inf")),
+    "-1e9": lambda s, real: s.masked_fill(real.expand_as(s) == 0, -1e9),
+    "in place": lambda s, real: s.masked_fill_(~real, -1e4),
+    "minimum": lambda s, real: torch.where(real, s, torch.finfo(s.dtype).min),
+    "full": lambda s, real: torch.where(~real, torch.full_like(s, -1e9), s),
+    "added": lambda s, real: s + (1 - real.to(s.dtype)) * -1e4,
+    "subtracted": lambda s, real: s - 1e9 * (~real).to(s.dtype),
+}
+SOFTMAXES = {  # [B, n, r] to [B, r, n]
+    "tokens": lambda s: functional.softmax(s, dim=-2).mT,
+    "last": lambda s: s.transpose(-1, -2).softmax(-1),
+    "flat": lambda s: s.mT.contiguous().view(-1, s.size(-2)).softmax(1).view(s.mT.shape),
+}
+POOLINGS = {
+    "@": lambda a, v: a @ v,
+    "transposed": lambda a, v: (v.mT @ a.mT).mT,
+    "einsum": lambda a, v: torch.einsum("...rn,...nd->...rd", a, v),
+    "sum": lambda a, v: (a.unsqueeze(-1) * v.unsqueeze(-3)).sum(-2),
+}
+INPUTS = {  # what the caller does to [B, n, d], and how the model undoes it
+    "batch-first": (lambda h: h, lambda h: h),
+    "time-major": (lambda h: h.transpose(0, 1).contiguous(), lambda h: h.permute(1, 0, 2)),
+    "channels-first": (lambda h: h.mT.contiguous(), lambda h: h.transpose(1, 2)),
+    "unbatched": (lambda h: h[0], lambda h: h),
+}
+LOOK_ALIKES = {
+    "over hops": {"softmax": lambda s: s.softmax(-1).mT},
+    "reshaped scores": {"softmax": lambda s: s.reshape(s.mT.shape).softmax(-1)},
+    "reshaped attention": {"softmax": lambda s: s.softmax(-2).reshape(s.mT.shape)},
+    "per channel": {"pooling": lambda a, v: (a.mT * v).sum(-2)},
+    "zero fill": {"masking": lambda s, real: s.masked_fill(~real, 0.0)},
+    "weak fill": {"masking": lambda s, real: torch.where(real, s, -20.0)},
+    "positive fill": {"masking": lambda s, real: s.masked_fill(~real, 1e9)},
+    "weak addition": {"masking": lambda s, real: s + (1 - real.float()) * -5},
+    "multiplied": {"masking": lambda s, real: s * real},
+    "mask by hop": {"masking": lambda s, real: s.masked_fill(torch.ones_like(s).triu(1) > 0, -1e9)},
+    "gelu": {"activation": functional.gelu},
+    "squared": {"pooling": lambda a, v: (a * a) @ v},
+}
+
+
+def _biased(x, layer):
+    return x if layer.bias is None else x + layer.bias
+
+
+@dataclass(frozen=True)
+class Spelling:
+    sizes: tuple = (3, 7, 6, 5, 4)  # B, n, d, da, r
+    first: str = "module"
+    second: str = "module"
+    masking: str = "none"
+    softmax: str = "tokens"
+    pooling: str = "@"
+    input: str = "batch-first"
+    bias: bool = False
+    gated: bool = False
+    relu: bool = False
+    values: bool = False
+    scale: bool = False
+    extra: str = ""  # what else it returns: a, raw or masked
+    look_alike: str = ""
+
+
+def drawn(pick, look_alike=False):
+    fault = pick(list(LOOK_ALIKES)) if look_alike else ""
+    sizes = pick(
+        [(3, 7, 6, 5, 4), (4, 4, 4, 4, 4), (2, 8, 4, 8, 2), (3, 2, 5, 3, 4)]
+        + [(3, 7, 6, 5, 1), (1, 5, 5, 3, 2)] * (not fault)
+    )
+    return Spelling(
+        (*sizes[:4], sizes[2]) if fault == "per channel" else sizes,
+        *(
+            pick(list(options))
+            for options in (PROJECTIONS, PROJECTIONS, MASKINGS, SOFTMAXES, POOLINGS, INPUTS)
+        ),
+        *(pick([False, True]) for _ in range(5)),
+        pick(["", "a", "raw", "masked"]),
+        fault,
+    )
+
+
+class Model(nn.Module):
+    def __init__(self, spelling):
+        super().__init__()
+        k, (_, _, d, da, r) = spelling, spelling.sizes
+        self.k, self.before = k, nn.Linear(d, d)
+        self.ws1, self.ws2, self.gate = (
+            nn.Linear(*io, k.bias) for io in ((d, da), (da, r), (d, da))
+        )
+        nn.init.normal_(self.ws2.weight)
+        self.steps = {
+            "activation": torch.relu if k.relu else torch.tanh,
+            "masking": MASKINGS[k.masking],
+            "softmax": SOFTMAXES[k.softmax],
+            "pooling": POOLINGS[k.pooling],
+        } | LOOK_ALIKES.get(k.look_alike, {})
+
+    def forward(self, given, real):
+        k, steps = self.k, self.steps
+        h = INPUTS[k.input][1](given)
+        t = steps["activation"](PROJECTIONS[k.first](h, self.ws1))
+        if k.gated:
+            t = torch.sigmoid(PROJECTIONS[k.second](h, self.gate)) * t
+        raw = PROJECTIONS[k.second](t, self.ws2)
+        raw = raw / 1.5 if k.scale else raw
+        masked = steps["masking"](raw, real.unsqueeze(-1))
+        a = steps["softmax"](masked)
+        m = steps["pooling"](a, self.before(h) if k.values else h)
+        extra = {"a": a, "raw": raw, "masked": masked}.get(k.extra)
+        return (m,) if extra is None else (m, extra.clamp(min=-50))
+
+    def example(self, batch=None, n=None):
+        batch, n = batch or self.k.sizes[0], n or self.k.sizes[1]
+        real = torch.rand(batch, n) < 0.6
+        real[:, -1] = True
+        if self.k.masking not in ("-inf", "added"):  # under "added", rounding decides; see its test
+            real[1:2] = False
+        h = INPUTS[self.k.input][0](torch.randn(batch, n, self.k.sizes[2]) + 0.5)
+        return h.requires_grad_(), real[0] if self.k.input == "unbatched" else real

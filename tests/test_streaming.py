@@ -1,0 +1,88 @@
+"""Chunks in any size and order give what one call would."""
+
+import pickle
+import weakref
+from itertools import pairwise
+
+import oracle
+import pytest
+import torch
+from oracle import Case
+from torch.testing import assert_close
+
+from sase_fast import StreamingPool, StructuredSelfAttention
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("peak", [1, 40])
+def test_the_rule_holds_for_shuffled_and_merged_chunks(backend, dtype, peak):
+    case = Case(
+        n=90, dv=7, padding="mask", bias=True, gated=True, outputs="MP", dtype=dtype, peak=peak
+    )
+    x, mask, arriving = oracle.draw(case)
+    pool = backend.module(case.d, case.da, case.r, bias=True, gated=True, dtype=dtype)
+    names = "w1", "b1", "w2", "b2", "wg", "bg"
+    pool.load_state_dict(dict(zip(pool.state_dict(), map(x.get, names), strict=True)))
+    h, values = (x[name].to(backend.device, dtype).requires_grad_() for name in ("h", "values"))
+    mask = mask.to(backend.device)
+
+    streams = [StreamingPool(pool, return_penalty=True) for _ in range(3)]
+    for i, (start, end) in enumerate([(40, 40), (41, 90), (0, 17), (40, 41), (17, 40)]):
+        streams[i % 2].update(h[:, start:end], mask[:, start:end], values=values[:, start:end])
+        streams[i % 2].result()[0].detach().zero_()  # a result is the caller's own
+    streams[0].merge(streams[2])
+    streams[2].merge(streams[1])
+    streams[2].merge(streams[0])
+    got = dict(zip("MP", streams[2].result(), strict=True))
+    assert [t.dtype for t in got.values()] == [dtype, torch.float32]
+    grads = torch.autograd.grad(
+        list(got.values()),
+        [h, values, *pool.parameters()],
+        [arriving[k].to(t) for k, t in got.items()],
+    )
+    got |= {f"d{name}": g for name, g in zip(("h", "values", *names), grads, strict=True)}
+    assert not oracle.violations(got, *oracle.limits(case, backend.device))
+
+
+def test_thousands_of_chunks_do_not_drift_or_keep_their_tokens():
+    pool, h = StructuredSelfAttention(3, 4, 2), torch.rand(60_000, 3) + 100
+    stream = StreamingPool(pool)
+    with torch.no_grad():
+        for start, end in pairwise(range(0, len(h) + 1, 20)):
+            stream.update(chunk := h[start:end].clone())
+        alive = weakref.ref(chunk)
+        del chunk
+        assert alive() is None
+        assert_close(stream.result(), pool.double()(h.double()).float(), rtol=2e-7, atol=0)
+
+
+def test_every_way_of_giving_lengths():
+    pool, h = StructuredSelfAttention(3, 4, 2), torch.randn(2, 9, 3)
+    stream = StreamingPool(pool)
+    stream.update(h[:, :3], lengths=[3, 3])
+    stream.update(torch.cat([h[0, 3:7], h[1, 3:4]]), cu_seqlens=[0, 4, 5])
+    stream.update(torch.nn.utils.rnn.pack_sequence([h[0, 7:], h[1, 4:5]]))
+    assert_close(stream.result(), pool(h, lengths=[9, 5]))
+
+
+def test_before_any_token():
+    stream = StreamingPool(StructuredSelfAttention(3, 4, 2), return_penalty=True)
+    assert_close(stream.result(), (torch.zeros(2, 3), torch.tensor(2.0)))
+    for _ in range(2):
+        stream.update(torch.empty(5, 0, 3))
+    assert_close(stream.result(), (torch.zeros(5, 2, 3), torch.full((5,), 2.0)))
+
+
+def test_a_refused_chunk_loses_nothing():
+    pool, h = StructuredSelfAttention(3, 4, 2).requires_grad_(False), torch.randn(2, 9, 3)
+    stream = StreamingPool(pool)
+    stream.update(h)
+    with pytest.raises(ValueError, match=r"pools to torch.float32 \[1, 2, 3\].*\[2, 2, 3\]"):
+        stream.update(h[:1])
+    with pytest.raises(ValueError, match="return_penalty"):
+        stream.merge(StreamingPool(pool, return_penalty=True))
+    with pytest.raises(TypeError, match="expected a StructuredSelfAttention"):
+        StreamingPool(torch.nn.Linear(3, 3))
+    stored = pickle.dumps(stream)
+    assert b"sase_fast._" not in stored
+    assert torch.equal(pickle.loads(stored).result(), pool(h))
