@@ -87,9 +87,10 @@ bench-check: $(VENV)/.dev
 	$(MAKE) bench
 	$(BIN)/python bench/check.py $(BASELINE) .benchmarks/latest.json
 
-PROFILE := $(BIN)/sase-fast profile --rounds 5
+PROFILE := $(BIN)/sase-fast profile --rounds 3
 bench-record: $(VENV)/.dev
 	$(PROFILE) --workload all --peers all --json bench/results/cpu-forward.json
-	$(PROFILE) --workload all --peers all --train --rounds 3 --json bench/results/cpu-train.json
-	$(PROFILE) --sweep 410,1300,4096,13000,40960 --rounds 3 --plot docs/length.png --json bench/results/cpu-length.json
+	$(PROFILE) --workload all --peers all --train --json bench/results/cpu-train.json
+	$(PROFILE) --sweep 410,1300,4096,13000,40960 --plot docs/length.png --json bench/results/cpu-length.json
+	$(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
 	$(BIN)/python bench/tables.py

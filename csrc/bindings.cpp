@@ -6,6 +6,7 @@
 
 #include "dispatch.h"
 #include "driver.h"
+#include "memory.h"
 #include "threads.h"
 
 namespace py = pybind11;
@@ -38,5 +39,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("fma_loop", sase::fma_loop);
   module.def("instruction_set", sase::instruction_set);
   module.def("instruction_sets", sase::instruction_sets);
+  module.def("release_scratch", sase::release_scratch);
   module.def("shares_torch_threads", sase::shares_torch_threads);
 }

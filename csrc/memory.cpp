@@ -74,6 +74,8 @@ Scratch Workspace::take_scratch(const Call& call, Index hops, bool backward) {
   return s;
 }
 
+void release_scratch() { blocks.clear(); }
+
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHuge = 2 << 20;

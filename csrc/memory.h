@@ -21,6 +21,9 @@ class Workspace {
   std::size_t taken_ = 0;
 };
 
+// Frees what the calling thread has kept, so that the profiler can count it.
+void release_scratch();
+
 // For a large buffer that is about to be written for the first time: one fault per 2 MiB.
 void prefer_huge_pages(void* data, Index bytes);
 

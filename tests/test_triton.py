@@ -84,8 +84,9 @@ def test_unchecked_offsets_are_clamped(kernel, offsets):
 
 @only_triton
 def test_the_tuner_prints_a_table_and_changes_nothing(kernel, monkeypatch):
-    from sase_fast._profiler import timing, tuner
     from sase_fast.kernels import tiles
+
+    from sase_fast._profiler import timing, tuner
 
     monkeypatch.setattr(tuner, "CHOICES", {"tokens": (32,)})
     monkeypatch.setattr(tuner, "WORTHWHILE", 0)

@@ -3,12 +3,12 @@
 import ctypes
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from .. import _backends
 from .peers import Step
 from .workloads import Workload
 
@@ -51,13 +51,14 @@ def extra_bytes(step: Step, device: torch.device) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         before, result = torch.cuda.memory_allocated(device), step()
         return max(0, torch.cuda.max_memory_allocated(device) - before - _result_bytes(result))
+    if not _backends.obstacle("cpp", device):
+        from .. import _C
+
+        _C.release_scratch()  # so that it is counted too
     try:
         ctypes.CDLL(None).malloc_trim(0)  # freed pages that are still resident would hide use
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     except (AttributeError, OSError):
         return None
-    before, threads = _kilobytes("/proc/self/status", "VmRSS"), torch.get_num_threads()
-    # A new thread has no cached scratch, so that is counted too.
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,)) as fresh:
-        result = fresh.submit(step).result()
-        return max(0, _kilobytes("/proc/self/status", "VmHWM") - before - _result_bytes(result))
+    before, result = _kilobytes("/proc/self/status", "VmRSS"), step()
+    return max(0, _kilobytes("/proc/self/status", "VmHWM") - before - _result_bytes(result))

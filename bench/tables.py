@@ -1,0 +1,80 @@
+"""Writes the tables of docs/performance.md from the results in bench/results."""
+
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+from sase_fast._profiler.peers import OURS
+from sase_fast._profiler.workloads import HEADLINE
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parent.parent / "docs/performance.md"
+
+
+def table(rows):
+    header, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+
+
+def timings(runs):
+    names = [*dict.fromkeys(name for run in runs for name in run["timings"] if name != OURS)]
+    rows = [["Workload", "Mode", "ms", "Of peak", *names, "Fastest peer"]]
+    for mode in ("forward", "train"):
+        headline = []
+        for run in (run for run in runs if run["mode"] == mode):
+            ratios = {name: t["ratio"] for name, t in run["timings"].items() if name != OURS}
+            ratios["fastest"], name = min(ratios.values()), run["workload"]["name"]
+            headline += [ratios] * (name in HEADLINE)
+            cells = [cell([ratios], peer) for peer in (*names, "fastest")]
+            seconds = run["timings"][OURS]["seconds"]
+            time = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2}f}"
+            rows.append([name, mode, time, f"{run['share_of_peak']:.0%}", *cells])
+        rows.append(
+            [
+                "*headline mean*",
+                mode,
+                "",
+                "",
+                *(cell(headline, peer) for peer in (*names, "fastest")),
+            ]
+        )
+    return table(rows)
+
+
+def cell(runs, peer):
+    if not runs or not all(peer in ratios for ratios in runs):
+        return ""
+    ratio = geometric_mean(ratios[peer] for ratios in runs)
+    return f"{ratio:.2f}×" if ratio >= 1 else f"**{ratio:.2f}×**"
+
+
+def read(name):
+    return json.loads((RESULTS / f"{name}.json").read_bytes())
+
+
+def setting(result):
+    run = result["runs"][0]
+    facts = ", ".join(f"{name} {value}" for name, value in result["machine"].items())
+    cpu = f", {run['instruction_set']}, {run['threads']} threads" if run["device"] == "cpu" else ""
+    return f"Measured in {run['dtype']} with {facts}{cpu}."
+
+
+def page():
+    forward = read("cpu-forward")
+    blocks = {
+        "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
+        "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
+    }
+    if (RESULTS / "gpu.json").exists() and (gpu := read("gpu"))["runs"] and not gpu["rehearsal"]:
+        blocks["gpu"] = f"{setting(gpu)}\n\n{timings(gpu['runs'])}"
+    text = PAGE.read_text(encoding="utf-8")
+    for name, block in blocks.items():
+        text = re.sub(
+            rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{block}\n\2", text, count=1
+        )
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,77 @@
+"""The manual's code, the examples and the benchmark scripts run, and its tables are current."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from sase_fast import StructuredSelfAttention
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*args, folder):
+    return subprocess.run(
+        [sys.executable, *map(str, args)], cwd=folder, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README", "docs/migration", "docs/large-sequences", "docs/compile-backend", "docs/text"],
+)
+def test_code_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"))
+    assert blocks
+    Path("page.py").write_text("\n".join(blocks), "utf-8")
+    runpy.run_path("page.py")
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_performance_tables_match_the_recorded_results():
+    tables = runpy.run_path(str(ROOT / "bench/tables.py"))
+    assert tables["page"]() == tables["PAGE"].read_text("utf-8")
+
+
+def test_the_swap_example(capsys):
+    runpy.run_path(str(ROOT / "examples/swap_bilstm.py"))["main"](ROOT / "examples/reviews.csv")
+    gaps = re.findall(r"difference in \w+: (.*)", capsys.readouterr().out)
+    assert len(gaps) == 4
+    assert max(map(float, gaps)) < 1e-4
+
+
+def test_the_streaming_example(tmp_path):
+    h = torch.randn(1000, 8).half()
+    np.save(tmp_path / "h.npy", h.numpy())
+    done = python(
+        ROOT / "examples/stream_file.py", "h.npy", "--chunk", 300, "--out", "m.npy", folder=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    torch.manual_seed(0)
+    expected = StructuredSelfAttention(8, 128, 4)(h.float())
+    torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "m.npy")), expected)
+
+
+def test_the_benchmarks_run_and_the_check_sees_a_regression(tmp_path):
+    options = "--shrink", "--rounds=1", "-k", "ragged or gated", "--benchmark-json=now.json"
+    done = python("-m", "pytest", ROOT / "bench", *options, folder=tmp_path)
+    assert done.returncode == 0, done.stdout
+    check = ROOT / "bench/check.py"
+    assert python(check, "now.json", "now.json", folder=tmp_path).returncode == 0
+    result = json.loads((tmp_path / "now.json").read_bytes())
+    result["benchmarks"][0]["extra_info"]["ratios"]["eager"] *= 1.3
+    (tmp_path / "before.json").write_text(json.dumps(result))
+    done = python(check, "before.json", "now.json", folder=tmp_path)
+    assert (done.returncode, done.stdout.count("REGRESSION")) == (1, 1)

@@ -1,0 +1,110 @@
+"""`sase-fast info` and `profile`, and the peers that they compare against."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import fails, succeeds
+from safetensors.torch import save_file
+
+from sase_fast._profiler import peers, timing
+from sase_fast._profiler.workloads import WORKLOADS, make_problem
+
+QUICK = "profile", "--rounds", 1, "--attention-dim", 8, "--hops", 2
+
+
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "BURST", 1e-4)
+    monkeypatch.chdir(tmp_path)
+
+
+def runs():
+    return json.loads(Path("out.json").read_bytes())["runs"]
+
+
+def test_info_names_the_backends_and_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("SASE_FAST_ISA", "generic")
+    lines = " ".join(succeeds("info").split())
+    assert "backend cpp available" in lines
+    assert "instruction set generic" in lines
+
+
+def test_ragged_workloads_have_their_stated_share():
+    for name, share in (("ragged", 0.39), ("recsys", 0.37)):
+        w = WORKLOADS[name]
+        assert w.lengths().sum() / (w.batch * w.n) == pytest.approx(share, abs=0.005)
+
+
+@pytest.mark.parametrize("name", [name for name in peers.PEERS if name != "compile"])
+def test_every_peer_computes_the_same_thing(name):
+    w = replace(WORKLOADS["gated"], batch=3, n=20, d=8, da=6, r=2, ragged=True, input_grad=True)
+    p = make_problem(w, torch.device("cpu"), torch.float32, train=name != "onnx")
+    p.mask[0, 3] = False
+    got, expected = peers.PEERS[name](p)(), peers.fused(p)()
+    if name == "onnx":
+        torch.testing.assert_close(torch.from_numpy(got), expected)
+    else:  # M and dh
+        torch.testing.assert_close((got[0], got[-1]), (expected[0], expected[-1]))
+
+
+def test_a_sweep_with_its_files():
+    sizes = "--batch", 2, "--input-dim", 8, "--padding", 0.5, "--sweep", "20,40"
+    shown = succeeds(*QUICK, *sizes, "--train", "--json", "out.json", "--plot", "out.png")
+    assert "backend: cpp" in shown
+    assert [run["tokens"] for run in runs()] == [20, 40]
+    assert all(list(run["timings"]) == ["sase-fast", "eager"] for run in runs())
+    assert set(runs()[0]["errors"]) == {"M", "dw1", "dw2", "dh"}
+    assert 0 < max(runs()[0]["errors"].values()) < 1e-5
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["[b]x.pt", "x.safetensors", "x.npy"])
+def test_the_users_tensors(name):
+    given = {
+        "h": torch.randn(2, 9, 4),
+        "lengths": torch.tensor([9, 3]),
+        "ws2.weight": torch.randn(5, 8),
+    }
+    if name.endswith("npy"):
+        np.save(name, np.asfortranarray(given["h"][0].numpy().astype(">f8")))
+    else:
+        (torch.save if name.endswith("pt") else save_file)(given, name)
+    assert name in succeeds(
+        *QUICK, "--tensors", name, "--json", "out.json", "--trace", "trace.json"
+    )
+    (run,) = runs()
+    assert (run["tokens"], run["workload"]["r"]) == ((9, 2) if name.endswith("npy") else (12, 5))
+    assert "sase_fast::pool" in Path("trace.json").read_text()
+
+
+class Marker:
+    def __reduce__(self):
+        return open, ("marker", "w")
+
+
+def test_no_file_runs_code():
+    torch.save({"h": Marker()}, "x.pt")
+    np.save("x.npy", np.array([Marker()]))
+    assert "never loaded" in fails("profile", "--tensors", "x.pt")
+    assert "cannot read x.npy" in fails("profile", "--tensors", "x.npy")
+    assert not Path("marker").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--length", 10**10], "GiB of memory"),
+        (["--workload", "huge"], "'huge', expected one of: paper"),
+        (["--sweep", "1k"], "expected lengths"),
+        (["--plot", "x.png"], "--sweep"),
+        (["--json", "nowhere/x.json"], "no folder nowhere"),
+        (["--device", "tpu"], "expected one of: cpu"),
+        (["--tensors", "missing.pt"], "cannot read missing.pt"),
+    ],
+)
+def test_refusals(args, message):
+    assert message in fails("profile", *args)
