@@ -64,12 +64,12 @@ REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -DSASE_GENERIC_ON
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(VENV)/.dev
 	mkdir -p build && aarch64-linux-gnu-g++ $(REPLAY) -o build/replay-aarch64
-	$(PYTEST) -q --backends generic --replay "qemu-aarch64 -L /usr/aarch64-linux-gnu build/replay-aarch64"
+	$(PYTEST) -q tests --backends generic --replay="qemu-aarch64 -L /usr/aarch64-linux-gnu build/replay-aarch64"
 
 # The AVX-512 tile and vector width, lowered to instructions that any CPU has.
 test-wide: $(VENV)/.dev
 	mkdir -p build && $(CXX) $(REPLAY) -O1 -Wno-psabi -DSASE_VECTOR_BYTES=64 -o build/replay-wide
-	$(PYTEST) -q --backends generic --replay build/replay-wide
+	$(PYTEST) -q tests --backends generic --replay=build/replay-wide
 
 # Uses the machine's own Python, torch and Triton, and installs nothing.
 gpu-check: stage

@@ -4,6 +4,7 @@ Each part is a process with a deadline of its own, so one that fails or hangs hi
 """
 
 import argparse
+import atexit
 import json
 import os
 import signal
@@ -29,19 +30,24 @@ class Part:
                 cwd=scratch,
                 start_new_session=True,
             )
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
 
     def finish(self, deadline: float) -> dict:
         try:
             code = self.process.wait(max(0, deadline - time.monotonic()))
             status = "passed" if code in (0, 5) else "failed"  # 5: a shard with no tests
         except subprocess.TimeoutExpired:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+            self.stop()
             status = "timed out"
         lines = self.log.read_text(errors="replace").splitlines()
         shown = lines[-1:] if status == "passed" else lines[-40:]
         print(f"{self.name}: {status}", *shown, sep="\n    ", flush=True)
-        return {"part": self.name, "status": status}
+        return {"part": self.name, "status": status, "summary": lines[-1:] * (status == "passed")}
 
 
 def main() -> int:

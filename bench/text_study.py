@@ -85,7 +85,11 @@ if __name__ == "__main__":
             accuracy, overlap = torch.tensor([next(results) for _ in SEEDS]).t()
             spread = f"{100 * accuracy.min():.1f}–{100 * accuracy.max():.1f}"
             shown = "" if overlap.isnan().any() else f"{overlap.mean():.2f}"
-            print(
-                f"| {name} | {100 * accuracy.mean():.1f} | {spread} | {shown} | {seconds[name] * 1e3:.1f} ms |",
-                flush=True,
+            cells = (
+                name,
+                f"{100 * accuracy.mean():.1f}",
+                spread,
+                shown,
+                f"{seconds[name] * 1e3:.1f} ms",
             )
+            print("|", " | ".join(cells), "|", flush=True)

@@ -28,7 +28,7 @@ void share_out(Split& split, Index r) {
       const Partial& part = split.pieces[c].partial;
       sum += split.shares[c * r + hop] = part.sum[hop] * std::exp(double{part.max[hop]} - max);
     }
-    for (Index c = 0; c < split.count; ++c) split.shares[c * r + hop] /= sum;
+    for (Index c = 0; c < split.count; ++c) split.shares[c * r + hop] /= sum == 0 ? 1 : sum;
     out.max[hop] = max;
     out.sum[hop] = static_cast<float>(sum);
   }

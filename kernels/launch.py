@@ -69,7 +69,10 @@ class _Call:
         row = tiles.TABLE[tiles.family(capability)][kind]
         tf32 = h.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
-        a: dict[str, Any] = {name: _dense(getattr(x, name)) for name in x._fields[1:7]}
+        a: dict[str, Any] = {
+            name: None if w is None else w.to(h.dtype).contiguous()
+            for name, w in zip(x._fields[1:7], x.floats[1:7], strict=True)
+        }
         a |= _rows("h", h)
         a |= _rows("v", a["h"] if x.values is None else x.values)
         a |= {name: _dense(getattr(x, name)) for name in ("mask", "offsets", "seeds", "shift")}

@@ -38,9 +38,20 @@ def tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def finite(maximum: tl.tensor) -> tl.tensor:
+    """What to subtract from scores that may all be −inf."""
+    return tl.where(maximum == MINUS_INF, 0.0, maximum)
+
+
+@triton.jit
+def nonzero(total: tl.tensor) -> tl.tensor:
+    return tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
 def shares(maximum: tl.tensor, total: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """The merge rule: a part's softmax sum, restated under a larger maximum."""
-    return total * tl.exp(maximum - tl.where(peak == MINUS_INF, 0.0, peak))
+    return total * tl.exp(maximum - finite(peak))
 
 
 @triton.jit

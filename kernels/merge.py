@@ -6,7 +6,7 @@ With w_c the share of part c in a hop's softmax sum, M = Σ w_c M_c and G = Σ (
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, shares
+from .maths import MINUS_INF, nonzero, shares
 from .tokens import first_part, jit_any_size, load_rows
 
 PARTS = tl.constexpr(16)  # read at a time
@@ -45,7 +45,7 @@ def _weights(
     hops: tl.tensor, peak: tl.tensor, whole: tl.tensor, R: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     maxima, sums = _load(part_max, part_sum, first, last, hops, R)
-    return shares(maxima, sums, peak[None, :]) / tl.where(whole == 0, 1.0, whole)[None, :]
+    return shares(maxima, sums, peak[None, :]) / nonzero(whole)[None, :]
 
 
 @jit_any_size

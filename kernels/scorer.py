@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, dot, dropout_factors, narrow, tanh
+from .maths import MINUS_INF, dot, dropout_factors, finite, narrow, nonzero, tanh
 from .tokens import load_rows, store_rows
 
 
@@ -115,4 +115,4 @@ def load_attention(
     s = tl.load(scores + score_offsets(batch, positions, hops, n, R), inside, MINUS_INF)
     peak = tl.load(maximum + sequence * R + hops, hops < R, 0.0)
     divisor = tl.load(total + sequence * R + hops, hops < R, 1.0)
-    return tl.where(inside, tl.exp(s - peak[None, :]) / divisor[None, :], 0.0)
+    return tl.where(inside, tl.exp(s - finite(peak)[None, :]) / nonzero(divisor)[None, :], 0.0)

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from .maths import MINUS_INF, dot, narrow, shares
+from .maths import MINUS_INF, dot, finite, narrow, nonzero, shares
 from .scorer import add_bias, gated, load_attention, load_hidden, project, score_offsets
 from .tokens import extent, jit_any_size, load_rows, locate, store_rows, tile, token_pointers
 
@@ -67,10 +67,10 @@ def pool_kernel(
 
             # A = softmax(S) = E / ℓ. E is rounded before the division, so float16 cannot underflow.
             peak = tl.maximum(maximum, tl.max(s, 0))
-            e = tl.exp(s - peak[None, :])
+            e = tl.exp(s - finite(peak)[None, :])
             earlier = shares(maximum, total, peak)
             maximum, total = peak, earlier + tl.sum(e, 0)
-            keep, scale, e = earlier / total, 1 / total, narrow(e, dtype)
+            keep, scale, e = earlier / nonzero(total), 1 / nonzero(total), narrow(e, dtype)
 
             # Mᵀ = hᵀ Aᵀ, this way round so that few hops still fill a matrix instruction.
             # A whole M would not fit in registers, so it is kept in the partial result.

@@ -58,7 +58,23 @@ def _through_reference(
 
     names = x._fields[:DIFFERENTIABLE]
     free = {name: getattr(x, name) for name, need in zip(names, needed, strict=True) if need}
-    (grads,) = torch.func.vjp(outputs, free)[1](arriving)
+    # A tensor from a finished torch.func transform no longer tracks gradients by itself.
+    wrapped = any(map(torch._C._functorch.is_functorch_wrapped_tensor, free.values()))
+    if wrapped or torch._C._are_functorch_transforms_active():
+        (grads,) = torch.func.vjp(outputs, free)[1](arriving)
+    else:  # torch.func refuses to run under checkpointing's hooks
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
+            reached = {name: t for name, t in outputs(free).items() if t.requires_grad}
+            found = torch.autograd.grad(
+                list(reached.values()),
+                list(free.values()),
+                [arriving[name] for name in reached],
+                create_graph=again,
+                materialize_grads=True,
+            )
+        grads = dict(zip(free, found, strict=True))
     return [grads.get(name) for name in names]
 
 
@@ -70,7 +86,7 @@ def _backward(ctx: Any, *arriving: Any) -> tuple[Tensor | None, ...]:
     dm = torch.zeros_like(m) if dm is None else dm
     dgram, dscores = dgram if ctx.gram else None, dscores if ctx.scores else None
 
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
         named = {"m": dm, "sum": dsum, "gram": dgram, "scores": dscores}
         present = {name: grad for name, grad in named.items() if grad is not None}
         grads = _through_reference(x, maximum, needed, present)
@@ -90,8 +106,8 @@ def _backward(ctx: Any, *arriving: Any) -> tuple[Tensor | None, ...]:
         else:
             results = _ops.pool_backward(*x, *upstream, needed)
         grads = [g if need else None for g, need in zip(results, needed, strict=True)]
-        if (dtype := x.h.dtype) != torch.float32:
-            grads = [None if g is None else g.to(dtype) for g in grads]
+        if x.h.dtype != torch.float32:
+            grads = [None if g is None else g.to(t) for g, t in zip(grads, x.floats, strict=True)]
     return (*grads, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE))
 
 

@@ -72,6 +72,7 @@ def bounds(name: str, value: Any, h: Tensor) -> Tensor:
             value = torch.tensor(value, dtype=torch.int64 if empty else None, device="cpu")
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"{name} is {value!r:.40}, expected a tensor or list of ints") from None
+    tensor(name, value)
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} is {value.dtype}, expected integers")
     if value.device.type != "cpu":

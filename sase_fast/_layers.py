@@ -14,7 +14,11 @@ _PLAIN = (nn.Parameter, Tensor, FakeTensor)
 
 def require_linear(name: str, layer: nn.Module) -> None:
     kind = type(layer)
-    if not isinstance(layer, nn.Linear) or kind.forward is not nn.Linear.forward:
+    if (
+        not isinstance(layer, nn.Linear)
+        or kind.forward is not nn.Linear.forward
+        or kind.__call__ is not nn.Linear.__call__
+    ):
         cause = f"is a {kind.__module__}.{kind.__name__}"
     elif "forward" in layer.__dict__:
         cause = "has a replaced forward"

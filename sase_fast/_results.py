@@ -27,7 +27,7 @@ def _cast(t: Tensor, dtype: torch.dtype) -> Tensor:
     # Backward reads M and S, so the caller gets copies that may be changed in place.
     if t.dtype != dtype:
         return t.to(dtype)
-    return t.clone() if t.requires_grad else t
+    return t.clone() if t.requires_grad or torch._C._are_functorch_transforms_active() else t
 
 
 def finish(

@@ -11,7 +11,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order o
 
 class Inputs(NamedTuple):
     h: Tensor  # [B, n, d], or [1, total, d] when packed
-    w1: Tensor  # [da, d]
+    w1: Tensor  # [da, d]; the weights have h's dtype, or all hold its values in float32
     w2: Tensor  # [r, da]
     b1: Tensor | None
     b2: Tensor | None
@@ -93,8 +93,10 @@ def require_consistent(x: Inputs, upstream: Upstream | None = None) -> None:
     h = x.h
     (batch, n, d), (r, da), dv = h.shape, x.w2.shape, x.pooled.shape[-1]
     dtype, device, count = h.dtype, h.device, x.sequences
-    shapes = ((da, d), (r, da), (da,), (r,), (da, d), (da,), (batch, n, dv))
-    expected: list[tuple[tuple[int, ...], torch.dtype]] = [(shape, dtype) for shape in shapes]
+    weights = torch.float32 if x.w1.dtype == torch.float32 else dtype
+    shapes = ((da, d), (r, da), (da,), (r,), (da, d), (da,))
+    expected: list[tuple[tuple[int, ...], torch.dtype]] = [(shape, weights) for shape in shapes]
+    expected.append(((batch, n, dv), dtype))
     expected += ((batch, n), torch.bool), ((count + 1,), torch.int64), ((3,), torch.int64)
     expected.append(
         ((batch, n), dtype if x.shift is None or x.shift.itemsize == 2 else torch.float32)

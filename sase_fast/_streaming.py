@@ -11,13 +11,17 @@ from ._merge import merged
 from ._module import StructuredSelfAttention, require_module
 from ._prepare import Bounds
 from ._results import finish
-from ._signature import Partial
+from ._signature import Inputs, Partial
 
 _Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # those of the result
 
 
 def _describe(form: _Form) -> str:
     return f"{form[1]} {list(form[0])} on {form[2]}"
+
+
+def _savable(fields: tuple[Any, ...]) -> Partial:
+    return Partial(*(t.clone() if t is not None and t.is_inference() else t for t in fields))
 
 
 class StreamingPool:
@@ -32,6 +36,7 @@ class StreamingPool:
         # A Partial's fields, as a plain tuple so that a pickle names nothing private.
         self._state: tuple[Any, ...] | None = None
         self._form: _Form | None = None
+        self._sinks: dict[str, Tensor] = {}
 
     def update(
         self,
@@ -44,7 +49,9 @@ class StreamingPool:
     ) -> None:
         """Adds more tokens of the same sequences. The arguments are the module's."""
         x, two_axes = self._module._inputs(h, mask, lengths, cu_seqlens, values)
-        part = _autograd.partial(x, self._penalty, False, self._module.recompute)
+        part = _autograd.partial(
+            self._summed_in_float32(x), self._penalty, False, self._module.recompute
+        )
         shape = part.m.shape[1:] if two_axes and x.offsets is None else part.m.shape
         self._add("this chunk", part, (tuple(shape), x.h.dtype, x.h.device))
 
@@ -60,10 +67,23 @@ class StreamingPool:
     def result(self) -> Any:
         """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
         if self._state is None or self._form is None:
-            nothing = self._module.ws1.weight.new_empty(0, self._module.ws1.in_features)
+            nothing = next(self._module.parameters()).new_empty(0, self._module.ws1.in_features)
             return self._module(nothing, return_penalty=self._penalty)
         part, (shape, dtype, _) = Partial(*self._state), self._form
         return finish(part._replace(m=part.m.clone()), dtype, unbatched=len(shape) == 2)
+
+    def _summed_in_float32(self, x: Inputs) -> Inputs:
+        """Autograd would add thousands of chunks' weight gradients in the weights' own 16 bits."""
+        if x.h.itemsize > 2 or not torch.is_grad_enabled():
+            return x
+        wide: dict[str, Any] = {}
+        for name, weight in zip(x._fields[1:7], x.floats[1:7], strict=True):
+            if weight is not None:
+                wide[name] = weight.detach().float()
+                if weight.requires_grad:  # its present values, with the gradient sent to one sink
+                    sink = self._sinks.setdefault(name, weight.float())
+                    wide[name] = wide[name] + (sink - sink.detach())
+        return x._replace(**wide)
 
     def _add(self, name: str, part: Partial, form: _Form) -> None:
         if self._form not in (None, form):
@@ -71,7 +91,14 @@ class StreamingPool:
             raise ValueError(
                 f"{name} pools to {_describe(form)}, expected {_describe(self._form)} as before"
             )
-        self._state = tuple(part if self._state is None else merged(Partial(*self._state), part))
+        if self._state is not None:
+            # A chunk that comes with gradients off must not cut those of the earlier ones.
+            tracked = self._state[0].requires_grad or (
+                part.m.requires_grad and torch.is_grad_enabled()
+            )
+            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+                part = merged(_savable(self._state), _savable(part))
+        self._state = tuple(part)
         self._form = form
 
 

@@ -22,6 +22,7 @@ MASKINGS = {
     "in place": lambda s, real: s.masked_fill_(~real, -1e4),
     "minimum": lambda s, real: torch.where(real, s, torch.finfo(s.dtype).min),
     "full": lambda s, real: torch.where(~real, torch.full_like(s, -1e9), s),
+    "ones": lambda s, real: torch.where(real, s, torch.ones_like(s) * (-(2**32) + 1)),
     "added": lambda s, real: s + (1 - real.to(s.dtype)) * -1e4,
     "subtracted": lambda s, real: s - 1e9 * (~real).to(s.dtype),
 }

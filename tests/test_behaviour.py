@@ -161,3 +161,11 @@ def test_dropout_is_independent_at_its_rate(backend, gated, kept):
     assert on.mean().item() == pytest.approx(kept, abs=0.015)
     for neighbours in (on[1:] * on[:-1], on[:, 1:] * on[:, :-1]):
         assert neighbours.mean().item() == pytest.approx(kept**2, abs=0.02)
+
+
+def test_real_scores_of_minus_infinity_get_no_weight(backend):
+    h, one = backend.tensor([[3e38]] * 300 + [[0.0]]), backend.tensor([[1.0]])
+    values = torch.arange(301.0, device=backend.device)[:, None].requires_grad_()
+    m = backend.pool(h, one, -10 * one, values=values, activation="relu")
+    close(m, 300)
+    close(torch.autograd.grad(m, values)[0][:, 0], [0] * 300 + [1])

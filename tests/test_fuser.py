@@ -1,6 +1,6 @@
 """The torch.compile backend changes no result, and fuses what it should and nothing else."""
 
-import inspect
+import linecache
 
 import pytest
 import spellings
@@ -93,7 +93,11 @@ class Tagger(nn.Module):
 
     def forward(self, x):
         self.lstm.flatten_parameters()
-        start = x.new_zeros(2, x.size(1), self.lstm.hidden_size)
+        start = x.new_zeros(
+            self.lstm.num_layers * (2 if self.lstm.bidirectional else 1),
+            x.size(1),
+            self.lstm.hidden_size,
+        )
         h = self.lstm(x, (start, start))[0].transpose(0, 1)
         a = self.score(h).squeeze(-1).softmax(1)
         return self.norm((a.unsqueeze(2) * h).sum(1))
@@ -143,6 +147,16 @@ def test_a_shift_is_the_same_on_every_backend(backend):
     got = _autograd.partial(x, False, False, True).m
     expected = (pool.ws2(pool.ws1(h).tanh()).mT + shift[:, None]).softmax(2) @ h
     assert_close(*((m, *torch.autograd.grad(m.square().sum(), h)) for m in (got, expected)))
+
+
+def test_float_attributes_under_dynamic_shapes(calls):
+    model = Model(Spelling())
+    model.temperature = 2.0
+    model.steps["masking"] = lambda s, real: (s / model.temperature).masked_fill(~real, -1e9)
+    compiled = torch.compile(model, backend=without_inductor, dynamic=True)
+    for model.temperature in (2.0, 0.5):
+        agree(model, model.example(), compiled)
+    assert len(calls) == 2
 
 
 def test_autocast(calls):
@@ -229,7 +243,7 @@ def test_find_poolers_names_the_line_and_leaves_no_trace():
     state = torch.get_rng_state()
     (found,) = sase_fast.find_poolers(model, x)
     assert (found.fused, found.file) == (True, __file__)
-    assert found.line == inspect.getsourcelines(Tagger.forward)[1] + 4
+    assert ".softmax(1)" in linecache.getline(__file__, found.line)
     assert found.sizes == {"B": 4, "n": 9, "d": 6, "da": 50, "r": 1, "dv": 6}
     assert "softmax(1)" in str(found)
     assert torch.equal(state, torch.get_rng_state())

@@ -261,3 +261,30 @@ def test_what_is_allocated_and_saved(kernel, monkeypatch):
     pool.recompute = True
     pool(h)
     assert seen == [(False, False, False), (False, True, True), (False, False, False)]
+
+
+def test_a_tangent_through_backward(kernel):
+    from torch.autograd import forward_ad
+
+    pool, h = kernel.module(6, 5, 4), batch(kernel)[0]
+    m, tangent = pool(h), kernel.randn(3, 4, 6)
+    with forward_ad.dual_level():
+        (dual,) = torch.autograd.grad(
+            m, h, forward_ad.make_dual(m.detach(), tangent), retain_graph=True
+        )
+        got = forward_ad.unpack_dual(dual).tangent
+    assert_close(got, torch.autograd.grad(m, h, tangent)[0])
+
+
+def test_second_derivatives_under_saved_tensor_hooks(kernel):
+    pool, h, results = kernel.module(6, 5, 4), batch(kernel)[0], []
+    for layer in (pool, twin(pool)):
+        with torch.autograd.graph.save_on_cpu():
+            (slope,) = torch.autograd.grad(layer(h, values=h).square().sum(), h, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), h))
+    assert_close(*results)
+
+
+def test_the_result_of_vmap_may_be_changed_in_place(kernel):
+    pool, h = kernel.module(6, 5, 4), batch(kernel)[0]
+    assert_close(*(torch.autograd.grad(f(h).mul_(2).sum(), h) for f in (torch.vmap(pool), pool)))

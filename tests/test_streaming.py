@@ -86,3 +86,30 @@ def test_a_refused_chunk_loses_nothing():
     stored = pickle.dumps(stream)
     assert b"sase_fast._" not in stored
     assert torch.equal(pickle.loads(stored).result(), pool(h))
+
+
+@pytest.mark.parametrize("name", ["cpp", "reference"])
+def test_16_bit_weight_gradients_over_many_chunks(name):
+    pool = StructuredSelfAttention(4, 3, 2, dtype=torch.bfloat16, backend=name)
+    h, stream = torch.randn(16_000, 4).bfloat16(), StreamingPool(pool)
+    for chunk in h.split(32):
+        stream.update(chunk)
+    got, expected = (
+        torch.autograd.grad(m.sum(), list(pool.parameters())) for m in (stream.result(), pool(h))
+    )
+    assert_close(got, expected, rtol=2**-7, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("off", [0, 1])
+def test_a_chunk_without_gradients_leaves_the_others_theirs(mode, off):
+    pool, h = StructuredSelfAttention(4, 3, 2), torch.randn(3, 5, 4, requires_grad=True)
+    stream = StreamingPool(pool)
+    for i in range(3):
+        with mode() if i == off else torch.enable_grad():
+            stream.update(h[i])
+    got, expected = (
+        torch.autograd.grad(m.sum(), h)[0] for m in (stream.result(), pool(h.flatten(0, 1)))
+    )
+    expected[off] = 0
+    assert_close(got, expected)

@@ -22,6 +22,7 @@ def read(tmp_path, name, content, columns=COLUMNS, quotes=True):
     ("name", "content"),
     [
         ("a.csv", CLEAN),
+        ("a.csv", "sep=,\n" + CLEAN),
         ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         (
             "a.csv",
@@ -65,6 +66,16 @@ def test_doubtful_files(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
+def test_rows_that_span_lines_are_pointed_out(tmp_path, caplog):
+    read(tmp_path, "a.csv", CLEAN)
+    assert "the first at line 3" in caplog.text
+
+
+def test_a_lone_column_keeps_its_last_comma_or_says_so(tmp_path):
+    with pytest.raises(ValueError, match="line 2: 2 fields"):
+        read(tmp_path, "a.csv", "text\nso,\n", {"text": ["text"]})
+
+
 def test_literal_quotes(tmp_path):
     assert read(tmp_path, "a.tsv", 'label\ttext\n0\t"a\n1\tb"\n', quotes=False)[0] == ['"a', 'b"']
 
@@ -95,6 +106,9 @@ def test_word_vectors(tmp_path, header):
     path, vocabulary = tmp_path / "v.txt", Vocabulary.of(["a a b c"])
     path.write_bytes(f"{header}A 9 9\na 1 2 \r\n\n. . . 0 0\nB 3 -4e-1\n".encode())
     np.testing.assert_allclose([*vocabulary.read_vectors(path).values()], [[1, 2], [3, -0.4]])
+    path.write_bytes(f"{header}a 1 2\nb 1.5 3 4\n".encode())
+    with pytest.raises(ValueError, match="more than the 2 numbers"):
+        vocabulary.read_vectors(path)
     path.write_bytes(f"{header}a 1 2\nb 3\n".encode())
     with pytest.raises(ValueError, match="1 numbers, expected 2"):
         vocabulary.read_vectors(path)

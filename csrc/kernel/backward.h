@@ -57,7 +57,7 @@ class Backward {
       for (const Segment& segment : tile) {
         const Index hop = segment.piece->sequence * call.r + i;
         for (Index j = segment.begin; j < segment.end; j += kLanes) {
-          store(a + j, exp(load(s + j) - call.at.max[hop]) / call.at.sum[hop]);
+          store(a + j, exp(load(s + j) - call.at.max[hop]) / nonzero(call.at.sum[hop]));
         }
       }
     }

@@ -24,8 +24,9 @@ SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max
   const float earlier = sum * exp(splat(max - peak))[0];
   max = peak;
   sum = earlier + sum_lanes(sums);
-  for (Index j = 0; j < count; j += kLanes) store(a + j, load(a + j) / sum);
-  return earlier / sum;
+  const float divisor = nonzero(sum);
+  for (Index j = 0; j < count; j += kLanes) store(a + j, load(a + j) / divisor);
+  return earlier / divisor;
 }
 
 inline void pool(const Call& call, const Task& task, const Segment& segment, const Scorer& scorer,
@@ -37,7 +38,7 @@ inline void pool(const Call& call, const Task& task, const Segment& segment, con
   // A = softmax(S)
   for (Index i = 0; i < task.hops; ++i) {
     float &max = out.max[task.hop + i], &sum = out.sum[task.hop + i];
-    if (segment.opens_piece) max = -kInfinity, sum = 0.f;
+    if (segment.opens_piece) max = -__FLT_MAX__, sum = 0.f;  // finite, as real scores may be -inf
     const Index row = i * kRowStride;
     kept[i] = softmax_step(scratch.a + row, scratch.s + row + segment.begin, count, max, sum);
   }

@@ -48,6 +48,8 @@ def parse_device(name: str) -> torch.device:
 
 def require_writable(*paths: Path | None, reading: Sequence[Path | None] = ()) -> None:
     """Before the long work, not after it."""
+    if len({path.resolve() for path in paths if path}) < sum(map(bool, paths)):
+        raise ValueError("two outputs have the same path")
     for path in paths:
         if path is not None and path.resolve() in [other.resolve() for other in reading if other]:
             raise ValueError(f"cannot write {path}: it is an input of this command")

@@ -40,7 +40,7 @@ def _choices(flag: str, text: str, known: list[str], several: bool = True) -> li
 
 def _swept(workloads: list[Workload], sweep: str) -> list[Workload]:
     lengths = [part.strip() for part in sweep.split(",")]
-    if not all(n.isdecimal() and int(n) for n in lengths):
+    if not all(n.isdecimal() and 0 < int(n) < 2**62 for n in lengths):
         raise ValueError(f"--sweep is {sweep!r}, expected lengths such as 512,2048,8192")
     return [replace(w, n=int(n)) for w in workloads for n in lengths]
 
@@ -112,11 +112,13 @@ def profile(
     ]
     if ((sweep or file or trace) and len(workloads) > 1) or (sweep and trace):
         raise ValueError("--sweep, --tensors and --trace take one workload, and --trace one length")
+    if key and not file:
+        raise ValueError("--key names a tensor in the file given by --tensors")
     given = None
     if file:
         if batch or length or input_dim or sweep:
             raise ValueError("--tensors sets --batch, --length and --input-dim, and has no --sweep")
-        first, given = tensors.describe(tensors.load(file, key), workloads[0])
+        first, given = tensors.describe(tensors.load(file, key, err.print), workloads[0])
         if "mask" in given and padding is not None:
             raise ValueError(f"got --padding, though {file} has a mask or lengths of its own")
         workloads = [replace(first, name=file.name)]

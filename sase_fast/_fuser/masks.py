@@ -30,11 +30,16 @@ class Mask(NamedTuple):
 
 def constant(x: Any) -> float | None:
     if not isinstance(x, Value):
-        return float(x) if isinstance(x, (int, float)) else None
+        return float(x) if isinstance(x, (int, float, torch.SymFloat)) else None
+    if x.op in ("ones", "ones_like", "new_ones"):
+        return 1.0
+    if x.op in ("mul", "neg"):
+        a, b = constant(x.args["self"]), constant(x.args.get("other", -1))
+        return None if a is None or b is None else a * b
     if x.op in _FILLS:
         return constant(x.args[_FILLS[x.op]])
     if (source := x.args["self"] if x.op in ("_to_copy", "detach") else view_source(x)) is not None:
-        return constant(source) if x.tensor.is_floating_point() else None
+        return constant(source) if x.tensor.is_floating_point() or x.op != "_to_copy" else None
     known = getattr(x.tensor, "constant", None)  # a fake tensor keeps a literal's value
     if known is None or known.numel() != 1 or x.tensor.requires_grad:
         return None
@@ -46,7 +51,7 @@ def _holds_large_constant(value: Value, depth: int = 8) -> bool:
     """Only decides whether to fuse: what is added reaches the kernel as it is."""
     if value.op == "log":
         return True
-    if not depth or (value.op not in _POINTWISE and view_source(value) is None):
+    if not depth or (value.op not in {*_POINTWISE, "slice", "select"} and not view_source(value)):
         return False
     numbers = [constant(x) for x in value.args.values()] if value.op in _POINTWISE else []
     if any(number is not None and abs(number) >= -MASKS for number in numbers):

@@ -133,7 +133,7 @@ class Match:
         self._take(*(link.value for link in chain))
         named = [link for link in chain if link.value.node is not None]
         if not named:
-            raise Miss("the scores exist only inside another operation")
+            raise Miss("the scores are written in place, or exist only inside another operation")
         self.s = named[-1]
         self.stages["scores"] -= {link.value for link in chain[chain.index(self.s) + 1 :]}
         self._stage = "hidden"
@@ -163,7 +163,8 @@ class Match:
                         f"a term is added for each token, and is no mask of {masks.MASKS:g} or less"
                     )
             else:
-                raise Miss(f"found {value.op or 'an input'} where a linear layer should be")
+                found = value.op or "an input or an in-place write"
+                raise Miss(f"found {found} where only a linear layer, and then one mask, may be")
         if bias and product.bias:
             raise Miss("a layer has two biases")
         self._take(*product.inner)

@@ -9,6 +9,7 @@ import functools
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
 
@@ -28,11 +29,27 @@ def _asked_for(backend: Any) -> bool:
     return backend is not None
 
 
+class _Recurrent(DelayGraphBreakVariable):
+    """Sizes such as num_layers are read as usual; anything else breaks the graph when called."""
+
+    _nonvar_fields = DelayGraphBreakVariable._nonvar_fields | {"module"}
+
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        super().__init__(**options)
+        self.module = module
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        value = vars(self.module).get(name)
+        if isinstance(value, (int, float, str)) and self.source:
+            return VariableBuilder(tx, AttrSource(self.source, name))(value)
+        return super().var_getattr(tx, name)
+
+
 @functools.wraps(_wrap_module)
 def _wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
     refused = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
     if refused and _asked_for(builder.tx.output.compiler_fn):
-        return DelayGraphBreakVariable(source=builder.source, msg="a recurrent layer runs eagerly")
+        return _Recurrent(module, source=builder.source, msg="a recurrent layer runs eagerly")
     return _wrap_module(builder, module)
 
 

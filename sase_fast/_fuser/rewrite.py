@@ -19,9 +19,9 @@ _AS_OTHER = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 def _reads(tape: Tape, user: fx.Node, node: fx.Node) -> bool:
     """Whether it takes the node's numbers, and not just its shape or dtype."""
     name = getattr(user.target, "__name__", user.target)
-    if name in _QUERIES:
-        return isinstance(user.meta.get("example_value"), torch.Tensor)
     result = tape.result.get(user)
+    if name in _QUERIES and result is None:
+        return False
     if result and view_source(result) is tape.result[node]:  # as in s.mT.shape
         return any(_reads(tape, later, user) for later in user.users)
     first = bool(user.args) and user.args[0] is node
@@ -51,8 +51,8 @@ class Rewrite:
             raise Miss("the softmax is part of a larger operation")
         # In-place steps, such as masked_fill_, change what a reader of an earlier node sees.
         used = {self.stage[node] for node, readers in self.readers.items() if readers}
-        if "hidden" in used:
-            raise Miss("the hidden layer is used elsewhere too")
+        if "hidden" in used or match.values.value in match.stages["hidden"]:
+            raise Miss("the hidden layer, or scores before their bias or scale, are used elsewhere")
         for node, readers in self.readers.items():
             if readers and self.stage[node] == "sum" and tape.result[node] is not match.m.value:
                 raise Miss("the weighted tokens are used elsewhere too")

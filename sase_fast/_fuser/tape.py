@@ -99,7 +99,8 @@ class Tape(TorchDispatchMode):
     def _value(self, t: Tensor) -> Value:
         value, writes = self._current.get(id(t), (None, 0))
         if value is None or writes != len(self._writes[_storage(t)]):
-            value = self._record(Value(t, self._step, node=value.node if value else None))
+            earlier = {"earlier": value}  # only so that a near miss can be traced through it
+            value = self._record(Value(t, self._step, "", earlier, value.node if value else None))
         return value
 
     def _record(self, value: Value) -> Value:

@@ -1,5 +1,6 @@
 """One problem measured: time beside its peers, memory, and error against the reference."""
 
+import math
 import platform
 import re
 import statistics
@@ -98,6 +99,8 @@ def measure(
     ours, contest = peers.fused(p, backend, recompute), Contest(device)
     say("checking against the reference")
     error = errors(p, ours)
+    if not all(map(math.isfinite, error.values())):
+        raise ValueError("the result is not finite: do the real tokens or weights hold NaN or inf?")
 
     say("warming up")
     contest.enter(OURS, ours)

@@ -1,7 +1,7 @@
 """The user's own tensors, from a file. No format is read in a way that could run code."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ def _read(path: Path) -> Any:
     raise ValueError("expected a name that ends in .npy, .pt or .safetensors")
 
 
-def load(path: Path, key: str | None) -> dict[str, Tensor]:
+def load(path: Path, key: str | None, say: Callable[[str], None]) -> dict[str, Tensor]:
     """The file's tensors under attention_pool's names. `key` names the one that is h."""
     try:
         content = _read(path)
@@ -63,13 +63,22 @@ def load(path: Path, key: str | None) -> dict[str, Tensor]:
         raise ValueError(f"{path} has no tensor {key!r}; name the tokens with --key: {names}")
     named = {_WEIGHTS.get(name, name): value for name, value in content.items() if name != key}
     named["h"] = content[key]
-    if isinstance(named.get("lengths"), list):
+    if unprofiled := sorted(named.keys() & {"cu_seqlens", "values"}):
+        raise ValueError(
+            f"{path} has {unprofiled[0]}; only padded batches that pool h are profiled"
+        )
+    if unread := [str(name) for name in named if name not in _KNOWN]:
+        say(f"not read from {path}: {', '.join(unread)}; the names read are {', '.join(_KNOWN)}")
+    lengths = named.get("lengths")
+    if isinstance(lengths, list) and all(isinstance(n, int) and abs(n) < 2**62 for n in lengths):
         named["lengths"] = torch.tensor(named["lengths"])
     for name in named.keys() & _KNOWN:
         if not isinstance(named[name], Tensor):
             raise ValueError(
                 f"{name} in {path} is a {type(named[name]).__name__}, expected a tensor"
             )
+        if named[name].is_meta:
+            raise ValueError(f"{name} in {path} is a meta tensor, and has no data")
     return {name: named[name] for name in _KNOWN if name in named}
 
 

@@ -1,5 +1,6 @@
 """A file's rows as texts and labels, with every error tied to its line."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,10 +16,15 @@ def read(
     if len({column[0].strip().casefold() for column in columns.values()}) < len(columns):
         raise ValueError("two of the text, pair and label columns have the same name")
     rows = _tables.read(path, list(columns.values()), quotes)
+    if broken := [row.line for row in rows if row.lines > 1]:
+        logging.getLogger("sase_fast").warning(
+            f"{path}: {len(broken):,} rows hold quoted line breaks, the first at line {broken[0]}; "
+            "if those quotes are ordinary characters, pass --no-quotes"
+        )
     texts: list[Text] = []
     labels: list[str] = []
     spellings: dict[str, tuple[str, int]] = {}
-    for line, cells in rows:
+    for line, cells, _ in rows:
         where = f"{path}, line {line}"
         if "label" in columns:
             labels.append(label := cells.pop().strip())

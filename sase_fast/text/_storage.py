@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,11 @@ def _description(folder: Path) -> dict[str, Any]:
 
 def require_free(folder: Path) -> None:
     """Saving may replace an earlier model, and nothing else."""
-    if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
-        raise ValueError(f"cannot save to {folder}: a file is in the way")
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise ValueError(f"cannot save to {folder}: {existing}: {error.strerror}") from None
     if (folder / "model.json").exists():
         _description(folder)
 

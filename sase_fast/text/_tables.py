@@ -18,6 +18,7 @@ _QUOTING = (
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    lines: int = 1  # how many it spans
 
 
 class _Problem(Exception):
@@ -59,7 +60,7 @@ def _records(lines: list[str], delimiter: str, quotes: bool) -> Iterator[Row]:
                 cause = f"a quote runs on to line {reader.line_num}, over what look like rows"
                 raise _Problem(start + 1, f"{cause}; {_QUOTING}")
             if any(map(str.strip, cells)) or spanned[0].strip() == '""':
-                yield Row(start + 1, cells)
+                yield Row(start + 1, cells, len(spanned))
             start = reader.line_num
     except csv.Error as error:
         raise _Problem(start + 1, f"{error}: {_QUOTING}") from None
@@ -69,7 +70,9 @@ def _delimited(
     lines: list[str], delimiters: str, columns: Sequence[Column], quotes: bool
 ) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    first = next(line for line in lines if line.strip(delimiters + " \r\n"))
+    if lines[0].lower().startswith("sep=") and len(lines[0].strip("\n")) == 5:  # Excel's hint
+        delimiters, lines = lines[0][4], ["\n", *lines[1:]]
+    first = next((line for line in lines if line.strip(delimiters + " \r\n")), "\n")
     names = {_key(name) for column in columns for name in column}
 
     def fit(delimiter: str) -> tuple[int, int]:
@@ -78,18 +81,22 @@ def _delimited(
 
     delimiter = max(delimiters, key=fit)
     records = _records(lines, delimiter, quotes)
-    line, header = next(records, Row(1, []))
+    line, header, _ = next(records, Row(1, []))
     places = [_find(header, column, line) for column in columns]
     width = max(i + 1 for i, title in enumerate(header) if title.strip())
-    for line, cells in records:
-        if len(cells) < width or any(map(str.strip, cells[width:])):
+    for line, cells, spanned in records:
+        # With one column, a delimiter at the end is more likely part of the text.
+        cut = width == 1 and len(cells) > len(header)
+        if cut or len(cells) < width or any(map(str.strip, cells[width:])):
             cause = f"{len(cells)} fields, where the header has {width}"
             raise _Problem(
-                line, f"{cause}; a text that holds {delimiter!r} or a line break needs quotes"
+                line,
+                f"{cause}; a text that holds {delimiter!r} or a line break needs quotes"
+                + ("" if quotes else ", and no --no-quotes"),
             )
         if width > 1 and [_key(c.lstrip("\ufeff")) for c in cells] == list(map(_key, header)):
             raise _Problem(line, "the header stands here again; remove it")
-        yield Row(line, [cells[i] for i in places])
+        yield Row(line, [cells[i] for i in places], spanned)
 
 
 def _json_lines(lines: list[str], columns: Sequence[Column]) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """Words, their ids, and pretrained vectors for them."""
 
+import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ MOST_TOKENS = 100_000
 # A run of letters and digits, or any other visible character alone, as in scripts with no spaces.
 # Saved models depend on this and on _folded: a change needs a new format version.
 _TOKEN = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+|(?=\S)\X")
+_DECIMAL = regex.compile(r"-?\d+\.\d+(e-?\d+)?")
 
 
 def _folded(word: str) -> str:
@@ -60,7 +62,7 @@ class Vocabulary:
                     width = width or max(1, len(parts) - 1)
                     if len(parts) <= width:
                         raise ValueError(f"it has {len(parts) - 1} numbers, expected {width}")
-                    if len(parts) > width + 1 and parts[-width - 1].lstrip("-")[:2] == "0.":
+                    if len(parts) > width + 1 and _DECIMAL.fullmatch(parts[-width - 1]):
                         raise ValueError(f"it has more than the {width} numbers of earlier lines")
                     word = " ".join(parts[:-width])  # some of GloVe's words hold spaces
                     i = self.ids.get(_folded(word))
@@ -73,4 +75,7 @@ class Vocabulary:
                     raise ValueError(f"{path}, line {number}, is no word vector: {cause}") from None
         if not found:
             raise ValueError(f"{path} has a vector for none of the training words")
+        if len(found) < len(self.words) / 2:
+            message = f"{path} has vectors for only {len(found):,} of {len(self.words) - 1:,} words"
+            logging.getLogger("sase_fast").warning(message)
         return found
