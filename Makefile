@@ -37,6 +37,7 @@ test: $(VENV)/.dev
 stage:
 	rm -rf build/stage && mkdir -p build/stage
 	cp -R sase_fast build/stage/ && cp -R kernels build/stage/sase_fast/
+	rm -f build/stage/sase_fast/*.so
 
 lint: $(VENV)/.dev stage
 	$(BIN)/ruff check .

@@ -81,6 +81,7 @@ class _Call:
         a |= {"RELU": x.relu, "PRECISION": "tf32" if tf32 else "ieee"}
         # Left to choose, ptxas lets the sweep spill a little to fit one more block.
         a["maxnreg"] = None if backward else 255
+        a["enable_fp_fusion"] = True  # off by default from Triton 3.10
         self.arguments: dict[str, Any] = a | tiles.settings(row, d, da, r, dv, x.wg is not None)
 
     def blocks(self, size: str, step: str) -> int:
@@ -93,7 +94,7 @@ class _Call:
 
     def launch(self, kernel: Any, programs: int, **changes: Any) -> None:
         known = self.arguments | changes
-        names = *kernel.arg_names, "num_warps", "num_stages", "maxnreg"
+        names = *kernel.arg_names, "num_warps", "num_stages", "maxnreg", "enable_fp_fusion"
         with torch.cuda.device(self.x.h.get_device()):  # −1, the CPU, changes nothing
             _start(kernel, programs, {name: known[name] for name in names})
 

@@ -75,12 +75,13 @@ def pool_kernel(
             # Mᵀ = hᵀ Aᵀ, this way round so that few hops still fill a matrix instruction.
             # A whole M would not fit in registers, so it is kept in the partial result.
             values = token_pointers(v, v_batch, v_token, batch, positions, DV)
+            written = hops < R * tl.minimum(tiles_done, 1)
             tl.debug_barrier()  # other threads may have written what this one reads
             for column in range(0, DV, COLUMNS):
                 columns = column + tl.arange(0, COLUMNS)
                 m = tl.zeros((COLUMNS, HOPS), tl.float32)
                 m = dot(load_rows(values, real, columns, DV).T, e, m, PRECISION).T * scale[:, None]
-                m += load_rows(m_rows, (hops < R) & (tiles_done > 0), columns, DV) * keep[:, None]
+                m += load_rows(m_rows, written, columns, DV) * keep[:, None]
                 store_rows(m_rows, hops < R, columns, DV, m)
             tiles_done += 1
 

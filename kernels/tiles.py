@@ -18,7 +18,7 @@ class Tiles(NamedTuple):
 # chosen from compiler output (shared memory and spills), not from timings.
 TABLE = {
     "sm_90": {
-        "long": Tiles(128, 32, 128, 64, 8, 4),
+        "long": Tiles(128, 32, 128, 32, 8, 4),
         "short": Tiles(64, 64, 64, 64, 4, 3),
         "backward": Tiles(128, 64, 64, 128, 8, 3),
         "float32": Tiles(64, 16, 64, 32, 8, 2),

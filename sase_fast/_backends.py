@@ -72,12 +72,14 @@ def _settle(backend: str, device: torch.device) -> str:
     )
 
 
-# What torch.compiler.assume_constant_result does, without its slow import of Dynamo and Triton.
-_settle._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+# What torch.compiler.assume_constant_result does, without its slow import of Dynamo and Triton.
+# Traced by torch 2.11, is_exporting() would be true under torch.compile as well.
+_settle._dynamo_marked_constant = True  # type: ignore[attr-defined]
+exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(backend: str, h: Tensor) -> str:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import inf, nan
 
+from sase_fast import _autograd
+
 
 def close(got, expected):
     expected = torch.as_tensor(expected).to(got).expand_as(got)
@@ -169,3 +171,14 @@ def test_real_scores_of_minus_infinity_get_no_weight(backend):
     m = backend.pool(h, one, -10 * one, values=values, activation="relu")
     close(m, 300)
     close(torch.autograd.grad(m, values)[0][:, 0], [0] * 300 + [1])
+
+
+def test_a_shift_is_the_same_on_every_backend(backend):
+    pool, h = backend.module(6, 5, 3, recompute=True), backend.randn(2, 4, 6, requires_grad=True)
+    shift = backend.tensor([[0, -1, 2, 0], [-1e9] * 4])
+    x = pool._inputs(h, None, None, None, None)[0]._replace(shift=shift)
+    got = _autograd.partial(x, False, False, True).m
+    expected = (pool.ws2(pool.ws1(h).tanh()).mT + shift[:, None]).softmax(2) @ h
+    torch.testing.assert_close(
+        *((m, *torch.autograd.grad(m.square().sum(), h)) for m in (got, expected))
+    )

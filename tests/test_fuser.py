@@ -138,17 +138,6 @@ def test_additive_masks_that_are_empty_or_not_0_and_1(calls, dtype, constant):
     assert calls
 
 
-def test_a_shift_is_the_same_on_every_backend(backend):
-    from sase_fast import _autograd
-
-    pool, h = backend.module(6, 5, 3, recompute=True), backend.randn(2, 4, 6, requires_grad=True)
-    shift = backend.tensor([[0, -1, 2, 0], [-1e9] * 4])
-    x = pool._inputs(h, None, None, None, None)[0]._replace(shift=shift)
-    got = _autograd.partial(x, False, False, True).m
-    expected = (pool.ws2(pool.ws1(h).tanh()).mT + shift[:, None]).softmax(2) @ h
-    assert_close(*((m, *torch.autograd.grad(m.square().sum(), h)) for m in (got, expected)))
-
-
 def test_float_attributes_under_dynamic_shapes(calls):
     model = Model(Spelling())
     model.temperature = 2.0

@@ -69,7 +69,7 @@ class Rewrite:
         self.place = tape.nodes[place]
         self.operands = [seen.value for seen in call.operands(match).values()]
         for value in self.operands:
-            if value.node in self.stage or step[value.node] >= place:  # type: ignore[index]
+            if value.node is None or value.node in self.stage or step[value.node] >= place:
                 raise Miss("the attention or the scores are used before the other operands exist")
             if any(
                 value.step < i < place or (i == value.step and not value.op)

@@ -63,7 +63,7 @@ def load(path: Path, key: str | None, say: Callable[[str], None]) -> dict[str, T
         raise ValueError(f"{path} has no tensor {key!r}; name the tokens with --key: {names}")
     named = {_WEIGHTS.get(name, name): value for name, value in content.items() if name != key}
     named["h"] = content[key]
-    if unprofiled := sorted(named.keys() & {"cu_seqlens", "values"}):
+    if unprofiled := [name for name in ("cu_seqlens", "values") if name in named]:
         raise ValueError(
             f"{path} has {unprofiled[0]}; only padded batches that pool h are profiled"
         )
