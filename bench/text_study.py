@@ -18,6 +18,8 @@ VARIANTS = {
     "Fused, 4 hops, penalty 0.01, dense head": {},
     "Reference backend": {"backend": "reference"},
     "No penalty": {"penalty": 0.0},
+    "Penalty 0.1": {"penalty": 0.1},
+    "Penalty 1, as in the paper": {"penalty": 1.0},
     "One hop, no penalty": {"hops": 1, "penalty": 0.0},
     "Pruned head": {"head": "pruned"},
     "Max pooling": {"pooling": "max"},

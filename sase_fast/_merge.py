@@ -3,6 +3,8 @@
 With w_c the share of part c in each hop's softmax sum, M = Σ w_c M_c and G = Σ (w_c w_cᵀ) ∘ G_c.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -22,15 +24,16 @@ def shares(maxima: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return peak, total, restated / nonzero_sum(total)
 
 
-def weighted(part: Partial, share: Tensor) -> tuple[Tensor, Tensor | None]:
-    """One part's terms of M and G."""
-    rows = share[:, :, None]
-    return rows * part.m, None if part.gram is None else rows * rows.mT * part.gram
+def weighted(m: Tensor, gram: Tensor | None, share: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A part's terms of M and G."""
+    rows = share[..., None]
+    return rows * m, None if gram is None else rows * rows.mT * gram
 
 
-def merged(first: Partial, second: Partial) -> Partial:
-    peak, total, share = shares(
-        torch.stack([first.max, second.max]), torch.stack([first.sum, second.sum])
-    )
-    (m1, g1), (m2, g2) = weighted(first, share[0]), weighted(second, share[1])
-    return Partial(m1 + m2, peak, total, None if g1 is None or g2 is None else g1 + g2, None)
+def merged(parts: Sequence[Partial]) -> Partial:
+    def stacked(field: str) -> Tensor:
+        return torch.stack([getattr(part, field) for part in parts])
+
+    peak, total, share = shares(stacked("max"), stacked("sum"))
+    m, gram = weighted(stacked("m"), None if parts[0].gram is None else stacked("gram"), share)
+    return Partial(m.sum(0), peak, total, None if gram is None else gram.sum(0), None)

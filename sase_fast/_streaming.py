@@ -15,13 +15,12 @@ from ._signature import Inputs, Partial
 
 _Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # those of the result
 
+# Small partial results wait and merge together, as a merge costs as much as thousands of tokens.
+_MOST_WAITING, _MOST_WAITING_BYTES = 32, 1 << 20
+
 
 def _describe(form: _Form) -> str:
     return f"{form[1]} {list(form[0])} on {form[2]}"
-
-
-def _savable(fields: tuple[Any, ...]) -> Partial:
-    return Partial(*(t.clone() if t is not None and t.is_inference() else t for t in fields))
 
 
 class StreamingPool:
@@ -33,8 +32,8 @@ class StreamingPool:
     def __init__(self, module: StructuredSelfAttention, *, return_penalty: bool = False) -> None:
         require_module(module)
         self._module, self._penalty = module, bool(return_penalty)
-        # A Partial's fields, as a plain tuple so that a pickle names nothing private.
-        self._state: tuple[Any, ...] | None = None
+        # Partials, as plain tuples so that a pickle names nothing private.
+        self._parts: list[tuple[Any, ...]] = []
         self._form: _Form | None = None
         self._sinks: dict[str, Tensor] = {}
 
@@ -53,7 +52,7 @@ class StreamingPool:
             self._summed_in_float32(x), self._penalty, False, self._module.recompute
         )
         shape = part.m.shape[1:] if two_axes and x.offsets is None else part.m.shape
-        self._add("this chunk", part, (tuple(shape), x.h.dtype, x.h.device))
+        self._add("this chunk", [tuple(part)], (tuple(shape), x.h.dtype, x.h.device))
 
     def merge(self, other: "StreamingPool") -> None:
         """Adds the tokens that ``other`` has seen, under the same weights, and leaves it be."""
@@ -61,16 +60,19 @@ class StreamingPool:
             raise TypeError(f"other is a {type(other).__name__}, expected a StreamingPool")
         if other._penalty != self._penalty:
             raise ValueError(f"other has return_penalty={other._penalty}, expected {self._penalty}")
-        if other._state is not None and other._form is not None:
-            self._add("other", Partial(*other._state), other._form)
+        if other._form is not None:
+            self._add("other", list(other._parts), other._form)
 
     def result(self) -> Any:
         """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
-        if self._state is None or self._form is None:
+        if self._form is None:
             nothing = next(self._module.parameters()).new_empty(0, self._module.ws1.in_features)
             return self._module(nothing, return_penalty=self._penalty)
-        part, (shape, dtype, _) = Partial(*self._state), self._form
-        return finish(part._replace(m=part.m.clone()), dtype, unbatched=len(shape) == 2)
+        shape, dtype, _ = self._form
+        return finish(self._merged(), dtype, unbatched=len(shape) == 2)
+
+    def _merged(self) -> Partial:
+        return merged([Partial(*fields) for fields in self._parts])
 
     def _summed_in_float32(self, x: Inputs) -> Inputs:
         """Autograd would add thousands of chunks' weight gradients in the weights' own 16 bits."""
@@ -85,20 +87,18 @@ class StreamingPool:
                     wide[name] = wide[name] + (sink - sink.detach())
         return x._replace(**wide)
 
-    def _add(self, name: str, part: Partial, form: _Form) -> None:
+    def _add(self, name: str, parts: list[tuple[Any, ...]], form: _Form) -> None:
         if self._form not in (None, form):
             assert self._form is not None
             raise ValueError(
                 f"{name} pools to {_describe(form)}, expected {_describe(self._form)} as before"
             )
-        if self._state is not None:
+        self._parts += parts
+        count, latest = len(self._parts), Partial(*parts[-1])
+        if count > min(_MOST_WAITING, max(1, _MOST_WAITING_BYTES // max(1, latest.m.nbytes))):
             # A chunk that comes with gradients off must not cut those of the earlier ones.
-            tracked = self._state[0].requires_grad or (
-                part.m.requires_grad and torch.is_grad_enabled()
-            )
-            with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-                part = merged(_savable(self._state), _savable(part))
-        self._state = tuple(part)
+            with torch.inference_mode(False), torch.enable_grad():
+                self._parts = [tuple(self._merged())]
         self._form = form
 
 

@@ -70,7 +70,7 @@ def sequence_parallel_pool(
 
     statistics = _from_each_rank(torch.stack([part.max, part.sum]), group)
     peak, total, shares = _merge.shares(*statistics.unbind(1))
-    m, gram = _merge.weighted(part, shares[dist.get_rank(group)])
+    m, gram = _merge.weighted(part.m, part.gram, shares[dist.get_rank(group)])
     terms = m if gram is None else torch.cat([m, gram], 2)
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
