@@ -1,6 +1,7 @@
 """The manual's code, the examples and the benchmark scripts run, and its tables are current."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
@@ -17,9 +18,10 @@ ROOT = Path(__file__).parent.parent
 
 
 def python(*args, folder):
-    return subprocess.run(
-        [sys.executable, *map(str, args)], cwd=folder, capture_output=True, text=True
-    )
+    # pytest-benchmark switches itself off where it sees an xdist worker's variables.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
