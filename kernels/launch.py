@@ -70,8 +70,7 @@ class _Call:
         tf32 = h.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
         a: dict[str, Any] = {
-            name: None if w is None else w.to(h.dtype).contiguous()
-            for name, w in zip(x._fields[1:7], x.floats[1:7], strict=True)
+            name: None if w is None else w.to(h.dtype).contiguous() for name, w in x.weights.items()
         }
         a |= _rows("h", h)
         a |= _rows("v", a["h"] if x.values is None else x.values)

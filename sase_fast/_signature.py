@@ -33,6 +33,11 @@ class Inputs(NamedTuple):
         return self[:8]
 
     @property
+    def weights(self) -> dict[str, Tensor | None]:
+        """The scorer's parameters, by field name."""
+        return dict(zip(self._fields[1:7], self[1:7], strict=True))
+
+    @property
     def sequences(self) -> int:
         return self.h.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
 

@@ -79,7 +79,7 @@ class StreamingPool:
         if x.h.itemsize > 2 or not torch.is_grad_enabled():
             return x
         wide: dict[str, Any] = {}
-        for name, weight in zip(x._fields[1:7], x.floats[1:7], strict=True):
+        for name, weight in x.weights.items():
             if weight is not None:
                 wide[name] = weight.detach().float()
                 if weight.requires_grad:  # its present values, with the gradient sent to one sink
