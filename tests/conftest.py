@@ -1,6 +1,8 @@
 import importlib.util
 import os
 import re
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -139,3 +141,16 @@ def _fresh_torch():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs another Python in the test's folder."""
+
+    def run(*args):
+        # pytest-benchmark switches itself off where it sees an xdist worker's variables.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        command = [sys.executable, *map(str, args)]
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    return run

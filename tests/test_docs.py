@@ -1,11 +1,8 @@
 """The manual's code, the examples and the benchmark scripts run, and its tables are current."""
 
 import json
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +12,6 @@ import torch
 from sase_fast import StructuredSelfAttention
 
 ROOT = Path(__file__).parent.parent
-
-
-def python(*args, folder):
-    # pytest-benchmark switches itself off where it sees an xdist worker's variables.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -54,26 +44,24 @@ def test_the_swap_example(capsys):
     assert max(map(float, gaps)) < 1e-4
 
 
-def test_the_streaming_example(tmp_path):
+def test_the_streaming_example(tmp_path, python):
     h = torch.randn(1000, 8).half()
     np.save(tmp_path / "h.npy", h.numpy())
-    done = python(
-        ROOT / "examples/stream_file.py", "h.npy", "--chunk", 300, "--out", "m.npy", folder=tmp_path
-    )
+    done = python(ROOT / "examples/stream_file.py", "h.npy", "--chunk", 300, "--out", "m.npy")
     assert done.returncode == 0, done.stderr
     torch.manual_seed(0)
     expected = StructuredSelfAttention(8, 128, 4)(h.float())
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "m.npy")), expected)
 
 
-def test_the_benchmarks_run_and_the_check_sees_a_regression(tmp_path):
+def test_the_benchmarks_run_and_the_check_sees_a_regression(tmp_path, python):
     options = "--shrink", "--rounds=1", "-k", "ragged or gated", "--benchmark-json=now.json"
-    done = python("-m", "pytest", ROOT / "bench", *options, folder=tmp_path)
+    done = python("-m", "pytest", ROOT / "bench", *options)
     assert done.returncode == 0, done.stdout
     check = ROOT / "bench/check.py"
-    assert python(check, "now.json", "now.json", folder=tmp_path).returncode == 0
+    assert python(check, "now.json", "now.json").returncode == 0
     result = json.loads((tmp_path / "now.json").read_bytes())
     result["benchmarks"][0]["extra_info"]["ratios"]["eager"] *= 1.3
     (tmp_path / "before.json").write_text(json.dumps(result))
-    done = python(check, "before.json", "now.json", folder=tmp_path)
+    done = python(check, "before.json", "now.json")
     assert (done.returncode, done.stdout.count("REGRESSION")) == (1, 1)

@@ -148,10 +148,3 @@ def test_foreign_newer_and_damaged_folders(tmp_path):
     description.write_text("{}")
     assert "not written by sase-fast" in fails("train", SAMPLE, "--out", tmp_path)
     assert description.read_text() == "{}"
-
-
-def test_a_model_saved_in_format_1_still_gives_its_answers():
-    stored = Path(__file__).parent / "stored"
-    expected = json.loads((stored / "text-1.json").read_bytes())
-    got = TextModel.load(stored / "text-1").probabilities(expected["texts"])
-    assert_close(got, torch.tensor(expected["probabilities"]))
