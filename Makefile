@@ -42,13 +42,13 @@ stage:
 lint: $(VENV)/.dev stage
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/*.cpp
 	cd build/stage && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy sase_fast
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
-	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
+	$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
 
 # The C++ tests under AddressSanitizer and UBSan. Needs GCC on Linux.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -58,9 +58,9 @@ sanitize: $(VENV)/.dev stage
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) -q --capture=sys ../../tests --backends generic,avx2,avx512
 
-# Builds that Python cannot load run the same tests through tests/native/replay.cpp.
+# Builds that Python cannot load run the same tests through tests/support/replay.cpp.
 REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -DSASE_GENERIC_ONLY \
-	tests/native/replay.cpp $(addprefix csrc/,$(addsuffix .cpp,driver isa_generic memory merge plan threads)) -ldl
+	tests/support/replay.cpp $(addprefix csrc/,$(addsuffix .cpp,driver isa_generic memory merge plan threads)) -ldl
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(VENV)/.dev

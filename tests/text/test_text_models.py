@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from sase_fast.text import PRESETS, Classifier, Encoder, Settings, TextModel, train
 
-SAMPLE = Path(__file__).parent.parent / "examples/reviews.csv"
+SAMPLE = Path(__file__).parents[2] / "examples/reviews.csv"
 TINY = Settings(embedding_dim=4, lstm_units=3, attention_dim=4, hops=2, hidden_units=5, epochs=1)
 
 

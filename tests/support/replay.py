@@ -1,4 +1,4 @@
-"""The Python side of native/replay.cpp."""
+"""The Python side of replay.cpp."""
 
 import ctypes
 import shlex

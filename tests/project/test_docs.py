@@ -11,7 +11,7 @@ import torch
 
 from sase_fast import StructuredSelfAttention
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
