@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest
 WORKERS ?= auto
 BASELINE ?= .benchmarks/baseline.json
-NATIVE := $(wildcard csrc/*.cpp csrc/*.h csrc/kernel/*.h)
+NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test lint format stage sanitize test-aarch64 test-wide gpu-check \
@@ -59,8 +59,8 @@ sanitize: $(VENV)/.dev stage
 		$(PYTEST) -q --capture=sys ../../tests --backends generic,avx2,avx512
 
 # Builds that Python cannot load run the same tests through tests/support/replay.cpp.
-REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -DSASE_GENERIC_ONLY \
-	tests/support/replay.cpp $(addprefix csrc/,$(addsuffix .cpp,driver isa_generic memory merge plan threads)) -ldl
+REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -Icsrc -DSASE_GENERIC_ONLY \
+	tests/support/replay.cpp csrc/isa/generic.cpp $(filter-out %/bindings.cpp,$(wildcard csrc/runtime/*.cpp)) -ldl
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(VENV)/.dev

@@ -1,7 +1,7 @@
 """Builds the C++ extension with ninja. The metadata is in pyproject.toml."""
 
 import os
-import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -13,10 +13,22 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+CSRC = Path("csrc")
 # No -march=native, which would tie the wheel to this CPU, and no -ffast-math, which drops NaNs.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast"]
-X86_FLAGS = {"isa_avx2": "-mavx2 -mfma -mf16c", "isa_avx512": "-mavx512f -mfma"}
 LINK_FLAGS = "-bundle -undefined dynamic_lookup" if sys.platform == "darwin" else "-shared -ldl"
+
+
+def instruction_sets(compiler: list[str]) -> dict[Path, str]:
+    """The sources that isa/list.h names for the compiler's target, with their flags."""
+    program = """
+        #include "isa/list.h"
+        #define SHOW(name, flags, runs_here) instruction_set name flags
+        SASE_INSTRUCTION_SETS(SHOW)
+    """
+    shown = subprocess.check_output([*compiler, "-E", "-xc++", "-"], input=program, text=True)
+    found = re.findall(r'instruction_set (\w+) "(.*?)"', shown)
+    return {CSRC / "isa" / f"{name}.cpp": flags for name, flags in found}
 
 
 class BuildWithNinja(build_ext):
@@ -26,25 +38,26 @@ class BuildWithNinja(build_ext):
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         folder = Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
-        flags = [*FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        compiler = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, f"-I{CSRC.resolve()}"]
+        compiler += shlex.split(os.environ.get("CXXFLAGS", ""))
         for include in (pybind11.get_include(), sysconfig.get_path("include")):
-            flags += ["-isystem", include]
-        compiler = f"{os.environ.get('CXX', 'c++')} {ninja.escape(shlex.join(flags))}"
-        x86 = platform.machine() == "x86_64"
-        sources = [Path(s).resolve() for s in ext.sources if x86 or Path(s).stem not in X86_FLAGS]
+            compiler += ["-isystem", include]
+        sources = {Path(source): "" for source in ext.sources} | instruction_sets(compiler)
 
+        command = ninja.escape(shlex.join(compiler))
         with (folder / "build.ninja").open("w", encoding="utf-8") as file:
             writer = ninja.Writer(file)
-            writer.rule("cxx", f"{compiler} $isa -MMD -MF $out.d -c $in -o $out", depfile="$out.d")
-            writer.rule("link", f"{compiler} $in {LINK_FLAGS} -o $out")
-            for source in sources:
-                isa = {"isa": X86_FLAGS.get(source.stem, "")}
-                writer.build(f"{source.stem}.o", "cxx", str(source), variables=isa)
+            writer.rule("cxx", f"{command} $isa -MMD -MF $out.d -c $in -o $out", depfile="$out.d")
+            writer.rule("link", f"{command} $in {LINK_FLAGS} -o $out")
+            for source, flags in sources.items():
+                writer.build(
+                    f"{source.stem}.o", "cxx", str(source.resolve()), variables={"isa": flags}
+                )
             writer.build(str(target), "link", [f"{source.stem}.o" for source in sources])
         subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
 
 
 setup(
-    ext_modules=[Extension("sase_fast._C", sorted(map(str, Path("csrc").glob("*.cpp"))))],
+    ext_modules=[Extension("sase_fast._C", sorted(map(str, CSRC.glob("runtime/*.cpp"))))],
     cmdclass={"build_ext": BuildWithNinja},
 )

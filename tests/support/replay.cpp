@@ -4,7 +4,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "../../csrc/driver.h"
+#include "isa/list.h"
+#include "runtime/driver.h"
 
 using sase::Index;
 
@@ -33,7 +34,7 @@ int main() {
   }
 
   const auto pass = backward ? sase::backward : sase::forward;
-  pass(sase::kGeneric, sase::make_call(sizes, addresses), threads);
+  pass(sase::isa::generic, sase::make_call(sizes, addresses), threads);
   for (const auto& buffer : buffers) {
     if (!buffer.empty()) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
   }

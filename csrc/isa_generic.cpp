@@ -1,6 +1,0 @@
-// SSE2 on x86-64, NEON on aarch64. The tests widen it to run the AVX-512 tile on any machine.
-#ifndef SASE_VECTOR_BYTES
-#define SASE_VECTOR_BYTES 16
-#endif
-#define SASE_KERNEL kGeneric
-#include "kernel/body.h"

@@ -1,0 +1,113 @@
+// The float32 register tile that every product runs on.
+#pragma once
+
+#include "products/matrix.h"
+
+namespace sase {
+namespace {
+
+struct Block {
+  Scalars a;
+  const float* b;
+  float* c;
+  Index b_stride, c_stride, depth;
+  Keep keep;
+};
+
+template <int Rows, int Vectors>
+void micro_kernel(const Block& block) {
+  // One or two rows alone would wait on FMA latency, so their sums are dealt out several ways.
+  constexpr int kWays = Rows <= 2 ? 4 / Rows : 1;
+  Vec sums[kWays][Rows][Vectors] = {};
+  const float *a = block.a.data, *b = block.b;
+  const Index a_row = block.a.row_stride, a_step = block.a.column_stride, b_step = block.b_stride;
+
+  const auto step = [&](Vec(&sum)[Rows][Vectors]) SASE_INLINED {
+    Vec row[Vectors];
+    SASE_UNROLL
+    for (int j = 0; j < Vectors; ++j) row[j] = load(b + j * kLanes);
+    SASE_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      const Vec scalar = splat(a[i * a_row]);
+      SASE_UNROLL
+      for (int j = 0; j < Vectors; ++j) sum[i][j] += scalar * row[j];
+    }
+    a += a_step;
+    b += b_step;
+  };
+  // C may be a weight gradient or a large M, far out in the caches.
+  SASE_UNROLL
+  for (int i = 0; i < Rows; ++i)
+    __builtin_prefetch(block.c + i * block.c_stride + Vectors * kLanes - 1, 1);
+  Index left = block.depth;
+  if constexpr (kWays > 1) {
+    for (; left >= kWays; left -= kWays) {
+      SASE_UNROLL
+      for (int way = 0; way < kWays; ++way) step(sums[way]);
+    }
+  }
+#pragma GCC unroll 2
+  for (; left > 0; --left) step(sums[0]);
+
+  const Keep keep = block.keep;
+  float* c = block.c;
+  const Index c_stride = block.c_stride;
+  SASE_UNROLL
+  for (int i = 0; i < Rows; ++i, c += c_stride) {
+    SASE_UNROLL
+    for (int j = 0; j < Vectors; ++j) {
+      Vec sum = sums[0][i][j];
+      SASE_UNROLL
+      for (int way = 1; way < kWays; ++way) sum += sums[way][i][j];
+      if (keep.weight) sum += keep.weight[i * keep.stride] * load(c + j * kLanes);
+      store(c + j * kLanes, sum);
+    }
+  }
+}
+
+template <int... I>
+SASE_INLINE void run_micro_kernel(const Block& block, Index rows, Index vectors,
+                                  std::integer_sequence<int, I...>) {
+  static constexpr void (*kTable[])(const Block&) = {
+      micro_kernel<I / kVectors + 1, I % kVectors + 1>...};
+  kTable[(rows - 1) * kVectors + vectors - 1](block);
+}
+
+// One register tile. A last vector that C only partly has goes through a copy.
+SASE_INLINE void multiply_tile(Block block, Index rows, Index columns) {
+  constexpr std::make_integer_sequence<int, kRows * kVectors> kShapes;
+  const Index vectors = ceil_div(columns, kLanes);
+  if (columns % kLanes == 0) return run_micro_kernel(block, rows, vectors, kShapes);
+
+  float edge[kRows][kPanel];
+  const Block whole = {block.a, block.b, edge[0], block.b_stride, kPanel, block.depth, kOverwrite};
+  run_micro_kernel(whole, rows, vectors, kShapes);
+  for (Index i = 0; i < rows; ++i, block.c += block.c_stride) {
+    const float* weight = block.keep.weight ? block.keep.weight + i * block.keep.stride : nullptr;
+    for (Index j = 0; j < columns; ++j) {
+      block.c[j] = weight ? edge[i][j] + *weight * block.c[j] : edge[i][j];
+    }
+  }
+}
+
+// The register tile with no loads: this core's peak, for the profiler.
+inline double fma_loop(Index steps) {
+  volatile float opaque = 0.5f;
+  const Vec factor = splat(opaque);
+  Vec sums[kRows * kVectors];
+  for (Vec& sum : sums) sum = splat(opaque);
+  for (Index i = 0; i < steps; ++i) {
+    SASE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      SASE_UNROLL
+      for (int j = row * kVectors; j < (row + 1) * kVectors; ++j) {
+        sums[j] = sums[j] * factor + factor;
+      }
+    }
+  }
+  for (const Vec& sum : sums) opaque = sum_lanes(sum);
+  return 2.0 * kRows * kPanel * static_cast<double>(steps);
+}
+
+}  // namespace
+}  // namespace sase

@@ -1,0 +1,49 @@
+// A whole product, cut into blocks that stay in the caches.
+#pragma once
+
+#include "products/micro_kernel.h"
+
+namespace sase {
+namespace {
+
+// Sums run over at most this many terms in a register, which bounds rounding error and keeps a
+// strip of A in L1.
+constexpr Index kDepth = 320;
+constexpr Index kCachedFloats = 40 * 1024;  // the block of B that is to stay in L2
+
+struct Extent {
+  Index rows, columns, depth;
+  Index first_column = 0;  // a multiple of kLanes; columns before it are left alone
+};
+
+// C [rows, columns] = keep C + A [rows, depth] B [depth, columns]. B is read in whole vectors.
+inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent size) {
+  const Index depth = ceil_div(size.depth, ceil_div(size.depth, kDepth));
+  const Index width = kCachedFloats / depth / kPanel * kPanel;
+  for (Index left = size.first_column; left < size.columns; left += width) {
+    const Index right = least(left + width, size.columns);
+    for (Index k = 0; k < size.depth; k += depth) {
+      Block block = {a,
+                     nullptr,
+                     nullptr,
+                     b.row_stride,
+                     c.row_stride,
+                     least(depth, size.depth - k),
+                     k ? kAdd : keep};
+      for (Index i = 0; i < size.rows; i += kRows) {
+        block.a.data = a.data + i * a.row_stride + k * a.column_stride;
+        if (k == 0 && keep.weight) block.keep.weight = keep.weight + i * keep.stride;
+        for (Index j = left; j < right;) {
+          const Index end = least(round_up(j + 1, kPanel), right);
+          block.b = b.at(k, j);
+          block.c = c.at(i, j);
+          multiply_tile(block, least(kRows, size.rows - i), end - j);
+          j = end;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sase

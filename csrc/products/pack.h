@@ -1,0 +1,40 @@
+// Putting operands into the layout that a product reads.
+#pragma once
+
+#include "products/matrix.h"
+#include "simd/dtypes.h"
+
+namespace sase {
+namespace {
+
+// `width` elements of any dtype into the first row of `to`, with zeros up to a whole vector.
+template <class Type>
+SASE_INLINE void pack_row(Matrix to, const typename Type::Element* from, Index width) {
+  Index j = 0;
+  for (float* panel = to.data; j + kPanel <= width; j += kPanel, panel += to.panel_stride) {
+    SASE_UNROLL
+    for (int k = 0; k < kPanel; k += kLanes) {
+      store(panel + k, read_lanes<Type>(from + j + k, 1, kLanes));
+    }
+  }
+  for (; j < width; j += kLanes) store(to.at(0, j), read_lanes<Type>(from + j, 1, width - j));
+}
+
+// Both matrices have room for whole squares of kLanes by kLanes.
+inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
+  for (Index j = 0; j < columns; j += kLanes) {
+    for (Index i = 0; i < rows; i += kLanes) {
+      const float* source = from.at(i, j);
+      float* target = to.at(j, i);
+      Vec square[kLanes];
+      SASE_UNROLL
+      for (int k = 0; k < kLanes; ++k) square[k] = load(source + k * from.row_stride);
+      transpose_square(square);
+      SASE_UNROLL
+      for (int k = 0; k < kLanes; ++k) store(target + k * to.row_stride, square[k]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sase

@@ -1,0 +1,89 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <memory>
+#include <new>
+#include <vector>
+
+namespace sase {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr Index kKeptFloats = 0;  // a larger block from an earlier call would hide an overrun
+#else
+constexpr Index kKeptFloats = 16 << 20;
+#endif
+
+struct Free {
+  void operator()(float* data) const { ::operator delete(data, kCacheLine); }
+};
+
+struct Block {
+  std::unique_ptr<float, Free> data;
+  Index floats = 0;
+};
+
+thread_local std::vector<Block> blocks;
+
+}  // namespace
+
+Workspace::~Workspace() {
+  Index kept = 0;
+  for (Block& block : blocks) {
+    if (kept + block.floats > kKeptFloats) block = {};
+    kept += block.floats;
+  }
+}
+
+float* Workspace::take(Index floats) {
+  if (taken_ == blocks.size()) blocks.emplace_back();
+  Block& block = blocks[taken_++];
+  if (block.floats < floats) {
+    block = {};
+    block.data.reset(static_cast<float*>(::operator new(floats * sizeof(float), kCacheLine)));
+    block.floats = floats;
+    prefer_huge_pages(block.data.get(), floats * sizeof(float));
+  }
+  return block.data.get();
+}
+
+Scratch Workspace::take_scratch(const Call& call, Index hops, bool backward) {
+  // Room for a tile of tokens by `width`, either way round and in any layout.
+  const auto tile = [&](Index width, bool used = true) {
+    return take(used ? (width + kPanelMultiple) * kRowStride : 0);
+  };
+  Scratch s;
+  s.x = tile(call.d);
+  s.xt = tile(call.d, !(backward && call.at.hidden));
+  s.v = tile(call.dv, call.at.values || call.input_drop);
+  s.vt = tile(call.dv, backward);
+  s.u = tile(call.units);
+  s.t = tile(call.da, call.at.wg || call.hidden_drop);
+  s.s = tile(hops);
+  s.a = tile(hops);
+  s.turned = backward ? tile(call.da) : tile(hops, call.at.gram);
+  s.kept = take(hops);
+  s.dattention = tile(hops, backward);
+  s.dz = tile(call.units, backward);
+  s.dx = tile(std::max(call.d, call.dv), call.at.dh || call.at.dvalues);
+  s.dm = tile(call.dv, call.at.dh || call.at.dvalues);
+  return s;
+}
+
+void release_scratch() { blocks.clear(); }
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  if (!data || bytes < Index{2 * kHuge}) return;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t begin = (address + kHuge - 1) / kHuge * kHuge;
+  madvise(reinterpret_cast<void*>(begin), (address + bytes) / kHuge * kHuge - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace sase

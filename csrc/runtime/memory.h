@@ -1,0 +1,30 @@
+// Scratch memory that outlives a call, so that small calls pay for no allocation or page fault.
+#pragma once
+
+#include <cstddef>
+
+#include "terms/kernel.h"
+
+namespace sase {
+
+// Lends uninitialised, cache-aligned floats until it is destroyed. One per thread at a time.
+class Workspace {
+ public:
+  Workspace() = default;
+  Workspace(const Workspace&) = delete;
+  ~Workspace();
+
+  float* take(Index floats);
+  Scratch take_scratch(const Call& call, Index hops, bool backward);
+
+ private:
+  std::size_t taken_ = 0;
+};
+
+// Frees what the calling thread has kept, so that the profiler can count it.
+void release_scratch();
+
+// For a large buffer that is about to be written for the first time: one fault per 2 MiB.
+void prefer_huge_pages(void* data, Index bytes);
+
+}  // namespace sase

@@ -1,0 +1,87 @@
+// Widening the stored element types to float32, and rounding back to nearest even.
+#pragma once
+
+#include "simd/vectors.h"
+
+namespace sase {
+namespace {
+
+using Shorts = std::uint16_t __attribute__((vector_size(SASE_VECTOR_BYTES / 2)));
+
+struct Float32 {
+  using Element = float;
+  using Packed = Vec;
+  static SASE_INLINE Vec widen(Vec x) { return x; }
+  static SASE_INLINE Vec narrow(Vec x) { return x; }
+};
+
+struct BFloat16 {
+  using Element = std::uint16_t;
+  using Packed = Shorts;
+  static SASE_INLINE Vec widen(Shorts x) { return (Vec)(__builtin_convertvector(x, Bits) << 16); }
+  static SASE_INLINE Shorts narrow(Vec x) {
+    const Bits bits = (Bits)x;
+    const Bits rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+    return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7fc0u, Shorts);
+  }
+};
+
+struct Float16 {
+  using Element = std::uint16_t;
+  using Packed = Shorts;
+#if defined(__F16C__) && SASE_VECTOR_BYTES == 32
+  static SASE_INLINE Vec widen(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+  static SASE_INLINE Shorts narrow(Vec x) { return (Shorts)_mm256_cvtps_ph(x, 0); }
+#else
+  static constexpr std::uint32_t kRebias = (127u - 15u) << 23;
+
+  static SASE_INLINE Vec widen(Shorts x) {
+    const Bits bits = __builtin_convertvector(x, Bits);
+    const Bits size = bits & 0x7fffu;
+    const Bits normal = (size << 13) + kRebias;
+    const Bits tiny = (Bits)(__builtin_convertvector((Ints)size, Vec) * 0x1p-24f);
+    const Bits wide = size < 0x400u ? tiny : size < 0x7c00u ? normal : normal + kRebias;
+    return (Vec)(wide | (bits ^ size) << 16);
+  }
+
+  static SASE_INLINE Shorts narrow(Vec x) {
+    const Bits size = (Bits)x & 0x7fffffffu;
+    const Vec magnitude = (Vec)size;
+    const Bits normal = (size - kRebias + 0xfffu + (size >> 13 & 1u)) >> 13;
+    // Floats just above 0.5 are 2^-24 apart, as float16's denormals are.
+    const Bits tiny = (Bits)(magnitude + 0.5f) - 0x3f000000u;
+    const Bits huge = x == x ? Bits{} + 0x7c00u : Bits{} + 0x7e00u;
+    const Bits half = magnitude < 0x1p-14f ? tiny : magnitude < 65536.f ? normal : huge;
+    return __builtin_convertvector(half | ((Bits)x ^ size) >> 16, Shorts);
+  }
+#endif
+};
+
+template <class Body>
+SASE_INLINE void with_dtype(Dtype dtype, Body body) {
+  if (dtype == kFloat32) return body(Float32{});
+  if (dtype == kBFloat16) return body(BFloat16{});
+  body(Float16{});
+}
+
+// `count` elements that lie `stride` apart; the other lanes are zero.
+template <class Type>
+SASE_INLINE Vec read_lanes(const typename Type::Element* from, Index stride, Index count) {
+  if (stride == 1 && count >= kLanes) return Type::widen(load<typename Type::Packed>(from));
+  typename Type::Element lanes[kLanes] = {};
+  for (Index i = 0; i < least(count, kLanes); ++i) lanes[i] = from[i * stride];
+  return Type::widen(load<typename Type::Packed>(lanes));
+}
+
+template <class Type>
+SASE_INLINE void write_lanes(typename Type::Element* to, Vec x, Index count) {
+  const typename Type::Packed packed = Type::narrow(x);
+  if (count >= kLanes) {
+    std::memcpy(to, &packed, sizeof packed);
+  } else {
+    std::memcpy(to, &packed, count * sizeof *to);
+  }
+}
+
+}  // namespace
+}  // namespace sase

@@ -1,0 +1,66 @@
+// Vector exp, tanh and sigmoid. All pass NaN through.
+#pragma once
+
+#include "simd/vectors.h"
+
+namespace sase {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+
+// A softmax sum to divide by: it is zero while every score has been -inf.
+SASE_INLINE float nonzero(float sum) { return sum == 0.f ? 1.f : sum; }
+
+// These are long chains of dependent steps. Taking N vectors through each step together lets a core
+// overlap them, where one after another they would not fit its scheduler.
+#define SASE_EACH(i) SASE_UNROLL for (int i = 0; i < N; ++i)
+
+// 2^(x factor) = scale (1 + excess), for an exponent within +-126. The excess replaces x.
+template <int N>
+SASE_INLINE void power_of_two(Vec (&x)[N], Vec (&scale)[N], float factor) {
+  // Adding 1.5 * 2^23 rounds to an integer, which the low bits then hold with the exponent bias.
+  constexpr float kRound = 12582912.f + 127.f;
+  // A least-squares fit of (2^f - 1) / f on [-1/2, 1/2], with a relative error near 1e-8.
+  constexpr float kSeries[] = {0.000153952528f, 0.00133907002f, 0.00961826322f,
+                               0.0555035752f,   0.240226496f,   0.693147188f};
+  Vec p[N];
+  SASE_EACH(i) scale[i] = x[i] * factor + kRound;
+  SASE_EACH(i) x[i] = x[i] * factor - (scale[i] - kRound);
+  SASE_EACH(i) p[i] = splat(kSeries[0]);
+  SASE_UNROLL
+  for (int k = 1; k < 6; ++k) SASE_EACH(i) p[i] = p[i] * x[i] + kSeries[k];
+  SASE_EACH(i) x[i] *= p[i], scale[i] = (Vec)((Bits)scale[i] << 23);
+}
+
+// For x <= 87. Exactly zero where the result would be denormal, since those are slow to multiply.
+SASE_INLINE Vec exp(Vec x) {
+  Vec excess[1] = {x}, scale[1];
+  power_of_two(excess, scale, kLog2E);
+  return x < -87.f ? Vec{} : scale[0] * excess[0] + scale[0];
+}
+
+// e / (e + 2) with e = expm1(2 x), which keeps its relative accuracy near zero.
+template <int N>
+SASE_INLINE void tanh(Vec (&x)[N]) {
+  Vec scale[N];
+  SASE_EACH(i) x[i] = at_least(at_most(x[i], splat(10.f)), splat(-10.f));
+  power_of_two(x, scale, 2 * kLog2E);
+  SASE_EACH(i) x[i] = scale[i] * x[i] + (scale[i] - 1.f);
+  SASE_EACH(i) x[i] /= x[i] + 2.f;
+}
+
+template <int N>
+SASE_INLINE void sigmoid(Vec (&x)[N]) {
+  Vec scale[N];
+  SASE_EACH(i) x[i] = at_least(at_most(x[i], splat(87.f)), splat(-87.f));
+  power_of_two(x, scale, -kLog2E);
+  SASE_EACH(i) x[i] = 1.f / (scale[i] * x[i] + scale[i] + 1.f);
+}
+
+template <int N>
+SASE_INLINE void relu(Vec (&x)[N]) {
+  SASE_EACH(i) x[i] = at_least(x[i], Vec{});
+}
+
+}  // namespace
+}  // namespace sase

@@ -1,0 +1,139 @@
+// Vectors of floats, in the vector extensions of GCC and Clang.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include <cstring>
+#include <utility>
+
+#include "terms/kernel.h"
+
+#define SASE_INLINED __attribute__((always_inline))
+#define SASE_INLINE inline SASE_INLINED
+#define SASE_UNROLL _Pragma("GCC unroll 16")
+
+namespace sase {
+namespace {
+
+constexpr int kLanes = SASE_VECTOR_BYTES / 4;
+constexpr float kInfinity = __builtin_inff();
+
+using Vec = float __attribute__((vector_size(SASE_VECTOR_BYTES)));
+using Ints = std::int32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
+using Bits = std::uint32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class V = Vec>
+SASE_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+// Unlike memcpy, a store of floats leaves pointers and counters in their registers.
+// It has to be a typedef: on a `using` alias Clang ignores the alignment, and the store faults.
+typedef float UnalignedVec __attribute__((vector_size(SASE_VECTOR_BYTES), aligned(4)));
+
+SASE_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
+
+SASE_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Both return x when it is NaN. Against a constant, GCC would turn the plain form into two steps.
+#if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+SASE_INLINE Vec at_most(Vec x, Vec limit) { return _mm256_min_ps(limit, x); }
+SASE_INLINE Vec at_least(Vec x, Vec limit) { return _mm256_max_ps(limit, x); }
+#else
+SASE_INLINE Vec at_most(Vec x, Vec limit) { return limit < x ? limit : x; }
+SASE_INLINE Vec at_least(Vec x, Vec limit) { return limit > x ? limit : x; }
+#endif
+
+template <int... I>
+SASE_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+
+SASE_INLINE Ints lane_numbers() { return lane_numbers(EachLane{}); }
+
+// x in the first `count` lanes and `fill` in the others.
+SASE_INLINE Vec first_lanes(Vec x, Index count, float fill) {
+  return lane_numbers() < static_cast<std::int32_t>(count) ? x : splat(fill);
+}
+
+// Lane i is lane Pick::lane(i) of a followed by b.
+template <class Pick, int... I>
+SASE_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::lane(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(I)...});
+#endif
+}
+
+// The even (Odd = 0) or odd runs of Run lanes, from a and b in turn.
+template <int Run, int Odd>
+struct Runs {
+  static constexpr int lane(int i) { return (i & Run ? kLanes : 0) + (i & ~Run) + Odd * Run; }
+};
+
+// The low (High = 0) or high half of every four lanes, from a and b in turn.
+template <int High>
+struct Zip {
+  static constexpr int lane(int i) { return i % 2 * kLanes + (i & ~3) + i % 4 / 2 + High * 2; }
+};
+
+template <int Run = kLanes / 2, class Combine>
+SASE_INLINE float reduce(Vec v, Combine combine) {
+  v = combine(v, shuffle<Runs<Run, 1>>(v, v, EachLane{}));
+  if constexpr (Run == 1) {
+    return v[0];
+  } else {
+    return reduce<Run / 2>(v, combine);
+  }
+}
+
+SASE_INLINE float sum_lanes(Vec v) {
+  return reduce(v, [](Vec a, Vec b) { return a + b; });
+}
+
+SASE_INLINE float max_lanes(Vec v) {
+  return reduce(v, [](Vec a, Vec b) { return at_least(a, b); });
+}
+
+// Transposes the grid of 4 by 4 blocks.
+template <int Run>
+SASE_INLINE void swap_blocks(Vec (&rows)[kLanes]) {
+  if constexpr (Run < kLanes) {
+    SASE_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & Run) continue;
+      const Vec a = rows[i], b = rows[i | Run];
+      rows[i] = shuffle<Runs<Run, 0>>(a, b, EachLane{});
+      rows[i | Run] = shuffle<Runs<Run, 1>>(a, b, EachLane{});
+    }
+    swap_blocks<Run * 2>(rows);
+  }
+}
+
+SASE_INLINE void transpose_square(Vec (&rows)[kLanes]) {
+  SASE_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const Vec a = shuffle<Zip<0>>(rows[i], rows[i + 2], EachLane{});
+    const Vec b = shuffle<Zip<1>>(rows[i], rows[i + 2], EachLane{});
+    const Vec c = shuffle<Zip<0>>(rows[i + 1], rows[i + 3], EachLane{});
+    const Vec d = shuffle<Zip<1>>(rows[i + 1], rows[i + 3], EachLane{});
+    rows[i] = shuffle<Zip<0>>(a, c, EachLane{});
+    rows[i + 1] = shuffle<Zip<1>>(a, c, EachLane{});
+    rows[i + 2] = shuffle<Zip<0>>(b, d, EachLane{});
+    rows[i + 3] = shuffle<Zip<1>>(b, d, EachLane{});
+  }
+  swap_blocks<4>(rows);
+}
+
+}  // namespace
+}  // namespace sase
