@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest
 WORKERS ?= auto
+SUITE := OMP_WAIT_POLICY=passive $(PYTEST) -q -n $(WORKERS) --dist worksteal
 BASELINE ?= .benchmarks/baseline.json
 NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 STRICT := -Wall -Wextra -Wshadow -Werror
 
-.PHONY: demo test lint format stage sanitize test-aarch64 test-wide gpu-check \
+.PHONY: demo test lint format stage sanitize test-clang test-torch test-aarch64 test-wide gpu-check \
 	bench bench-save bench-check bench-record
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
@@ -31,7 +32,7 @@ demo: $(VENV)/.demo
 	$(BIN)/sase-fast profile --workload ragged
 
 test: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(PYTEST) -q -n $(WORKERS) --dist worksteal $(ARGS)
+	$(SUITE) $(ARGS)
 
 # The package as it is installed, for tools that do not follow pyproject.toml's package-dir.
 stage:
@@ -42,13 +43,14 @@ stage:
 lint: $(VENV)/.dev stage
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/*.cpp
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/*.cpp
+	cd build/stage && $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 	cd build/stage && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy sase_fast
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
-	$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
+	@$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
 
 # The C++ tests under AddressSanitizer and UBSan. Needs GCC on Linux.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -56,7 +58,23 @@ sanitize: $(VENV)/.dev stage
 	CXXFLAGS="-O1 -g1 $(SANITIZERS)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/sanitize
 	cd build/stage && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) -q --capture=sys ../../tests --backends generic,avx2,avx512
+		$(PYTEST) -q --capture=sys ../../tests --backends cpp
+
+# The C++ tests on a build by Clang.
+test-clang: $(VENV)/.dev stage
+	CXX=clang++ CXXFLAGS="$(STRICT)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/clang
+	cd build/stage && $(SUITE) ../../tests --backends cpp $(ARGS)
+
+# The suite on another torch, in an environment of its own: `make test-torch TORCH=2.11.0`.
+# With no version it takes the newest. uv shares the CUDA libraries that these builds bring.
+OTHER := $(abspath build/torch-$(or $(TORCH),newest))
+test-torch: $(VENV)/.dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(OTHER)
+	grep -v '^torch==' constraints.txt > $(OTHER)/constraints.txt
+	$(BIN)/uv pip install -q --python $(OTHER) -c $(OTHER)/constraints.txt --upgrade-package torch \
+		--reinstall-package sase-fast "torch$(if $(TORCH),==$(TORCH))" ".[test]"
+	cd $(OTHER) && bin/python -c "import torch; print('torch', torch.__version__)"
+	cd $(OTHER) && $(subst $(BIN),bin,$(SUITE)) ../../tests $(ARGS)
 
 # Builds that Python cannot load run the same tests through tests/support/replay.cpp.
 REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -Icsrc -DSASE_GENERIC_ONLY \

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sase_fast import _backends
 from sase_fast._profiler import measure, peers
 from sase_fast._profiler.peers import OURS
 from sase_fast._profiler.timing import Contest
@@ -23,7 +22,7 @@ def test_pool(benchmark, request, name, mode):
     device = torch.device(option("--device"))
     cuda, rounds = device.type == "cuda", option("--rounds")
     p = make_problem(w, device, torch.bfloat16 if cuda else torch.float32, mode == "train")
-    backend = _backends.choose("triton" if cuda else "cpp", p.h)
+    backend = "triton" if cuda else "cpp"
 
     contest, ours = Contest(device), peers.fused(p, backend)
     contest.enter(OURS, ours)

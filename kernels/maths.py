@@ -65,7 +65,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def dropout_factors(
     seed: tl.tensor, rate: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """0 or 1 / (1 − p), [rows, columns]: the same draw as sase_fast/_dropout.py."""
+    """0 or 1 / (1 − p), [rows, columns]: the same draw as _terms/dropout.py."""
     keys = _mix(_mix(rows.to(tl.uint32)) ^ tl.load(seed).to(tl.uint32))
     draws = _mix(keys[:, None] + columns.to(tl.uint32)[None, :] * 0x61C88647) >> 8
     return tl.where(draws.to(tl.int32) < rate, 0.0, 2.0**24 / tl.maximum(2**24 - rate, 1))

@@ -3,9 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._functional import attention_pool
-from ._module import StructuredSelfAttention
-from ._streaming import StreamingPool
+from ._api.function import attention_pool
+from ._api.module import StructuredSelfAttention
+from ._api.streaming import StreamingPool
 
 if _typing.TYPE_CHECKING:
     from ._fuser import find_poolers

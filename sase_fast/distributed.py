@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _autograd, _merge
-from ._module import StructuredSelfAttention, require_module
-from ._results import finish
-from ._signature import Partial
+from ._api.module import StructuredSelfAttention, require_module
+from ._api.prepare import prepare
+from ._api.results import finished
+from ._op.plan import run
+from ._terms.partial import Partial, shares, weighted
 
 __all__ = ["sequence_parallel_pool"]
 
@@ -64,14 +65,16 @@ def sequence_parallel_pool(
     require_module(module)
     if dist.get_rank(group) < 0:
         raise ValueError("this process is not a member of group")
-    x, unbatched = module._inputs(h, mask, None, None, None)
-    part = _autograd.partial(x, bool(return_penalty), False, module.recompute)
+    given, layers = module._inputs(h, mask)
+    x, plan = prepare(given, module._request(penalty=return_penalty, partial=True), layers)
+    part = Partial.of(run(plan, x, layers))
     _require_agreement(part, group)
 
     statistics = _from_each_rank(torch.stack([part.max, part.sum]), group)
-    peak, total, shares = _merge.shares(*statistics.unbind(1))
-    m, gram = _merge.weighted(part.m, part.gram, shares[dist.get_rank(group)])
+    peak, total, by_rank = shares(*statistics.unbind(1))
+    m, gram = weighted(part.m, part.gram, by_rank[dist.get_rank(group)])
     terms = m if gram is None else torch.cat([m, gram], 2)
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
-    return finish(Partial(m.contiguous(), peak, total, gram, None), x.h.dtype, unbatched)
+    whole = Partial(m=m.contiguous(), max=peak, sum=total, gram=gram)
+    return finished(whole, x.h.dtype, one_sequence=given.h.dim() == 2)

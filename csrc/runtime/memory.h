@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "terms/kernel.h"
 
@@ -15,9 +16,14 @@ class Workspace {
   ~Workspace();
 
   float* take(Index floats);
-  Scratch take_scratch(const Call& call, Index hops, bool backward);
+
+  // One set for each thread that the tasks can keep busy.
+  std::vector<Scratch> take_scratch(const Call& call, const std::vector<Task>& tasks, Index threads,
+                                    bool backward);
 
  private:
+  Scratch take_one_scratch(const Call& call, Index hops, bool backward);
+
   std::size_t taken_ = 0;
 };
 

@@ -76,7 +76,7 @@ void merge_pieces(const Call& call, const std::vector<Piece>& pieces, Index thre
     for (const Split& split : splits) {
       for (Index hop = call.r * part / parts; hop < call.r * (part + 1) / parts; ++hop) {
         merge_row<false>(split, call.r, hop, call.dv);
-        if (call.at.gram) merge_row<true>(split, call.r, hop, call.r);
+        if (call.out.gram) merge_row<true>(split, call.r, hop, call.r);
       }
     }
   });

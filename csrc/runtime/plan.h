@@ -4,20 +4,18 @@
 
 #include <vector>
 
-#include "terms/kernel.h"
+#include "runtime/padding.h"
 
 namespace sase {
 
 struct Plan {
-  std::vector<Index> counts;  // [B]: each sequence's real tokens
-  Index tokens = 0;           // their sum
   std::vector<Piece> pieces;  // in token order; an empty sequence has none
   std::vector<Task> tasks;    // these point into pieces
 };
 
-Plan plan_forward(const Call& call, Index threads);
+Plan plan_forward(const Call& call, const Padding& padding, Index threads);
 
 // At most one task per thread, since each has its own copy of the weight gradients.
-Plan plan_backward(const Call& call, Index threads);
+Plan plan_backward(const Call& call, const Padding& padding, Index threads);
 
 }  // namespace sase

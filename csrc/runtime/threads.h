@@ -1,6 +1,7 @@
 // Running tasks on torch's threads.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "terms/call.h"
@@ -10,6 +11,15 @@ namespace sase {
 // Calls body(task, worker) for each task, with worker below min(tasks, threads). Free workers take
 // the next task, so a result must not depend on the worker. The body must not throw.
 void parallel_for(Index tasks, Index threads, const std::function<void(Index, Index)>& body);
+
+// Calls body(begin, end) on ranges that cover [0, count); each item is `floats` of memory work.
+template <class Body>
+void parallel_ranges(Index count, Index floats, Index threads, Body body) {
+  constexpr Index kLeastFloats = 1 << 16;  // that pay for waking a thread
+  const Index parts = std::clamp<Index>(count * floats / kLeastFloats, 1, threads);
+  parallel_for(parts, threads,
+               [&](Index part, Index) { body(count * part / parts, count * (part + 1) / parts); });
+}
 
 // False where each call has to start threads of its own.
 bool shares_torch_threads();

@@ -26,8 +26,6 @@ using Bits = std::uint32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using EachLane = std::make_integer_sequence<int, kLanes>;
 
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 template <class V = Vec>
 SASE_INLINE V load(const void* from) {

@@ -1,4 +1,4 @@
-// The backward sweep. Forward's max and sum and the caller's delta make tiles independent.
+// The backward sweep. Forward's max and sum and delta make tiles independent.
 #pragma once
 
 #include "sweep/scorer.h"
@@ -20,7 +20,7 @@ inline void sum_rows(float* sums, Keep keep, const float* matrix, Index rows, In
 class Backward {
  public:
   Backward(const Call& c, const Tile& tokens, const Scratch& buffers, const TurnedWeights& weights,
-           const WeightGrads& grads)
+           const Gradients& grads)
       : call(c),
         tile(tokens),
         scratch(buffers),
@@ -31,9 +31,10 @@ class Backward {
 
   // `keep` says whether the weight gradients already hold earlier tiles.
   void run(Keep keep) const {
-    const bool wants_dz = call.at.dh || dw.w1 || dw.b1 || dw.wg || dw.bg;
+    const bool wants_dz =
+        call.grad.h || call.grad.gate || dw.w1 || dw.b1 || dw.gate_weight || dw.gate_bias;
     scorer.read_inputs();
-    call.at.hidden ? scorer.restore_hidden() : scorer.project();
+    call.out.hidden ? scorer.restore_hidden() : scorer.project();
     scorer.combine();
     attention();
 
@@ -41,29 +42,30 @@ class Backward {
     second_layer_gradients(keep);
     if (wants_dz) hidden_gradient();
     first_layer_gradients(keep, dw.w1, dw.b1, scratch.dz);
-    if (call.at.wg) first_layer_gradients(keep, dw.wg, dw.bg, scratch.dz + call.da * kRowStride);
+    if (call.gated)
+      first_layer_gradients(keep, dw.gate_weight, dw.gate_bias, scratch.dz + call.da * kRowStride);
     input_gradients();
   }
 
  private:
   // A = exp(S - max) / sum. A segment's last vector spills into the next, which overwrites it.
   void attention() const {
-    if (!call.at.scores) scorer.score(0, call.r);
+    if (!call.out.scores) scorer.score(0, call.r);
     for (Index i = 0; i < call.r; ++i) {
       float *s = scratch.s + i * kRowStride, *a = scratch.a + i * kRowStride;
-      for (Index j = 0; call.at.scores && j < tile.count; ++j) {
-        s[j] = call.at.scores[tile.score(i, j)];
+      for (Index j = 0; call.out.scores && j < tile.count; ++j) {
+        s[j] = call.out.scores[tile.score(i, j)];
       }
       for (const Segment& segment : tile) {
         const Index hop = segment.piece->sequence * call.r + i;
         for (Index j = segment.begin; j < segment.end; j += kLanes) {
-          store(a + j, exp(load(s + j) - call.at.max[hop]) / nonzero(call.at.sum[hop]));
+          store(a + j, exp(load(s + j) - call.out.max[hop]) / nonzero(call.out.sum[hop]));
         }
       }
     }
   }
 
-  // dS = A (dM h^T + Q A - delta) + the gradient that arrives on S. It takes the place of S.
+  // dS = A (dM h^T + Q A + dA - delta) + what arrives on S. It takes the place of S.
   void score_gradient() const {
     const Index r = call.r, dv = call.dv;
     const Matrix vt = panels(scratch.vt, dv), dattention = row_major(scratch.dattention);
@@ -71,22 +73,31 @@ class Backward {
     for (const Segment& segment : tile) {
       const Index hop = segment.piece->sequence * r;
       const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
-      multiply(dattention, kOverwrite, {call.at.dm + hop * dv, dv, 1}, vt, {r, right, dv, left});
-      if (call.at.q) {
-        multiply(dattention, kAdd, {call.at.q + hop * r, r, 1}, row_major(scratch.a),
+      multiply(dattention, kOverwrite, {call.arriving.dm + hop * dv, dv, 1}, vt,
+               {r, right, dv, left});
+      if (call.q) {
+        multiply(dattention, kAdd, {call.q + hop * r, r, 1}, row_major(scratch.a),
                  {r, right, r, left});
       }
       for (Index i = 0; i < r; ++i) {
         const Index row = i * kRowStride;
         for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
-          const Vec centred = load(scratch.dattention + j) - call.at.delta[hop + i];
+          const Vec centred = load(scratch.dattention + j) - call.delta[hop + i];
           store(scratch.s + j, load(scratch.a + j) * centred);
         }
       }
     }
-    for (Index i = 0; call.at.dscores && i < r; ++i) {
+    for (Index i = 0; call.arriving.dattention && i < r; ++i) {
       for (Index j = 0; j < tile.count; ++j) {
-        scratch.s[i * kRowStride + j] += call.at.dscores[tile.score(i, j)];
+        const float a =
+            scratch.a[i * kRowStride + j];  // as in delta, nothing arrives where it is 0
+        if (a != 0.f)
+          scratch.s[i * kRowStride + j] += a * call.arriving.dattention[tile.score(i, j)];
+      }
+    }
+    for (Index i = 0; call.arriving.dscores && i < r; ++i) {
+      for (Index j = 0; j < tile.count; ++j) {
+        scratch.s[i * kRowStride + j] += call.arriving.dscores[tile.score(i, j)];
       }
     }
   }
@@ -108,7 +119,7 @@ class Backward {
              {da, scorer.lanes(), call.r});
     const Dropout first(call, tile, kActivationStream), second(call, tile, kGateStream);
     const Matrix u = scorer.u;
-    const bool gated = call.at.wg, relu = call.relu, dropped = first.active();
+    const bool gated = call.gated, relu = call.relu, dropped = first.active();
     float* const dz = scratch.dz;
     each_vector(da, count, [&](Index i, Index j) {
       const Vec value = load(u.at(i, j));
@@ -134,23 +145,33 @@ class Backward {
 
   // dh = dZ^T w1 + A^T dM, where the second term goes to the values if they are separate.
   void input_gradients() const {
-    if (call.at.dh) {
+    if (!call.in.w1) {
+      projection_gradient(call.grad.h, scratch.dz);
+      projection_gradient(call.grad.gate, scratch.dz + call.da * kRowStride);
+    } else if (call.grad.h) {
       multiply(dx, kOverwrite, {scratch.dz, 1, kRowStride}, panels(turned.w1, call.units),
                {tile.count, call.d, call.units});
       Dropout(call, tile, kInputStream).apply(dx, tile.count, call.d);
-      if (!call.at.values) pooled_gradient(kAdd);
-      write_tokens(call.at.dh, call.dtype, call.d, tile, dx);
+      if (!call.in.values.data) pooled_gradient(kAdd);
+      write_tokens(call.grad.h, call.dtype, call.d, tile, dx);
     }
-    if (call.at.dvalues) {
+    if (call.grad.values) {
       pooled_gradient(kOverwrite);
-      write_tokens(call.at.dvalues, call.dtype, call.dv, tile, dx);
+      write_tokens(call.grad.values, call.dtype, call.dv, tile, dx);
     }
+  }
+
+  // On the split route dZ itself goes back, and PyTorch takes it from there.
+  void projection_gradient(void* gradient, float* dz) const {
+    if (!gradient) return;
+    transpose(dx, row_major(dz), call.da, tile.count);
+    write_tokens(gradient, call.dtype, call.da, tile, dx);
   }
 
   void pooled_gradient(Keep keep) const {
     const Matrix dm = panels(scratch.dm, kHopBlock);
     for (const Segment& segment : tile) {
-      const float* rows = call.at.dm + segment.piece->sequence * call.r * call.dv;
+      const float* rows = call.arriving.dm + segment.piece->sequence * call.r * call.dv;
       for (Index hop = 0; hop < call.r; hop += kHopBlock) {
         const Index hops = least(kHopBlock, call.r - hop);
         for (Index i = 0; i < hops; ++i) {
@@ -167,32 +188,32 @@ class Backward {
   const Tile& tile;
   const Scratch& scratch;
   const TurnedWeights& turned;
-  const WeightGrads& dw;
+  const Gradients& dw;
   const Scorer scorer;
   const Matrix dx;
 };
 
 inline void turn_weights(const Call& call, const TurnedWeights& turned, Index part, Index parts) {
   const auto share = [=](Index rows, Index p) { return rows * p / parts; };
-  if (call.at.dh) {
+  if (call.grad.h && call.in.w1) {
     const Matrix w1 = panels(turned.w1, call.units);
     for (Index i = share(call.units, part); i < share(call.units, part + 1); ++i) {
       const float* row =
-          i < call.da ? call.at.w1 + i * call.d : call.at.wg + (i - call.da) * call.d;
+          i < call.da ? call.in.w1 + i * call.d : call.in.gate_weight + (i - call.da) * call.d;
       pack_row<Float32>(w1.from_row(i), row, call.d);
     }
   }
   for (Index hop = 0; hop < call.r; hop += kGroup) {
     for (Index i = share(call.da, part); i < share(call.da, part + 1); ++i) {
       for (Index j = hop; j < least(hop + kGroup, call.r); ++j) {
-        turned.w2[i * call.r + j] = call.at.w2[j * call.da + i];
+        turned.w2[i * call.r + j] = call.in.w2[j * call.da + i];
       }
     }
   }
 }
 
 inline void backward(const Call& call, const Task& task, const Scratch& scratch,
-                     const TurnedWeights& turned, const WeightGrads& dw) {
+                     const TurnedWeights& turned, const Gradients& dw) {
   Tile tile(call, task);
   const Backward sweep(call, tile, scratch, turned, dw);
   while (tile.advance()) sweep.run(tile.first == task.first ? kOverwrite : kAdd);

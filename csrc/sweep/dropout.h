@@ -1,4 +1,4 @@
-// Dropout as a hash of seed, token and column: the same draw as sase_fast/_dropout.py.
+// Dropout as a hash of seed, token and column: the same draw as sase_fast/_terms/dropout.py.
 #pragma once
 
 #include "sweep/tile.h"
@@ -14,7 +14,7 @@ class Dropout {
       : rate_(stream == kInputStream ? call.input_drop : call.hidden_drop),
         scale_(rate_ < kWhole ? float(kWhole) / float(kWhole - rate_) : 0.f) {
     if (!active()) return;
-    const auto seed = static_cast<std::uint32_t>(call.at.seeds[stream]);
+    const auto seed = static_cast<std::uint32_t>(call.in.seeds[stream]);
     for (Index i = 0; i < tile.lanes; ++i) {
       keys_[i] = i < tile.count ? mix(mix(static_cast<std::uint32_t>(tile.row(i))) ^ seed) : 0;
     }

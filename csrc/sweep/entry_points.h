@@ -3,12 +3,14 @@
 #pragma once
 
 #include "sweep/backward.h"
+#include "sweep/delta.h"
+#include "sweep/finish.h"
 #include "sweep/forward.h"
 
 namespace sase {
 namespace {
 
-constexpr Kernel kEntryPoints = {forward, turn_weights, backward, fma_loop};
+constexpr Kernel kEntryPoints = {forward, finish, start_backward, turn_weights, backward, fma_loop};
 
 }  // namespace
 }  // namespace sase

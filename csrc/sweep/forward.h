@@ -66,14 +66,14 @@ inline void forward(const Call& call, const Task& task, const Scratch& scratch) 
     // T = tanh(w1 h^T + b1)
     scorer.read_inputs();
     scorer.project();
-    if (call.at.hidden && task.hop == 0) scorer.save_hidden();
+    if (call.out.hidden && task.hop == 0) scorer.save_hidden();
     scorer.combine();
 
     // S = w2 T + b2
     scorer.score(task.hop, task.hops);
-    for (Index i = 0; call.at.scores && i < task.hops; ++i) {
+    for (Index i = 0; call.out.scores && i < task.hops; ++i) {
       for (Index j = 0; j < tile.count; ++j) {
-        call.at.scores[tile.score(task.hop + i, j)] = scratch.s[i * kRowStride + j];
+        call.out.scores[tile.score(task.hop + i, j)] = scratch.s[i * kRowStride + j];
       }
     }
 

@@ -30,39 +30,43 @@ struct Scorer {
         tile(tokens),
         x(panels(scratch.x, kTile)),
         xt(panels(scratch.xt, c.d)),
-        v(c.at.values || c.input_drop ? panels(scratch.v, kTile) : x),
+        v(c.in.values.data || c.input_drop ? panels(scratch.v, kTile) : x),
         u(panels(scratch.u, c.units)),
-        t(c.at.wg || c.hidden_drop ? panels(scratch.t, c.da) : u),
+        t(c.gated || c.hidden_drop ? panels(scratch.t, c.da) : u),
         s(row_major(scratch.s)) {}
 
   void read_inputs() const {
-    read_tokens(x, tile, call.at.h, call.dtype, call.h, call.d);
-    Dropout(call, tile, kInputStream).apply(x, tile.count, call.d);
-    if (call.at.values) {
-      read_tokens(v, tile, call.at.values, call.dtype, call.values, call.dv);
+    if (call.in.w1) {
+      read_tokens(x, tile, call.in.h, call.dtype, call.d);
+      Dropout(call, tile, kInputStream).apply(x, tile.count, call.d);
+    }
+    if (call.in.values.data) {
+      read_tokens(v, tile, call.in.values, call.dtype, call.dv);
     } else if (call.input_drop) {
-      read_tokens(v, tile, call.at.h, call.dtype, call.h, call.d);
+      read_tokens(v, tile, call.in.h, call.dtype, call.d);
     }
   }
 
-  // tanh(w1 h^T + b1), and sigmoid(wg h^T + bg) below it.
+  // tanh(w1 h^T + b1), and the gate's sigmoid below it.
   void project() const {
-    transpose(xt, x, tile.lanes, call.d);
+    if (call.in.w1) transpose(xt, x, tile.lanes, call.d);
+    const Matrix z = projection(u, call.in.w1, call.in.h);
     if (call.relu) {
-      branch(u, call.at.w1, call.at.b1, [](auto& z) SASE_INLINED { relu(z); });
+      activate(u, z, call.in.b1, [](auto& some) SASE_INLINED { relu(some); });
     } else {
-      branch(u, call.at.w1, call.at.b1, [](auto& z) SASE_INLINED { tanh(z); });
+      activate(u, z, call.in.b1, [](auto& some) SASE_INLINED { tanh(some); });
     }
-    if (call.at.wg) {
-      branch(u.from_row(call.da), call.at.wg, call.at.bg, [](auto& z) SASE_INLINED { sigmoid(z); });
-    }
+    if (!call.gated) return;
+    const Matrix gate = u.from_row(call.da);
+    activate(gate, projection(gate, call.in.gate_weight, call.in.gate), call.in.gate_bias,
+             [](auto& some) SASE_INLINED { sigmoid(some); });
   }
 
   // T = dropout(activation) dropout(gate).
   void combine() const {
     if (t.data == u.data) return;
     const Dropout first(call, tile, kActivationStream), second(call, tile, kGateStream);
-    const bool gated = call.at.wg;
+    const bool gated = call.gated;
     each_vector(call.da, tile.count, [&](Index i, Index j) {
       Vec product = load(u.at(i, j));
       if (first.active()) product *= first.over_tokens(i, j);
@@ -74,13 +78,13 @@ struct Scorer {
 
   // S = w2 T + b2, for `hops` hops from `hop` on.
   void score(Index hop, Index hops) const {
-    multiply(s, kOverwrite, {call.at.w2 + hop * call.da, call.da, 1}, t, {hops, lanes(), call.da});
-    for (Index i = 0; call.at.b2 && i < hops; ++i) {
-      for (Index j = 0; j < tile.count; ++j) s.data[i * kRowStride + j] += call.at.b2[hop + i];
+    multiply(s, kOverwrite, {call.in.w2 + hop * call.da, call.da, 1}, t, {hops, lanes(), call.da});
+    for (Index i = 0; call.in.b2 && i < hops; ++i) {
+      for (Index j = 0; j < tile.count; ++j) s.data[i * kRowStride + j] += call.in.b2[hop + i];
     }
-    if (!call.at.shift) return;
+    if (!call.in.shift) return;
     float shift[kTile] = {};
-    for (Index j = 0; j < tile.count; ++j) shift[j] = call.at.shift[tile.row(j)];
+    for (Index j = 0; j < tile.count; ++j) shift[j] = call.in.shift[tile.row(j)];
     with_dtype(call.shift_dtype, [&](auto type) {
       each_vector(hops, tile.count, [&](Index i, Index j) {
         store(s.at(i, j), type.widen(type.narrow(load(s.at(i, j)) + load(shift + j))));
@@ -105,29 +109,39 @@ struct Scorer {
  private:
   float* saved(Index unit, Index token) const {
     const Index lane = token % kGroup;
-    return call.at.hidden + (tile.first + token - lane) * call.units + unit * kGroup + lane;
+    return call.out.hidden + (tile.first + token - lane) * call.units + unit * kGroup + lane;
+  }
+
+  // Units by tokens: multiplied out into `room`, or on the split route read from `given`.
+  Matrix projection(Matrix room, const float* weight, const Tokens& given) const {
+    if (weight) {
+      multiply(room, kOverwrite, {weight, call.d, 1}, xt, {call.da, lanes(), call.d});
+      return room;
+    }
+    read_tokens(x, tile, given, call.dtype, call.da);
+    transpose(xt, x, tile.lanes, call.da);
+    return xt;
   }
 
   template <class Activation>
-  void branch(Matrix z, const float* weight, const float* bias, Activation activation) const {
-    multiply(z, kOverwrite, {weight, call.d, 1}, xt, {call.da, lanes(), call.d});
+  void activate(Matrix to, Matrix z, const float* bias, Activation activation) const {
     const Index rows = call.da;
     for (Index j = 0; j < tile.count; j += kLanes) {
-      float* column = z.at(0, j);
+      float *target = to.at(0, j), *source = z.at(0, j);
       Index i = 0;
-      for (; i + 4 <= rows; i += 4) activate<4>(column, bias, i, activation);
-      for (; i < rows; ++i) activate<1>(column, bias, i, activation);
+      for (; i + 4 <= rows; i += 4) activate_rows<4>(target, source, bias, i, activation);
+      for (; i < rows; ++i) activate_rows<1>(target, source, bias, i, activation);
     }
   }
 
   template <int N, class Activation>
-  static SASE_INLINE void activate(float* column, const float* bias, Index row,
-                                   Activation activation) {
+  static SASE_INLINE void activate_rows(float* target, const float* source, const float* bias,
+                                        Index row, Activation activation) {
     Vec z[N];
-    SASE_EACH(i) z[i] = load(column + (row + i) * kPanel);
+    SASE_EACH(i) z[i] = load(source + (row + i) * kPanel);
     if (bias) SASE_EACH(i) z[i] += bias[row + i];
     activation(z);
-    SASE_EACH(i) store(column + (row + i) * kPanel, z[i]);
+    SASE_EACH(i) store(target + (row + i) * kPanel, z[i]);
   }
 };
 

@@ -37,7 +37,7 @@ class Tile {
       const Index end = least(count, i + piece_->count - taken_);
       segment_[segments_++] = {piece_, i, end, taken_ == 0};
       taken_ += end - i;
-      const std::uint8_t* mask = call_.at.mask ? call_.at.mask + piece_->batch * call_.n : nullptr;
+      const std::uint8_t* mask = call_.in.mask ? call_.in.mask + piece_->batch * call_.n : nullptr;
       for (; i < end; ++i) {
         while (mask && !mask[next_]) ++next_;
         batch[i] = piece_->batch;
@@ -65,23 +65,23 @@ class Tile {
 };
 
 // The tile's tokens from a strided [batch, n, width], with zero rows up to tile.lanes.
-inline void read_tokens(Matrix to, const Tile& tile, const void* tensor, Dtype dtype,
-                        Strides strides, Index width) {
+inline void read_tokens(Matrix to, const Tile& tile, const Tokens& tensor, Dtype dtype,
+                        Index width) {
   with_dtype(dtype, [&](auto type) {
     using Type = decltype(type);
     const auto token = [&](Index i) {
-      return static_cast<const typename Type::Element*>(tensor) + tile.batch[i] * strides.batch +
-             tile.position[i] * strides.token;
+      return static_cast<const typename Type::Element*>(tensor.data) +
+             tile.batch[i] * tensor.batch_stride + tile.position[i] * tensor.token_stride;
     };
-    if (strides.feature == 1) {
+    if (tensor.feature_stride == 1) {
       for (Index i = 0; i < tile.count; ++i) pack_row<Type>(to.from_row(i), token(i), width);
       return;
     }
     // In a channels-first view, neighbouring tokens share cache lines.
     for (Index j = 0; j < width; j += kLanes) {
       for (Index i = 0; i < tile.count; ++i) {
-        const auto* from = token(i) + j * strides.feature;
-        store(to.at(i, j), read_lanes<Type>(from, strides.feature, width - j));
+        const auto* from = token(i) + j * tensor.feature_stride;
+        store(to.at(i, j), read_lanes<Type>(from, tensor.feature_stride, width - j));
       }
     }
   });

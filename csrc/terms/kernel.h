@@ -1,11 +1,15 @@
 // What the driver hands to a kernel, and what each instruction set offers in return.
-// Plain data only: an inline function here would be compiled once per instruction set, and the
-// linker could then pick the AVX copy for the generic path.
+// Plain data and static functions only: an inline function here would be compiled once per
+// instruction set, and the linker could then pick the AVX copy for the generic path.
 #pragma once
 
 #include "terms/call.h"
 
 namespace sase {
+
+static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+static constexpr Index element_bytes(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
 constexpr Index kGroup = 16;          // tasks start at multiples of the widest vector
 constexpr Index kPanelMultiple = 48;  // divisible by every instruction set's panel width
@@ -45,15 +49,18 @@ struct Scratch {
 
 // Backward reads the weights along their other axis.
 struct TurnedWeights {
-  float* w1;  // w1 above wg, in panels
+  float* w1;  // w1 above the gate's weight, in panels
   float* w2;  // [da, r]
 };
 
 struct Kernel {
   void (*forward)(const Call&, const Task&, const Scratch&);
+  // These two take hops [begin, end), numbered through the batch. `terms` [B, r] sum to P.
+  void (*finish)(const Call&, Index begin, Index end, float* terms);
+  void (*start_backward)(const Call&, Index begin, Index end);
   void (*turn_weights)(const Call&, const TurnedWeights&, Index part, Index parts);
   void (*backward)(const Call&, const Task&, const Scratch&, const TurnedWeights&,
-                   const WeightGrads&);
+                   const Gradients&);
   double (*fma_loop)(Index steps);  // returns the floating-point operations done
 };
 

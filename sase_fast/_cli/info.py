@@ -3,6 +3,7 @@
 import torch
 
 from .. import _backends
+from .._backends import cpp
 from .._profiler.measure import machine
 from .common import out
 
@@ -13,16 +14,17 @@ def info() -> None:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else cpu
     facts = machine(device) | {"threads": torch.get_num_threads()}
     for backend, place in (("cpp", cpu), ("triton", device)):
-        reason = _backends.obstacle(backend, place)
-        if reason and reason.startswith("h is on"):
-            reason = "torch sees no CUDA device"
-        facts[f"backend {backend}"] = f"missing: {reason}" if reason else f"available on {place}"
+        state = f"available on {place}"
+        if obstacle := _backends.KERNELS[backend].obstacle(place):
+            reason = "torch sees no CUDA device" if obstacle.wrong_device else obstacle.reason
+            state = f"missing: {reason}"
+        facts[f"backend {backend}"] = state
     facts["backend reference"] = "available"
-    if not _backends.obstacle("cpp", cpu):
-        from .. import _C
-
-        choices = ", ".join(_C.instruction_sets())
-        facts["instruction set"] = f"{_C.instruction_set()} (this CPU runs {choices})"
-        facts["thread pool"] = "torch's" if _C.shares_torch_threads() else "started on each call"
+    if not cpp.obstacle(cpu):
+        choices = ", ".join(cpp.extension.instruction_sets())
+        facts["instruction set"] = f"{cpp.extension.instruction_set()} (this CPU runs {choices})"
+        facts["thread pool"] = (
+            "torch's" if cpp.extension.shares_torch_threads() else "started on each call"
+        )
     for name, value in facts.items():
         out.print(f"{name:<18} {value}")

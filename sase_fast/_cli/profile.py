@@ -10,9 +10,11 @@ from rich.text import Text
 from typer import Option
 
 from .. import _backends
+from .._op import routes
 from .._profiler import measure, memory, report, tensors
 from .._profiler.peers import PEERS, suited
 from .._profiler.workloads import CPU_WORKLOADS, HEADLINE, WORKLOADS, Workload, make_problem
+from .._terms.inputs import NO_LAYERS, Inputs
 from .common import err, out, parse_device, require_writable
 
 _GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS}
@@ -58,6 +60,15 @@ def _require_room(
         )
 
 
+def _require_route(route: str, backend: str, h: torch.Tensor) -> None:
+    _choices("--route", route, list(routes.NAMES), several=False)
+    with routes.force(route):
+        taken = routes.choose(backend, Inputs(h=h), NO_LAYERS)
+    if taken.name != route:
+        cause = taken.reason if taken.name == routes.PLAIN else f"the backend is {taken.backend!r}"
+        raise ValueError(f"--route {route} cannot be taken: {cause}")
+
+
 def profile(
     workload: Annotated[
         str | None, _input(f"{', '.join([*WORKLOADS, *_GROUPS])}, or a list. Default: long.")
@@ -84,6 +95,9 @@ def profile(
     ] = None,
     threads: Annotated[int | None, _run("CPU threads, for every peer too.", min=1)] = None,
     backend: Annotated[str, _run("auto, cpp, triton or reference.")] = "auto",
+    route: Annotated[
+        str | None, _run("fused, split or plain, in place of the one that would be chosen.")
+    ] = None,
     peers: Annotated[str, _run(f"all, none, or a list of {', '.join(PEERS)}.")] = "eager",
     rounds: Annotated[int, _run("Samples of each contender.", min=1)] = 7,
     json_path: Annotated[Path | None, _output("Write the measurements.", "--json")] = None,
@@ -95,8 +109,10 @@ def profile(
     dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
     kind = getattr(torch, _choices("--dtype", dtype, list(_DTYPES), several=False)[0])
     _choices("--backend", backend, list(_backends.NAMES), several=False)
-    if backend in ("cpp", "triton") and (reason := _backends.obstacle(backend, place)):
-        raise ValueError(f"backend {backend!r} cannot run: {reason}")
+    if backend in _backends.KERNELS and (obstacle := _backends.KERNELS[backend].obstacle(place)):
+        raise ValueError(f"backend {backend!r} cannot run: {obstacle.reason}")
+    if route is not None:
+        _require_route(route, backend, torch.empty(0, 1, device=place, dtype=kind))
     names = [] if peers in ("all", "none") else _choices("--peers", peers, list(PEERS))
     require_writable(json_path, plot, trace, reading=[file])
 
@@ -144,7 +160,7 @@ def profile(
         title = f"[{i + 1}/{len(workloads)}] {w.name}, n={w.n}"
         if not err.is_terminal:
             err.print(title)
-        with err.status(Text(title)) as status:
+        with err.status(Text(title)) as status, routes.force(route):
 
             def say(stage: str, title: str = title) -> None:
                 status.update(Text(f"{title}: {stage}"))

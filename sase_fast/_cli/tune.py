@@ -17,8 +17,8 @@ def tune(
 ) -> None:
     """Search for Triton tile sizes on this GPU, and print them as rows of the tile table."""
     place, names = parse_device(device), workload.split(",")
-    if reason := _backends.obstacle("triton", place):
-        raise ValueError(f"the Triton kernels cannot run: {reason}")
+    if obstacle := _backends.triton.obstacle(place):
+        raise ValueError(f"the Triton kernels cannot run: {obstacle.reason}")
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ValueError(f"--workload has {unknown[0]!r}, expected one of: {', '.join(WORKLOADS)}")
     from .._profiler import tuner

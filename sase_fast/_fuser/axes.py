@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from . import _torch
 from .tape import Value
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "clone", "alias"}
@@ -21,7 +22,7 @@ class Miss(Exception):
 
 
 def symbolic(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return _torch.expression(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 @dataclass(eq=False)

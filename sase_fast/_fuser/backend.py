@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from . import _torch
 from .axes import Miss
 from .match import Match, weighted_sums
 from .recurrent import resumes_after_recurrent_layers
@@ -88,9 +89,7 @@ def compile_graph(
 ) -> Any:
     """``torch.compile(model, backend="sase_fast")``. `mode` and `options` are Inductor's."""
     fuse(module)
-    settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
-    inductor: Any = torch._dynamo.lookup_backend("inductor")
-    return inductor(module, inputs, config_patches=settings)
+    return _torch.inductor(module, inputs, mode, options)
 
 
 def _report(tape: Tape, softmax: Value, found: Rewrite | str) -> Pooler:
@@ -102,7 +101,10 @@ def _report(tape: Tape, softmax: Value, found: Rewrite | str) -> Pooler:
         return Pooler(False, file, int(line), source, {}, found)
     k = found.match
     groups = {"B": k.batch, "n": k.n, "d": k.d, "da": k.da, "r": k.r, "dv": k.dv}
-    hints = {symbol: node.meta["example_value"].node.hint for symbol, node in found.sizes.items()}
+    hints = {
+        symbol: _torch.example_size(node.meta["example_value"])
+        for symbol, node in found.sizes.items()
+    }
     sizes = {
         name: int(sympy.Mul(*(axis.size for axis in axes)).subs(hints))
         for name, axes in groups.items()

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from .. import _autograd
-from .._prepare import prepare
-from .._results import attention
-from .._signature import Inputs, Partial
+from .._api.prepare import Request, prepare
+from .._op.plan import Plan, run
+from .._terms.inputs import NO_LAYERS, Inputs
+from .._terms.partial import Partial, attention
+from . import _torch
 from .axes import Axis, Miss, Seen, leaves, symbolic
 from .masks import MASKS
 from .match import Match
@@ -21,7 +20,11 @@ from .match import Match
 def operands(match: Match) -> dict[str, Seen]:
     first, gate, mask = match.first, match.gate, match.mask
     found = {"h": match.h, "w1": first.weight, "w2": match.w2, "b1": first.bias, "b2": match.b2}
-    found |= {"wg": gate and gate.weight, "bg": gate and gate.bias, "mask": mask and mask.tensor}
+    found |= {
+        "gate_weight": gate and gate.weight,
+        "gate_bias": gate and gate.bias,
+        "mask": mask and mask.tensor,
+    }
     return {name: seen for name, seen in (found | {"values": match.values}).items() if seen}
 
 
@@ -53,8 +56,7 @@ class _Arranger:
     def size(self, axes: Sequence[Axis]) -> Any:
         sizes = [axis.size for axis in leaves(axes)]
         return math.prod(
-            int(s) if s.is_number else sympy_interp(PythonReferenceAnalysis, self.symbols, s)
-            for s in sizes
+            int(s) if s.is_number else _torch.evaluated(s, self.symbols) for s in sizes
         )
 
     def move(self, t: Tensor, have: list[Axis], groups: Sequence[Sequence[Axis]]) -> Tensor:
@@ -85,15 +87,14 @@ def _masked(x: Inputs, match: Match, given: Tensor) -> Inputs:
     return x._replace(mask=shift.float() - shift.amax(1, keepdim=True) > MASKS / 2, shift=shift)
 
 
-def _unmasked_scores(x: Inputs, part: Partial) -> Tensor:
+def _unmasked_scores(x: Inputs, plan: Plan, scores: Tensor) -> Tensor:
     """The model's own scores exist on padding too; a second call scores just those tokens."""
-    assert part.scores is not None
     if x.mask is None:
-        return part.scores
+        return scores
     done = x.mask if x.shift is None else x.mask & (x.shift == 0)
-    rest = _autograd.partial(x._replace(mask=~done, shift=None), False, True, False).scores
+    rest = run(plan.for_other_inputs(), x._replace(mask=~done, shift=None), NO_LAYERS).scores
     assert rest is not None
-    return torch.where(done[:, None], part.scores, rest)
+    return torch.where(done[:, None], scores, rest)
 
 
 def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) -> Any:
@@ -101,8 +102,8 @@ def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) ->
     given, k = operands(match), match
     tokens = k.batch, k.n
     groups = {"h": (*tokens, k.d), "values": (*tokens, k.dv), "mask": tokens}
-    groups |= {"w1": (k.da, k.d), "wg": (k.da, k.d), "w2": (k.r, k.da)}
-    groups |= {"b1": (k.da,), "bg": (k.da,), "b2": (k.r,)}
+    groups |= {"w1": (k.da, k.d), "gate_weight": (k.da, k.d), "w2": (k.r, k.da)}
+    groups |= {"b1": (k.da,), "gate_bias": (k.da,), "b2": (k.r,)}
 
     def roles(seen: Seen, features: list[Axis]) -> list[Any]:
         return [features.index(axis) if axis in features else axis for axis in seen.axes]
@@ -119,14 +120,23 @@ def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) ->
         }
         if k.scale != 1:
             t |= {name: t[name] * k.scale for name in t.keys() & {"w2", "b2"}}
-        floats = [t[name].to(k.dtype) if name in t else None for name in Inputs._fields[:8]]
+        x = Inputs(**{name: operand.to(k.dtype) for name, operand in t.items() if name != "mask"})
         # Dropout on each of two branches is, in distribution, one dropout on their product.
         rate = 1 - (math.sqrt(k.keep) if k.gate else k.keep)
-        with torch.autocast(t["h"].device.type, enabled=False):
-            x = prepare(floats, None, None, None, "relu" if k.relu else "tanh", 0.0, rate, "auto")
-        x = _masked(x, k, t["mask"]) if k.mask else x
-        part = _autograd.partial(x, False, want_a or want_s, False)
-        m, a = part.m, attention(part, None) if want_a else None
+        request = Request(
+            activation="relu" if k.relu else "tanh",
+            hidden_dropout=rate,
+            scores=want_a or want_s,
+            partial=want_a,
+        )
+        with torch.autocast(x.h.device.type, enabled=False):
+            x, plan = prepare(_masked(x, k, t["mask"]) if k.mask else x, request)
+            out = run(plan, x, NO_LAYERS)
+            m, a, s = out.m, None, None
+            if want_a and out.scores is not None:  # in float32, as the model's may be
+                a = attention(out.scores, Partial.of(out), None)
+            if want_s and out.scores is not None:
+                s = _unmasked_scores(x, plan, out.scores)
 
         if k.mask and k.mask.fill is not None and k.mask.fill > -math.inf and x.mask is not None:
             empty = ~x.mask.any(1)[:, None, None]  # all its scores are the fill: a plain mean
@@ -136,7 +146,7 @@ def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) ->
         return (
             arrange.give(m, k.batch + k.r + k.dv, k.m),
             None if a is None else arrange.give(a, by_token, k.a),
-            arrange.give(_unmasked_scores(x, part), by_token, k.s) if want_s else None,
+            None if s is None else arrange.give(s, by_token, k.s),
         )
 
     return sase_fast_pool

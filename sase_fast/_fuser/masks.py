@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import _torch
 from .axes import Axis, Miss, Seen, back_through_views, view_source
 from .tape import Value
 
@@ -40,11 +41,7 @@ def constant(x: Any) -> float | None:
         return constant(x.args[_FILLS[x.op]])
     if (source := x.args["self"] if x.op in ("_to_copy", "detach") else view_source(x)) is not None:
         return constant(source) if x.tensor.is_floating_point() or x.op != "_to_copy" else None
-    known = getattr(x.tensor, "constant", None)  # a fake tensor keeps a literal's value
-    if known is None or known.numel() != 1 or x.tensor.requires_grad:
-        return None
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
-        return float(known)
+    return None if x.tensor.requires_grad else _torch.literal(x.tensor)
 
 
 def _holds_large_constant(value: Value, depth: int = 8) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._signature import KERNEL_DTYPES
+from .._terms.inputs import KERNEL_DTYPES
 from . import masks
 from .axes import (
     PRODUCTS,

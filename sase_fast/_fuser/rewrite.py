@@ -5,7 +5,8 @@ import operator
 import torch
 from torch import fx
 
-from .. import _backends
+from .._op import routes
+from .._terms.inputs import NO_LAYERS, Inputs
 from . import call
 from .axes import Miss, symbolic, view_source
 from .match import Match
@@ -87,8 +88,9 @@ class Rewrite:
             raise Miss("an operation that cannot be looked into runs along the way")
         if len({tape.modes[i] for i in {*own, place} if i <= match.product.step}) > 1:
             raise Miss("grad mode or autocast changes along the way")
-        if _backends.choose("auto", match.h.value.tensor.to(match.dtype)) == "reference":
-            raise Miss(f"no kernel runs on {match.h.value.tensor.device}")
+        route = routes.choose("auto", Inputs(h=match.h.value.tensor.to(match.dtype)), NO_LAYERS)
+        if route.name == routes.PLAIN:
+            raise Miss(route.reason)
 
         sizes = {
             symbolic(size): node

@@ -4,15 +4,14 @@ At this level Linear, matmul and einsum are the same few products and views.
 """
 
 from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import _torch
+from ._torch import TorchDispatchMode, tree_leaves, tree_map_only
 
 _DEVICES = ("cpu", "cuda")
 
@@ -38,7 +37,7 @@ class Value:
 
 
 def _storage(t: Tensor) -> int:
-    return int(t.untyped_storage()._cdata) if t.layout == torch.strided else id(t)
+    return _torch.storage_id(t) if t.layout == torch.strided else id(t)
 
 
 def _modes() -> tuple[Any, ...]:
@@ -59,14 +58,13 @@ class Tape(TorchDispatchMode):
         self._step = 0
 
         examples = [t for node in self.nodes for t in tree_leaves(node.meta.get("example_value"))]
-        fake = next((t.fake_mode for t in examples if hasattr(t, "fake_mode")), None)
+        fake = _torch.fake_mode_of(examples)
         if fake is None:
             return
-        fresh = fake.shape_env.ignore_fresh_unbacked_symbols() if fake.shape_env else nullcontext()
         grad, *casts = _modes()
         torch.clear_autocast_cache()  # a cast kept from Dynamo's own run would not be on the tape
         try:
-            with fake, fresh, enable_python_dispatcher():
+            with _torch.replaying(fake):
                 self._run(fx.Interpreter(module, garbage_collect_values=False))
         finally:  # the graph may switch these and leave them so
             torch.set_grad_enabled(grad)
@@ -83,7 +81,7 @@ class Tape(TorchDispatchMode):
         for self._step, node in enumerate(self.nodes):  # noqa: B020
             self.modes.append(_modes())
             result = node.meta.get("example_value")
-            if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if _torch.holds_a_graph(node.target):
                 self.opaque.append(self._step)
             elif node.op.startswith("call") and not node.meta.get("unbacked_bindings"):
                 try:
@@ -113,7 +111,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":  # queries, such as the device
             return func(*args, **kwargs or {})
-        schema = func._schema.arguments
+        schema = _torch.arguments_of(func)
         given = {a.name: a.default_value for a in schema}
         given |= dict(zip(given, args, strict=False)) | (kwargs or {})
         named = tree_map_only(Tensor, self._value, given)

@@ -14,7 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__, _backends, attention_pool
+from .. import __version__
+from .._api.function import attention_pool
+from .._backends import cpp
+from .._op import routes
+from .._terms.inputs import NO_LAYERS, Inputs
 from . import memory, peers
 from .peers import OURS
 from .timing import Contest, peak_step
@@ -38,9 +42,7 @@ def machine(device: torch.device) -> Record:
 
 
 def instruction_set() -> str:
-    from .. import _C
-
-    return _C.instruction_set()
+    return cpp.extension.instruction_set()
 
 
 def errors(p: Problem, step: peers.Step) -> dict[str, float]:
@@ -95,7 +97,7 @@ def measure(
     recompute: bool = False,
     say: Callable[[str], None] = lambda _: None,
 ) -> Record:
-    device, backend = p.h.device, _backends.choose(backend, p.h)
+    device = p.h.device
     ours, contest = peers.fused(p, backend, recompute), Contest(device)
     say("checking against the reference")
     error = errors(p, ours)
@@ -105,7 +107,7 @@ def measure(
     say("warming up")
     contest.enter(OURS, ours)
     peak_flops = None
-    if device.type == "cuda" or not _backends.obstacle("cpp", device):
+    if device.type == "cuda" or not cpp.obstacle(device):
         peak, peak_flops = peak_step(device, p.h.dtype)
         contest.enter("peak", peak)
     skipped = enter_peers(contest, p, names)
@@ -115,6 +117,7 @@ def measure(
             contest.sample(name)
 
     say("measuring memory")
+    route = routes.choose(backend, Inputs(h=p.h, mask=p.mask, **p.weights), NO_LAYERS)
     flops, timings = p.workload.flops(p.tokens, p.train), {}
     for name, samples in contest.samples.items():
         if name == "peak":
@@ -134,8 +137,9 @@ def measure(
         "device": str(device),
         "dtype": str(p.h.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
-        "backend": backend,
-        "instruction_set": instruction_set() if backend == "cpp" else None,
+        "backend": route.backend,
+        "route": {"name": route.name, "reason": route.reason},
+        "instruction_set": instruction_set() if route.backend == "cpp" else None,
         "tokens": p.tokens,
         "flops": flops,
         "share_of_peak": peak_flops and flops / peak_flops * contest.ratio("peak", OURS),

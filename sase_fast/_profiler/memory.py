@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import _backends
+from .._backends import cpp
 from .peers import Step
 from .workloads import Workload
 
@@ -51,10 +51,8 @@ def extra_bytes(step: Step, device: torch.device) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         before, result = torch.cuda.memory_allocated(device), step()
         return max(0, torch.cuda.max_memory_allocated(device) - before - _result_bytes(result))
-    if not _backends.obstacle("cpp", device):
-        from .. import _C
-
-        _C.release_scratch()  # so that it is counted too
+    if not cpp.obstacle(device):
+        cpp.extension.release_scratch()  # so that it is counted too
     try:
         ctypes.CDLL(None).malloc_trim(0)  # freed pages that are still resident would hide use
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark

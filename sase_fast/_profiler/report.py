@@ -32,6 +32,8 @@ def show(console: Console, record: Record) -> None:
     backend = f"{record['backend']} ({isa})" if isa else record["backend"]
     threads = f", threads: {record['threads']}" if record["device"] == "cpu" else ""
     console.print(f"backend: {backend}, {record['dtype']} on {record['device']}{threads}")
+    if route := record.get("route"):  # the first release did not record one
+        console.print(f"route: {route['name']}, as {route['reason']}")
 
     table = Table("", box=None, header_style="dim")
     for title in ("median", "spread", "tokens/s", "extra memory", f"÷ {OURS}"):

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._prepare import prepare
+from .._api.prepare import Request, prepare
+from .._backends.plain import real_tokens
+from .._terms.inputs import Inputs
 from .workloads import Workload
 
 _WEIGHTS = {
@@ -90,10 +92,9 @@ def describe(given: dict[str, Tensor], base: Workload) -> tuple[Workload, dict[s
     weights = {name: given[name].to(h.dtype) for name in _WEIGHTS.values() if name in given}
     w1 = weights.get("w1", h.new_empty(base.da, h.shape[-1]))
     w2 = weights.get("w2", h.new_empty(base.r, *w1.shape[:1]))
-    floats = [h, w1, w2, *map(weights.get, ("b1", "b2", "gate_weight", "gate_bias")), None]
-    x = prepare(floats, given.get("mask"), given.get("lengths"), None, "tanh", 0, 0, "reference")
+    x = Inputs(h=h, mask=given.get("mask"), lengths=given.get("lengths"), **weights)
+    x, _ = prepare(x._replace(w1=w1, w2=w2), Request(backend="reference"))
+    mask = real_tokens(x)
     (batch, n, d), (r, da) = x.h.shape, w2.shape
-    workload = replace(
-        base, batch=batch, n=n, d=d, da=da, r=r, gated=base.gated or x.wg is not None
-    )
-    return workload, {"h": x.h, **weights} | ({} if x.mask is None else {"mask": x.mask})
+    workload = replace(base, batch=batch, n=n, d=d, da=da, r=r, gated=base.gated or x.gated)
+    return workload, {"h": x.h, **weights} | ({} if mask is None else {"mask": mask})

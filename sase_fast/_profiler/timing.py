@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from .._backends import cpp
 from .peers import Step
 
 BURST = 0.1  # seconds of back-to-back calls in one sample
@@ -70,9 +71,8 @@ def peak_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
     if device.type == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
         return lambda: square @ square, 2 * 8192**3
-    from .. import _C
 
     def step() -> float:
-        return _C.fma_loop(2_000_000, torch.get_num_threads())
+        return cpp.extension.fma_loop(2_000_000, torch.get_num_threads())
 
     return step, step()

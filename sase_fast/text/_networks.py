@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import StructuredSelfAttention
+from .._api.module import StructuredSelfAttention
 from ._settings import Settings
 
 _DEFAULT = Settings()

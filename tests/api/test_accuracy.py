@@ -73,6 +73,12 @@ def test_one_gradient_alone(backend, name):
     oracle.check(replace(EVERYTHING, n=20, frozen=frozen, outputs="M"), backend)
 
 
+@pytest.mark.parametrize("output", "MAPS")
+def test_one_output_alone_in_the_loss(backend, output):
+    """In bfloat16, a fault in one output's share could hide in the rounding of the others'."""
+    oracle.check(Case(dtype=torch.bfloat16, loss=output), backend)
+
+
 @pytest.mark.parametrize("size", [{"batch": 0}, {"n": 0}], ids=["batch", "n"])
 @pytest.mark.parametrize("padding", ["none", "mask", "lengths", "packed"])
 def test_nothing_to_pool(backend, size, padding):
@@ -110,6 +116,17 @@ def test_drawn_combinations(backend):
     for_draws(count, drawn_case, lambda case: oracle.check(case, backend))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("outputs", "padding"), [("MA", "mask"), ("MP", "lengths"), ("MAP", "packed")]
+)
+def test_inference_gives_the_bits_of_training(backend, dtype, outputs, padding):
+    case = Case(dtype=dtype, outputs=outputs, padding=padding)
+    trained, inferred = oracle.check(case, backend), oracle.inferred(case, backend)
+    assert list(inferred) == list(outputs)
+    assert all(torch.equal(inferred[name], trained[name]) for name in outputs)
+
+
 def test_repeats_are_bit_equal(backend):
     torch.set_num_threads(3)
     case = replace(EVERYTHING, batch=2, n=200, d=70, da=50)
@@ -123,6 +140,21 @@ def test_the_rule_rejects_zeros_and_small_errors(dtype):
     assert not oracle.violations(truth, truth, allowed)
     zeros = {name: torch.zeros_like(t) for name, t in truth.items()}
     assert oracle.violations(zeros, truth, allowed).keys() == truth.keys()
-    factor = 1.002 if dtype == torch.float32 else 1 + 16 * torch.finfo(dtype).eps
-    off = oracle.violations({name: t * factor for name, t in truth.items()}, truth, allowed)
-    assert off.keys() >= (truth.keys() if dtype == torch.float32 else set("MAPS"))
+
+    # A gradient's floor goes by its terms, which cancel, so it is the wider of the two.
+    eps = torch.finfo(dtype).eps
+    on_outputs, on_gradients = (0.002, 0.002) if dtype == torch.float32 else (8 * eps, 24 * eps)
+    for sign in (1, -1):
+        off = {
+            name: t * (1 + sign * (on_gradients if name.startswith("d") else on_outputs))
+            for name, t in truth.items()
+        }
+        assert oracle.violations(off, truth, allowed).keys() == truth.keys()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("output", "MAPS")
+def test_the_rule_rejects_half_of_one_outputs_gradient(dtype, output):
+    truth, allowed = oracle.limits(Case(dtype=dtype, loss=output))
+    halved = {name: truth[name] / 2 for name in ("dh", "dw1", "dw2")}
+    assert oracle.violations(halved, truth, allowed).keys() == halved.keys()

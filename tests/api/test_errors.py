@@ -83,19 +83,6 @@ def test_an_unknown_instruction_set(monkeypatch):
         attention_pool(**GOOD)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_traced_graph_cannot_send_the_kernel_out_of_bounds():
-    pool = StructuredSelfAttention(4, 3, 2).requires_grad_(False)
-    traced = torch.jit.trace(pool, (ones(2, 5, 4), ones(2, 5).bool()))
-    with pytest.raises(RuntimeError, match=r"expected torch.bool \[2, 9\]"):
-        traced(ones(2, 9, 4), ones(2, 5).bool())
-    traced = torch.jit.trace(
-        lambda h, cu: pool(h, cu_seqlens=cu), (ones(5, 4), torch.tensor([0, 5]))
-    )
-    with pytest.raises(RuntimeError, match="cu_seqlens must rise"):
-        traced(ones(5, 4), torch.tensor([0, 500]))
-
-
 def test_without_the_extension_or_triton(tmp_path):
     code = """
 import sys, warnings, pytest, torch

@@ -67,35 +67,6 @@ def test_computed_weights_are_honoured(wrap):
         assert_close(pool(h), by_hand(pool.ws1, pool.ws2, h))
 
 
-class Adapted(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) + 1
-
-
-class Quantised(torch.Tensor):
-    pass
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda pool: setattr(pool, "ws2", Adapted(5, 3)),
-        lambda pool: setattr(pool, "ws2", nn.Sequential(nn.Linear(5, 3))),
-        lambda pool: setattr(pool, "ws2", nn.LazyLinear(3)),
-        lambda pool: setattr(pool.ws2, "forward", lambda x: x),
-        lambda pool: setattr(pool.ws2, "weight", nn.Parameter(Quantised(3, 5))),
-        lambda pool: pool.ws2.register_forward_hook(lambda *_: None),
-        lambda pool: pool.ws2.register_forward_pre_hook(lambda *_: None),
-        lambda pool: pool.ws2.register_full_backward_hook(lambda *_: None),
-    ],
-)
-def test_other_layers_are_refused(change):
-    pool = StructuredSelfAttention(6, 5, 3)
-    change(pool)
-    with pytest.raises(TypeError, match=r"^ws2"):
-        pool(torch.randn(2, 7, 6))
-
-
 @pytest.mark.parametrize("lengths", [[7, 4, 4, 1], [2, 7, 1, 5]])
 def test_a_packed_sequence(backend, lengths):
     pool, h = backend.module(6, 5, 3), backend.randn(4, 7, 6, requires_grad=True)

@@ -103,7 +103,7 @@ def test_16_bit_weight_gradients_over_many_chunks(name):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("off", [0, 1])
 def test_a_chunk_without_gradients_leaves_the_others_theirs(mode, off, monkeypatch):
-    monkeypatch.setattr("sase_fast._streaming._MOST_WAITING", 1)
+    monkeypatch.setattr("sase_fast._api.streaming._MOST_WAITING", 1)
     pool, h = StructuredSelfAttention(4, 3, 2), torch.randn(3, 5, 4, requires_grad=True)
     stream = StreamingPool(pool)
     for i in range(3):

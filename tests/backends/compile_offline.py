@@ -16,9 +16,10 @@ import triton
 from sase_fast.kernels import launch
 from triton.backends.compiler import GPUTarget
 
-from sase_fast import _ops
+from sase_fast._op import kernel as calls
 from sase_fast._profiler.workloads import WORKLOADS
-from sase_fast._signature import Inputs, Upstream
+from sase_fast._terms.inputs import Inputs, Options
+from sase_fast._terms.outputs import DIFFERENTIABLE, Arriving, Wanted
 
 
 def call(name, dtype="bfloat16", *flags):
@@ -37,22 +38,29 @@ def call(name, dtype="bfloat16", *flags):
 
     lead, bias, gated = (1 if options else w.batch, w.n), w.bias or options, w.gated or options
     x = Inputs(
-        *(empty(*lead, w.d), empty(w.da, w.d), empty(w.r, w.da)),
-        *(empty(w.da, present=bias), empty(w.r, present=bias)),
-        *(empty(w.da, w.d, present=gated), empty(w.da, present=gated)),
-        empty(*lead, 333, present=options),
-        empty(*lead, present=w.ragged and not options, dtype=torch.bool),
-        empty(w.batch + 1, present=options, dtype=torch.int64),
-        empty(3, present=options, dtype=torch.int64),
-        empty(*lead, present=options),
-        *(options, 1000 * options, 1000 * options, "triton"),
+        h=empty(*lead, w.d),
+        w1=empty(w.da, w.d),
+        w2=empty(w.r, w.da),
+        b1=empty(w.da, present=bias),
+        b2=empty(w.r, present=bias),
+        gate_weight=empty(w.da, w.d, present=gated),
+        gate_bias=empty(w.da, present=gated),
+        values=empty(*lead, 333, present=options),
+        mask=empty(*lead, present=w.ragged and not options, dtype=torch.bool),
+        cu_seqlens=empty(w.batch + 1, present=options, dtype=torch.int64),
+        seeds=empty(3, present=options, dtype=torch.int64),
+        shift=empty(*lead, present=options),
     )
-    launch.forward(x, _ops._outputs(x, False, False, False))
+    chosen = Options("triton", relu=options, input_drop=1000 * options, hidden_drop=1000 * options)
+    planned = calls.ready(x, chosen)
+    calls.forward(planned, x, Wanted())
     penalty = options or "penalty" in flags
-    m, maximum, total, gram, scores, hidden = outputs = _ops._outputs(x, penalty, True, True)
-    launch.forward(x, outputs)
-    upstream = Upstream(maximum, total, scores, hidden, m, gram, total, scores if options else None)
-    launch.backward(x, upstream, _ops._gradients(x, [w.input_grad] + [True] * 7))
+    wanted = Wanted(statistics=True, gram=penalty, scores=True, hidden=True)
+    out = calls.forward(planned, x, wanted)
+    arriving = Arriving(dm=out.m, dgram=out.gram, dscores=out.scores if options else None)
+    needed = [name for name in DIFFERENTIABLE if getattr(x, name) is not None]
+    needed = [name for name in needed if name != "h" or w.input_grad]
+    calls.backward(planned, x, out, arriving, needed)
 
 
 def describe(kernel):

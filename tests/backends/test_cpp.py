@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import oracle
 import pytest
 import torch
+import ways
 from oracle import Case
 
 from sase_fast import StructuredSelfAttention
 
-pytestmark = pytest.mark.parametrize("backend", ["generic", "avx2", "avx512"], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
@@ -59,6 +60,8 @@ def test_python_threads(backend):
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 @pytest.mark.parametrize("worker_threads", [1, 2])
 def test_forked_dataloader_workers(backend, worker_threads):
+    if backend.route == "split":  # torch's own products hang on several threads after a fork
+        worker_threads = 1
     torch.set_num_threads(2)
     pool = StructuredSelfAttention(64, 48, 5, backend="cpp").requires_grad_(False)
     bags = list(torch.randn(4, 400, 64))
@@ -97,6 +100,20 @@ def test_16_bit_values_widen_and_round_as_in_torch(backend, dtype):
     )
     backend.pool(h, one, one, values=values).backward(every[None])
     torch.testing.assert_close(values.grad[0], (every.float() * (1 / 3)).to(dtype), **exactly)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_gradients_are_those_of_float32_rounded_once(backend, dtype):
+    """Far tighter than the rule, which allows for all that plain PyTorch rounds on the way."""
+    eye = torch.eye(8)  # so that the split route's projection is exact too
+    given = [t.to(dtype) for t in (torch.randn(3, 50, 8), eye, torch.randn(4, 8))]
+    dm, grads = torch.randn(3, 4, 8).to(dtype), []
+    for kind in (dtype, torch.float32):
+        h, w1, w2 = (t.to(kind).requires_grad_() for t in given)
+        values = h.detach().requires_grad_()
+        m = backend.pool(h, w1, w2, values=values, lengths=[50, 9, 0])
+        grads.append([g.to(dtype) for g in torch.autograd.grad(m, [h, w2, values], dm.to(kind))])
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
 
 
 def test_the_float_mode_is_restored(backend):

@@ -8,9 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
-from sase_fast import _backends, _ops
+from sase_fast._op import routes
+from sase_fast._op.autograd import through_op
 from sase_fast._profiler.workloads import HEADLINE, Workload
+from sase_fast._terms.inputs import NO_LAYERS, Inputs, Options
+from sase_fast._terms.outputs import Wanted
 
 pytest.importorskip("triton")
 
@@ -62,12 +66,13 @@ def test_an_old_gpu_gets_one_warning_and_the_reference(monkeypatch):
     from sase_fast.kernels import launch
 
     monkeypatch.setattr(launch, "hardware", lambda _: (75, 40))
-    device = torch.device("cuda", 99)
+    with FakeTensorMode():
+        x = Inputs(h=torch.empty(2, 3, device="cuda:99"))
     with pytest.warns(RuntimeWarning, match="sm_75") as seen:
-        assert [_backends._settle("auto", device) for _ in range(2)] == ["reference"] * 2
+        assert [routes.choose("auto", x, NO_LAYERS).name for _ in range(2)] == ["plain"] * 2
     assert len(seen) == 1
     with pytest.raises(RuntimeError, match="sm_80 or later"):
-        _backends._settle("triton", device)
+        routes.choose("triton", x, NO_LAYERS)
 
 
 @only_triton
@@ -76,10 +81,26 @@ def test_unchecked_offsets_are_clamped(kernel, offsets):
     pool, fenced = kernel.module(6, 5, 3), kernel.randn(2009, 6) * torch.nan
     fenced[1000:1009] = 1
     h = fenced[1000:1009].requires_grad_()
-    x, _ = pool._inputs(h, None, None, [0, 4, 9], None)
-    m = _ops.pool(*x._replace(offsets=kernel.tensor(offsets)), True, True, True)[0]
+    x, _ = pool._inputs(h[None], cu_seqlens=kernel.tensor(offsets))
+    m = through_op(x, Options("triton"), Wanted(*[True] * len(Wanted._fields))).m
     assert m.isfinite().all()
     assert torch.autograd.grad(m.sum(), h)[0].isfinite().all()
+
+
+@only_triton
+def test_the_tests_poison_the_workspaces(kernel, monkeypatch):
+    from sase_fast.kernels import launch
+
+    start, fresh = launch._start, {}
+
+    def look(function, programs, arguments):
+        for name in arguments.keys() & {"part_m", "ds", "dz"}:
+            fresh.setdefault(name, bool(arguments[name].isnan().all()))
+        start(function, programs, arguments)
+
+    monkeypatch.setattr(launch, "_start", look)
+    kernel.module(6, 5, 3)(kernel.randn(1, 300, 6)).sum().backward()
+    assert fresh == {"part_m": True, "ds": True, "dz": True}
 
 
 @only_triton

@@ -4,7 +4,6 @@ import copy
 import multiprocessing
 import os
 import sys
-import time
 from datetime import timedelta
 
 import pytest
@@ -115,15 +114,18 @@ def _losing_ranks(rank, world):
     model, h, mask = example()
     dist.barrier()
     groups = [dist.new_group([0, other], timeout=timedelta(seconds=TIMEOUT)) for other in (1, 2)]
+    survivors = dist.new_group([0, 2])
     if rank == 1:  # dies between forward and backward
         model(h, mask, True, groups[0])
-    elif rank == 2:  # stalls
-        time.sleep(3 * TIMEOUT)
-    else:
+        return
+    if rank == 0:
         outputs = model(h, mask, True, groups[0])
-        for step in (lambda: backward(outputs), lambda: model(h, mask, True, groups[1])):
-            with pytest.raises(RuntimeError):
-                step()
+        with pytest.raises(RuntimeError):
+            backward(outputs)
+        with pytest.raises(RuntimeError, match=f"Timed out waiting {TIMEOUT}000ms"):
+            model(h, mask, True, groups[1])
+    # Rank 2 stalls here, alive, until rank 0 has given up on it. Only the timeout frees them.
+    dist.barrier(survivors)
 
 
 @pytest.mark.parametrize(

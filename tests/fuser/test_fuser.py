@@ -1,6 +1,7 @@
 """The torch.compile backend changes no result, and fuses what it should and nothing else."""
 
 import linecache
+from types import SimpleNamespace
 
 import pytest
 import spellings
@@ -11,15 +12,21 @@ from torch import nn
 from torch.testing import assert_close
 
 import sase_fast
-from sase_fast import _cpp
 from sase_fast._fuser.backend import fuse
+from sase_fast._op import kernel
+from sase_fast._op.library import by_name
 
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """The inputs of each forward call of the kernel."""
-    seen, forward = [], _cpp.forward
-    monkeypatch.setattr(_cpp, "forward", lambda x, outputs: seen.append(x) or forward(x, outputs))
+    """The inputs and options of each forward call of the kernel."""
+    seen, forward = [], kernel.forward
+
+    def recorded(ready, x, wanted):
+        seen.append(SimpleNamespace(**by_name(x, ready.options)))
+        return forward(ready, x, wanted)
+
+    monkeypatch.setattr(kernel, "forward", recorded)
     torch.compiler.reset()
     return seen
 

@@ -6,9 +6,15 @@ import io
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from sase_fast import StructuredSelfAttention, _ops, attention_pool
+from sase_fast import StructuredSelfAttention, attention_pool
+from sase_fast._op import kernel as kernel_calls
+from sase_fast._op.bounds import CHECKED_BOUNDS
+from sase_fast._op.registration import POOL, POOL_BACKWARD
+from sase_fast._terms.outputs import Wanted
 
 ALL = {"return_attention": True, "return_penalty": True}
 
@@ -34,18 +40,37 @@ def batch(kernel, size=3, n=9):
     return kernel.randn(size, n, 6, requires_grad=True), mask, lengths
 
 
-@pytest.mark.parametrize("plain", [True, False])
-def test_opcheck(kernel, plain):
-    h, mask, _ = batch(kernel)
-    pool = kernel.module(6, 5, 4, bias=not plain, gated=not plain, hidden_dropout=0.5 - plain / 2)
-    x, _ = pool._inputs(h, None if plain else mask, None, None, None)
-    x = x._replace(values=None if plain else kernel.randn(3, 9, 2, requires_grad=True))
-    torch.library.opcheck(_ops.pool, (*x, not plain, not plain, not plain))
-    x = [t.detach() if isinstance(t, torch.Tensor) else t for t in x]
-    m, maximum, total, gram, scores, hidden = _ops.pool(*x, True, True, True)
-    upstream = maximum, total, scores, hidden, m, gram, total, None
-    torch.library.opcheck(_ops.pool_backward, (*x, *upstream, [t is not None for t in x[:8]]))
-    torch.library.opcheck(_ops.checked_bounds, (torch.tensor([1, 2]), 3, False))
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "sase_fast":
+            self.calls[func] = args
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("bare", [True, False])
+def test_opcheck(kernel, bare):
+    h, _, lengths = batch(kernel)
+    pool = kernel.module(6, 5, 4, bias=not bare, gated=not bare, hidden_dropout=0.5 - bare / 2)
+    values = kernel.randn(3, 9, 2, requires_grad=True)
+    options = {} if bare else {"lengths": lengths.cpu(), "values": values} | ALL
+    with Recorder() as recorder:
+        outputs = pool(h, **options)
+        loss_of([outputs] if bare else outputs).backward()
+    ops = [POOL, POOL_BACKWARD] if bare else [CHECKED_BOUNDS, POOL, POOL_BACKWARD]
+    assert list(recorder.calls) == [op.overload for op in ops]
+
+    for op, args in recorder.calls.items():
+        grad = op is POOL.overload
+        args = tree_map_only(
+            torch.Tensor,
+            lambda t, grad=grad: t.detach().requires_grad_(grad and t.requires_grad),
+            args,
+        )
+        torch.library.opcheck(op, args)
 
 
 @pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
@@ -250,17 +275,24 @@ def test_forward_mode_goes_through_the_reference_or_raises():
 
 @pytest.mark.parametrize("kernel", ["cpp"], indirect=True)
 def test_what_is_allocated_and_saved(kernel, monkeypatch):
-    seen, allocate = [], _ops._outputs
-    monkeypatch.setattr(
-        _ops, "_outputs", lambda x, *flags: seen.append(flags) or allocate(x, *flags)
-    )
+    seen, allocate = [], kernel_calls.new_outputs
+
+    def recorded(x, options, shapes, wanted):
+        seen.append(wanted)
+        return allocate(x, options, shapes, wanted)
+
+    monkeypatch.setattr(kernel_calls, "new_outputs", recorded)
     pool, h = kernel.module(6, 5, 4), kernel.randn(2, 9, 6)
     with torch.no_grad():
         pool(h)
     pool(h)
     pool.recompute = True
     pool(h)
-    assert seen == [(False, False, False), (False, True, True), (False, False, False)]
+    assert seen == [
+        Wanted(),
+        Wanted(statistics=True, scores=True, hidden=True),
+        Wanted(statistics=True),
+    ]
 
 
 def test_a_tangent_through_backward(kernel):

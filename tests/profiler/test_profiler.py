@@ -10,6 +10,7 @@ import torch
 from commands import fails, succeeds
 from safetensors.torch import save_file
 
+from sase_fast._op import kernel
 from sase_fast._profiler import peers, timing
 from sase_fast._profiler.workloads import WORKLOADS, make_problem
 
@@ -62,6 +63,23 @@ def test_a_sweep_with_its_files():
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("route", [None, "fused", "split", "plain"])
+def test_the_route_that_ran_is_shown_and_can_be_forced(route, monkeypatch):
+    ran, forward = set(), kernel.forward
+
+    def recorded(ready, x, *rest):
+        ran.add("split" if x.w1 is None else "fused")
+        return forward(ready, x, *rest)
+
+    monkeypatch.setattr(kernel, "forward", recorded)
+    flags = ["--route", route] if route else []
+    shown = succeeds(*QUICK, "--batch", 2, "--length", 9, "--train", "--json", "out.json", *flags)
+    assert f"route: {route or 'fused'}, as " in shown
+    assert ran == {route or "fused"} - {"plain"}
+    assert runs()[0]["route"]["name"] == (route or "fused")
+    assert max(runs()[0]["errors"].values()) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["[b]x.pt", "x.safetensors", "x.npy"])
 def test_the_users_tensors(name):
     given = {
@@ -102,6 +120,9 @@ def test_no_file_runs_code():
         (["--sweep", "1k"], "expected lengths"),
         (["--plot", "x.png"], "--sweep"),
         (["--json", "nowhere/x.json"], "no folder nowhere"),
+        (["--route", "fast"], "'fast', expected one of: fused, split, plain"),
+        (["--route", "plain", "--backend", "cpp"], "cannot be taken: the backend is 'cpp'"),
+        (["--route", "split", "--backend", "reference"], "the backend is 'reference'"),
         (["--device", "tpu"], "expected one of: cpu"),
         (["--tensors", "missing.pt"], "cannot read missing.pt"),
     ],

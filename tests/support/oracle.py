@@ -4,14 +4,18 @@ max|got − truth| ≤ 2 max|plain PyTorch in the same dtype − truth| + floor 
 """
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
-from sase_fast import _dropout, _prepare, _results
+from sase_fast._api.prepare import Request
+from sase_fast._api.results import pooled
+from sase_fast._terms import dropout
+from sase_fast._terms.inputs import NO_LAYERS, Inputs, Layers, Wrapped
 
 FLOATS = ("h", "w1", "w2", "b1", "b2", "wg", "bg", "values")
+LAYERS = {"ws1": ("w1", "b1"), "ws2": ("w2", "b2"), "gate": ("wg", "bg")}
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,9 @@ class Case:
     hidden_dropout: float = 0.0
     recompute: bool = False
     outputs: str = "MAPS"
+    loss: str = "MAPS"  # those of the outputs on which a gradient arrives
     frozen: tuple = ()
+    called: tuple = ()  # layers that the product has to call, and cannot read
     seed: int = 0
 
 
@@ -79,21 +85,22 @@ def draw(case):
     arriving = {name: normal((c.batch, *shapes[name])) for name in c.outputs}
     if "S" in arriving:  # about as large as the gradient through the softmax, so it hides nothing
         arriving["S"] = arriving["S"] / 2 ** max(c.n, 1).bit_length()
-    return x, mask, arriving
+    return x, mask, {name: g * (name in c.loss) for name, g in arriving.items()}
 
 
 def _dropout_factors(case, mask, device):
     torch.manual_seed(case.seed)
-    seeds = _dropout.draw_seeds(device).cpu()
+    seeds = dropout.draw_seeds(device).cpu()
     counted = mask if case.padding == "packed" else torch.ones_like(mask)
-    rows = (counted.flatten().cumsum(0) - 1).view_as(mask)
     streams = [(case.d, case.input_dropout)] + [(case.da, case.hidden_dropout)] * 2
-    return [
-        _dropout.dropout(torch.ones(*mask.shape, width).double(), round(p * 2**24), seed, rows)
-        if p
-        else torch.ones(1).double()
-        for (width, p), seed in zip(streams, seeds, strict=True)
-    ]
+    factors = []
+    for (width, p), seed in zip(streams, seeds, strict=True):
+        factors.append(torch.ones(*mask.shape, width if p else 1).double())
+        if p:
+            factors[-1][counted] = dropout.dropout(
+                factors[-1][counted][None], round(p * 2**24), seed
+            )[0]
+    return factors
 
 
 def plain(case, dtype, device):
@@ -166,10 +173,44 @@ def violations(got, truth, allowed):
     return {name: (e, allowed[name]) for name, e in errors.items() if not e <= allowed[name]}
 
 
+def _product(case, x, mask, backend):
+    """Below the public function, which has no input dropout, and the module, which owns weights."""
+    x, called = dict(x), {}
+    for name in case.called:
+        weight, bias = (x.pop(key, None) for key in LAYERS[name])
+        called[name] = Wrapped(partial(linear, weight=weight, bias=bias), f"{name} is a test's")
+    lengths = mask.sum(1)
+    inputs = Inputs(
+        gate_weight=x.pop("wg", None),
+        gate_bias=x.pop("bg", None),
+        mask=mask if case.padding == "mask" else None,
+        lengths=lengths if case.padding == "lengths" else None,
+        cu_seqlens=pad(lengths.cumsum(0), (1, 0)) if case.padding == "packed" else None,
+        **x,
+    )
+    request = Request(
+        backend=backend.name,
+        activation="relu" if case.relu else "tanh",
+        input_dropout=case.input_dropout,
+        hidden_dropout=case.hidden_dropout,
+        recompute=case.recompute,
+        attention="A" in case.outputs,
+        penalty="P" in case.outputs,
+        scores="S" in case.outputs,
+    )
+    return pooled(inputs, request, Layers(**called) if called else NO_LAYERS)
+
+
+def inferred(case, backend):
+    """The outputs alone, with gradients off: the kernels then keep less, and lend the rest."""
+    with torch.no_grad():
+        return run(replace(case, frozen=FLOATS), backend)
+
+
 def run(case, backend):
     """The product's outputs and gradients, laid out as the truth is. Padding holds NaN."""
     x, mask, arriving = draw(case)
-    device, packed, lengths = backend.device, case.padding == "packed", mask.sum(1).tolist()
+    device, packed = backend.device, case.padding == "packed"
     mask = mask.to(device)
     for name, t in x.items():
         t = t.to(device, case.dtype)
@@ -177,15 +218,8 @@ def run(case, backend):
             t = t[mask] if packed else t.masked_fill(~mask[:, :, None], torch.nan)
         t = LAYOUTS[case.layout](t) if t.dim() > 1 else t
         x[name] = t.requires_grad_(name not in case.frozen)
-    padding = (
-        mask if case.padding == "mask" else None,
-        lengths if case.padding == "lengths" else None,
-        [0, *accumulate(lengths)] if packed else None,
-    )
     torch.manual_seed(case.seed)
-    options = "relu" if case.relu else "tanh", case.input_dropout, case.hidden_dropout, backend.name
-    inputs = _prepare.prepare([x.get(name) for name in FLOATS], *padding, *options)
-    results = _results.pooled(inputs, packed, *(k in case.outputs for k in "APS"), case.recompute)
+    results = _product(case, x, mask, backend)
     out = dict(zip(case.outputs, results if len(case.outputs) > 1 else [results], strict=True))
     for name, t in out.items():
         assert t.is_contiguous()
@@ -194,8 +228,9 @@ def run(case, backend):
         arriving[name] = g.mT[mask].t() if packed and name in "AS" else g
 
     free = {name: t for name, t in x.items() if t.requires_grad}
-    grads = torch.autograd.grad(list(out.values()), list(free.values()), list(arriving.values()))
-    out |= {f"d{name}": g for name, g in zip(free, grads, strict=True)}
+    if free:
+        grads = torch.autograd.grad([*out.values()], [*free.values()], [*arriving.values()])
+        out |= {f"d{name}": g for name, g in zip(free, grads, strict=True)}
     for name in out.keys() & {"A", "S", "dh", "dvalues"}:
         by_token = out[name].detach().mT if name in "AS" else out[name]
         if not packed:

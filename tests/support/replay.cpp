@@ -1,41 +1,72 @@
 // Runs one kernel call that arrives on stdin, so that the test suite can drive a build which
 // Python cannot load: another architecture under an emulator, or another vector width.
-// In: backward, threads, the sizes, then each buffer as (bytes, offset, contents). Out: contents.
-#include <cstdio>
-#include <cstdlib>
+//
+// In: a line "name number bytes strides..." for each field that is present, followed by that many
+// bytes. A tensor's number is its offset in those bytes. Out: the bytes of each field in turn.
+#include <algorithm>
+#include <iostream>
+#include <string>
+#include <vector>
 
 #include "isa/list.h"
 #include "runtime/driver.h"
 
 using sase::Index;
 
-static void read_bytes(void* to, std::size_t bytes) {
-  if (std::fread(to, 1, bytes, stdin) != bytes) std::exit(2);
+struct Field {
+  std::string name;
+  Index number;
+  sase::Tokens strides;
+  std::vector<char> bytes;
+};
+
+static std::vector<Field> fields;
+
+static Field* find(const std::string& name) {
+  const auto found = std::find_if(fields.begin(), fields.end(),
+                                  [&](const Field& field) { return field.name == name; });
+  return found == fields.end() ? nullptr : &*found;
 }
 
-static Index read_number() {
-  Index number;
-  read_bytes(&number, sizeof number);
-  return number;
+template <class Number>
+static void fill(Number& to, Field& from) {
+  to = static_cast<Number>(from.number);
+}
+
+template <class Element>
+static void fill(Element*& to, Field& from) {
+  if (!from.bytes.empty()) to = reinterpret_cast<Element*>(&from.bytes[from.number]);
+}
+
+static void fill(sase::Tokens& to, Field& from) {
+  to = from.strides;
+  fill(to.data, from);
+}
+
+template <class Record>
+static void fill_record(Record& record, const std::string& prefix) {
+  record.each_field([&](const char* name, auto& member) {
+    if (Field* field = find(prefix + "." + name)) fill(member, *field);
+  });
 }
 
 int main() {
-  const Index backward = read_number(), threads = read_number();
-  std::vector<Index> sizes(sizeof(sase::Sizes) / sizeof(Index));
-  for (Index& size : sizes) size = read_number();
-
-  std::vector<std::vector<char>> buffers(sizeof(sase::Buffers) / sizeof(void*));
-  std::vector<std::uintptr_t> addresses;
-  for (auto& buffer : buffers) {
-    buffer.resize(read_number());
-    const Index offset = read_number();
-    if (!buffer.empty()) read_bytes(buffer.data(), buffer.size());
-    addresses.push_back(buffer.empty() ? 0 : reinterpret_cast<std::uintptr_t>(&buffer[offset]));
+  Field field{};
+  for (Index size; std::cin >> field.name >> field.number >> size >> field.strides.batch_stride >>
+                   field.strides.token_stride >> field.strides.feature_stride;) {
+    field.bytes.resize(size);
+    std::cin.ignore().read(field.bytes.data(), size);
+    fields.push_back(field);
   }
 
-  const auto pass = backward ? sase::backward : sase::forward;
-  pass(sase::isa::generic, sase::make_call(sizes, addresses), threads);
-  for (const auto& buffer : buffers) {
-    if (!buffer.empty()) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
-  }
+  sase::Call call{};
+  fill_record<sase::Settings>(call, "Settings");
+  fill_record(call.in, "Inputs");
+  fill_record(call.out, "Outputs");
+  fill_record(call.arriving, "Arriving");
+  fill_record(call.grad, "Gradients");
+  const auto pass = find("Arriving.dm") ? sase::backward : sase::forward;
+  pass(sase::isa::generic, call, find("threads")->number);
+
+  for (const Field& each : fields) std::cout.write(each.bytes.data(), each.bytes.size());
 }

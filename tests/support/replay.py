@@ -1,28 +1,44 @@
-"""The Python side of replay.cpp."""
+"""The Python side of replay.cpp: a stand-in for the extension's forward and backward."""
 
 import ctypes
 import shlex
-import struct
 import subprocess
 
 import torch
 
 
+def _memory(value):
+    """The address and size of all of a tensor's storage."""
+    if not isinstance(value, torch.Tensor) or not value.numel():
+        return 0, 0
+    return value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+
+
+def _encoded(name, value):
+    address, size = _memory(value)
+    number, strides = value, (0, 0, 0)
+    if isinstance(value, torch.Tensor):
+        number = value.data_ptr() - address if size else 0
+        strides = value.stride() if value.dim() == 3 else strides
+    line = " ".join(map(str, (name, int(number), size, *strides)))
+    return f"{line}\n".encode() + ctypes.string_at(address, size)
+
+
 def runner(command):
-    def run(backward, sizes, buffers):
-        request = [struct.pack(f"{2 + len(sizes)}q", backward, torch.get_num_threads(), *sizes)]
-        spans = []
-        for t in buffers:
-            storage = t.untyped_storage() if t is not None and t.numel() else None
-            address, size = (0, 0) if storage is None else (storage.data_ptr(), storage.nbytes())
-            offset = t.data_ptr() - address if size else 0
-            request += [struct.pack("2q", size, offset), ctypes.string_at(address, size)]
-            spans.append((address, size))
-        reply = subprocess.check_output(shlex.split(command), input=b"".join(request))
-        assert len(reply) == sum(size for _, size in spans)
+    def run(*arguments):
+        *records, threads = arguments
+        fields = {"threads": threads}
+        for record in records:
+            for name, value in record._asdict().items():
+                if value is not None:
+                    fields[f"{type(record).__name__}.{name}"] = value
+        request = b"".join(_encoded(name, value) for name, value in fields.items())
+        reply = subprocess.check_output(shlex.split(command), input=request)
+
         start = 0
-        for address, size in spans:
+        for address, size in map(_memory, fields.values()):
             ctypes.memmove(address, reply[start : start + size], size)
             start += size
+        assert start == len(reply)
 
     return run

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _checks
-from ._prepare import Bounds, prepare
-from ._results import pooled
+from . import checks
+from .padding import Bounds, as_tensor
+from .prepare import new_inputs, new_request
+from .results import pooled
 
 
 def attention_pool(
@@ -51,7 +52,27 @@ def attention_pool(
     Returns:
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
     """
-    _checks.probability("dropout_p", dropout_p)
-    floats = h, w1, w2, b1, b2, gate_weight, gate_bias, values
-    x = prepare(floats, mask, lengths, cu_seqlens, activation, 0.0, dropout_p, backend)
-    return pooled(x, h.dim() == 2, return_attention, return_penalty, return_scores, recompute)
+    checks.probability("dropout_p", dropout_p)
+    x = new_inputs(
+        h=h,
+        w1=w1,
+        w2=w2,
+        b1=b1,
+        b2=b2,
+        gate_weight=gate_weight,
+        gate_bias=gate_bias,
+        values=values,
+        mask=mask,
+        lengths=as_tensor("lengths", lengths),
+        cu_seqlens=as_tensor("cu_seqlens", cu_seqlens),
+    )
+    request = new_request(
+        backend=backend,
+        activation=activation,
+        hidden_dropout=dropout_p,
+        recompute=bool(recompute),
+        attention=bool(return_attention),
+        penalty=bool(return_penalty),
+        scores=bool(return_scores),
+    )
+    return pooled(x, request)

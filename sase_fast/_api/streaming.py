@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _autograd
-from ._merge import merged
-from ._module import StructuredSelfAttention, require_module
-from ._prepare import Bounds
-from ._results import finish
-from ._signature import Inputs, Partial
+from .._op.plan import run
+from .._terms.inputs import WEIGHTS, Inputs
+from .._terms.partial import Partial, merged
+from .module import StructuredSelfAttention, require_module
+from .padding import Bounds
+from .prepare import prepare
+from .results import finished
 
 _Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # those of the result
 
@@ -32,10 +33,17 @@ class StreamingPool:
     def __init__(self, module: StructuredSelfAttention, *, return_penalty: bool = False) -> None:
         require_module(module)
         self._module, self._penalty = module, bool(return_penalty)
-        # Partials, as plain tuples so that a pickle names nothing private.
-        self._parts: list[tuple[Any, ...]] = []
+        self._parts: list[Partial] = []
         self._form: _Form | None = None
         self._sinks: dict[str, Tensor] = {}
+
+    # A pickle holds each part as (m, max, sum, gram, None), and so names nothing private.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parts": [(p.m, p.max, p.sum, p.gram, None) for p in self._parts]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parts = [Partial(m, peak, total, gram) for m, peak, total, gram, _ in state["_parts"]]
+        vars(self).update(state, _parts=parts, _sinks={})  # a copied sink leads to no weight
 
     def update(
         self,
@@ -47,12 +55,16 @@ class StreamingPool:
         values: Tensor | PackedSequence | None = None,
     ) -> None:
         """Adds more tokens of the same sequences. The arguments are the module's."""
-        x, two_axes = self._module._inputs(h, mask, lengths, cu_seqlens, values)
-        part = _autograd.partial(
-            self._summed_in_float32(x), self._penalty, False, self._module.recompute
+        given, layers = self._module._inputs(
+            h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values
         )
-        shape = part.m.shape[1:] if two_axes and x.offsets is None else part.m.shape
-        self._add("this chunk", [tuple(part)], (tuple(shape), x.h.dtype, x.h.device))
+        x, plan = prepare(given, self._module._request(penalty=self._penalty, partial=True), layers)
+        if x.h.itemsize == 2 and torch.is_grad_enabled():
+            x, plan = self._summed_in_float32(x), plan.for_other_inputs()
+        part = Partial.of(run(plan, x, layers))
+        one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
+        shape = part.m.shape[1:] if one_sequence else part.m.shape
+        self._add("this chunk", [part], (tuple(shape), x.h.dtype, x.h.device))
 
     def merge(self, other: "StreamingPool") -> None:
         """Adds the tokens that ``other`` has seen, under the same weights, and leaves it be."""
@@ -69,36 +81,31 @@ class StreamingPool:
             nothing = next(self._module.parameters()).new_empty(0, self._module.ws1.in_features)
             return self._module(nothing, return_penalty=self._penalty)
         shape, dtype, _ = self._form
-        return finish(self._merged(), dtype, unbatched=len(shape) == 2)
-
-    def _merged(self) -> Partial:
-        return merged([Partial(*fields) for fields in self._parts])
+        return finished(merged(self._parts), dtype, one_sequence=len(shape) == 2)
 
     def _summed_in_float32(self, x: Inputs) -> Inputs:
         """Autograd would add thousands of chunks' weight gradients in the weights' own 16 bits."""
-        if x.h.itemsize > 2 or not torch.is_grad_enabled():
-            return x
         wide: dict[str, Any] = {}
-        for name, weight in x.weights.items():
-            if weight is not None:
+        for name in WEIGHTS:
+            if (weight := getattr(x, name)) is not None:
                 wide[name] = weight.detach().float()
                 if weight.requires_grad:  # its present values, with the gradient sent to one sink
                     sink = self._sinks.setdefault(name, weight.float())
                     wide[name] = wide[name] + (sink - sink.detach())
         return x._replace(**wide)
 
-    def _add(self, name: str, parts: list[tuple[Any, ...]], form: _Form) -> None:
+    def _add(self, name: str, parts: list[Partial], form: _Form) -> None:
         if self._form not in (None, form):
             assert self._form is not None
             raise ValueError(
                 f"{name} pools to {_describe(form)}, expected {_describe(self._form)} as before"
             )
         self._parts += parts
-        count, latest = len(self._parts), Partial(*parts[-1])
+        count, latest = len(self._parts), parts[-1]
         if count > min(_MOST_WAITING, max(1, _MOST_WAITING_BYTES // max(1, latest.m.nbytes))):
             # A chunk that comes with gradients off must not cut those of the earlier ones.
             with torch.inference_mode(False), torch.enable_grad():
-                self._parts = [tuple(self._merged())]
+                self._parts = [merged(self._parts)]
         self._form = form
 
 

@@ -34,8 +34,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 15
 
 
-def dropout(x: Tensor, rate: int, seed: Tensor, rows: Tensor) -> Tensor:
-    """`x` is [B, n, width], and `rows` [B, n] numbers its tokens."""
+def dropout(x: Tensor, rate: int, seed: Tensor) -> Tensor:
+    """`x` is [B, n, width], and its tokens are numbered through the batch."""
+    rows = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
     keys = _mix(_mix(rows & _LOW) ^ seed)
     columns = torch.arange(x.shape[-1], device=x.device)
     draws = _mix(keys[:, :, None] + columns * 0x61C88647 & _LOW) >> 8

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _checks
-from ._layers import require_linear, weight_and_bias
-from ._packed import unpack
-from ._prepare import Bounds, prepare
-from ._results import pooled
-from ._signature import Inputs
+from .. import _torch
+from .._terms.inputs import NO_LAYERS, Inputs, Layers
+from . import checks, layers
+from .padding import Bounds, as_tensor, unpack
+from .prepare import Request, new_inputs, new_request
+from .results import pooled
 
 
 class StructuredSelfAttention(nn.Module):
@@ -52,9 +52,9 @@ class StructuredSelfAttention(nn.Module):
                 raise TypeError(f"{name} is {size!r}, expected an integer")
             if operator.index(size) < 1:
                 raise ValueError(f"{name} is {size}, expected 1 or more")
-        _checks.options(activation, backend)
-        _checks.probability("input_dropout", input_dropout)
-        _checks.probability("hidden_dropout", hidden_dropout)
+        checks.options(activation, backend)
+        checks.probability("input_dropout", input_dropout)
+        checks.probability("hidden_dropout", hidden_dropout)
         self.ws1 = nn.Linear(input_dim, attention_dim, bias, device, dtype)
         self.ws2 = nn.Linear(attention_dim, hops, bias, device, dtype)
         self.gate = nn.Linear(input_dim, attention_dim, bias, device, dtype) if gated else None
@@ -71,16 +71,13 @@ class StructuredSelfAttention(nn.Module):
         """Shares existing layers, and takes their training mode. Nothing is copied."""
         if fixed := sorted(options.keys() & {"bias", "gated", "device", "dtype"}):
             raise TypeError(f"got {', '.join(fixed)}, which from_linears takes from the layers")
-        require_linear("ws1", ws1)
-        require_linear("ws2", ws2)
-        d, da = ws1.in_features, ws1.out_features
-        if ws2.in_features != da:
-            raise ValueError(f"ws2 takes {ws2.in_features} features, expected ws1's {da} outputs")
-        if gate is not None:
-            require_linear("gate", gate)
-            if (sizes := (gate.in_features, gate.out_features)) != (d, da):
-                raise ValueError(f"gate has sizes {sizes}, expected those of ws1, {(d, da)}")
-        module = cls(d, da, ws2.out_features, device="meta", **options)
+        d, da = layers.sizes("ws1", ws1)
+        taken, hops = layers.sizes("ws2", ws2)
+        if taken != da:
+            raise ValueError(f"ws2 takes {taken} features, expected ws1's {da} outputs")
+        if gate is not None and (sizes := layers.sizes("gate", gate)) != (d, da):
+            raise ValueError(f"gate has sizes {sizes}, expected those of ws1, {(d, da)}")
+        module = cls(d, da, hops, device="meta", **options)
         module.ws1, module.ws2, module.gate, module.training = ws1, ws2, gate, ws1.training
         return module
 
@@ -97,18 +94,22 @@ class StructuredSelfAttention(nn.Module):
         return_scores: bool = False,
     ) -> Any:
         """M, or a tuple of M and the attention, penalty and scores that were asked for."""
-        x, unbatched = self._inputs(h, mask, lengths, cu_seqlens, values)
-        return pooled(x, unbatched, return_attention, return_penalty, return_scores, self.recompute)
+        x, wrapped = self._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
+        request = self._request(
+            attention=return_attention, penalty=return_penalty, scores=return_scores
+        )
+        return pooled(x, request, wrapped)
 
     def _inputs(
         self,
         h: Tensor | PackedSequence,
-        mask: Tensor | None,
-        lengths: Bounds | None,
-        cu_seqlens: Bounds | None,
-        values: Tensor | PackedSequence | None,
-    ) -> tuple[Inputs, bool]:
-        """The op's inputs, and whether h had only two axes."""
+        mask: Tensor | None = None,
+        *,
+        lengths: Bounds | None = None,
+        cu_seqlens: Bounds | None = None,
+        values: Tensor | PackedSequence | None = None,
+    ) -> tuple[Inputs, Layers]:
+        """The caller's tensors with this module's weights, and the layers to call instead."""
         if isinstance(h, PackedSequence):
             if mask is not None or lengths is not None or cu_seqlens is not None:
                 raise ValueError("h is a PackedSequence, expected no mask, lengths or cu_seqlens")
@@ -120,16 +121,50 @@ class StructuredSelfAttention(nn.Module):
         elif isinstance(values, PackedSequence):
             raise TypeError("values is a PackedSequence, expected a tensor, since h is one")
 
-        w1, b1 = weight_and_bias("ws1", self.ws1)
-        w2, b2 = weight_and_bias("ws2", self.ws2)
-        wg, bg = (None, None) if self.gate is None else weight_and_bias("gate", self.gate)
-        rates = (self.input_dropout, self.hidden_dropout) if self.training else (0.0, 0.0)
+        w1, b1, ws1 = layers.read("ws1", _torch.child(self, "ws1"), h)
+        w2, b2, ws2 = layers.read("ws2", _torch.child(self, "ws2"), h)
+        gate_weight, gate_bias, gate = None, None, None
+        if (gate_layer := _torch.child(self, "gate")) is not None:
+            gate_weight, gate_bias, gate = layers.read("gate", gate_layer, h)
+        x = new_inputs(
+            h=h,
+            w1=w1,
+            w2=w2,
+            b1=b1,
+            b2=b2,
+            gate_weight=gate_weight,
+            gate_bias=gate_bias,
+            values=values,
+            mask=mask,
+            lengths=as_tensor("lengths", lengths),
+            cu_seqlens=as_tensor("cu_seqlens", cu_seqlens),
+        )
+        if ws1 is None and ws2 is None and gate is None:
+            return x, NO_LAYERS
+        return x, Layers(ws1=ws1, ws2=ws2, gate=gate)
+
+    def _request(
+        self,
+        *,
+        attention: bool = False,
+        penalty: bool = False,
+        scores: bool = False,
+        partial: bool = False,
+    ) -> Request:
         if self.training:  # a schedule may have changed them
-            _checks.probability("input_dropout", rates[0])
-            _checks.probability("hidden_dropout", rates[1])
-        floats = h, w1, w2, b1, b2, wg, bg, values
-        x = prepare(floats, mask, lengths, cu_seqlens, self.activation, *rates, self.backend)
-        return x, h.dim() == 2
+            checks.probability("input_dropout", self.input_dropout)
+            checks.probability("hidden_dropout", self.hidden_dropout)
+        return new_request(
+            backend=self.backend,
+            activation=self.activation,
+            input_dropout=self.input_dropout if self.training else 0.0,
+            hidden_dropout=self.hidden_dropout if self.training else 0.0,
+            recompute=bool(self.recompute),
+            attention=bool(attention),
+            penalty=bool(penalty),
+            scores=bool(scores),
+            partial=partial,
+        )
 
     def extra_repr(self) -> str:
         defaults = {

@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/driver.h"
+#include "runtime/plan.h"
+#include "runtime/threads.h"
+
+namespace sase {
+namespace {
+
+// Zeroes the padding's rows of a gradient [batch, n, width].
+void prepare_token_gradient(const Call& call, const Padding& padding, void* gradient, Index width,
+                            Index threads) {
+  if (!gradient) return;
+  const Index bytes = width * element_bytes(call.dtype);
+  prefer_huge_pages(gradient, call.batch * call.n * bytes);
+  padding.each_run(width, threads, [&](Index batch, Index position, Index count) {
+    std::memset(static_cast<char*>(gradient) + (batch * call.n + position) * bytes, 0,
+                count * bytes);
+  });
+}
+
+// Calls body(field, floats) on each weight gradient that is wanted.
+template <class Body>
+void each_weight(const Call& call, Body body) {
+  const std::pair<float* Gradients::*, Index> fields[] = {
+      {&Gradients::w1, call.da * call.d},          {&Gradients::b1, call.da},
+      {&Gradients::gate_weight, call.da * call.d}, {&Gradients::gate_bias, call.da},
+      {&Gradients::w2, call.r * call.da},          {&Gradients::b2, call.r}};
+  for (const auto& [field, floats] : fields) {
+    if (call.grad.*field) body(field, floats);
+  }
+}
+
+void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
+  const Index hops = call.sequences * call.r;
+  call.delta = workspace.take(hops);
+  if (call.arriving.dgram || call.arriving.dpenalty) call.q = workspace.take(hops * call.r);
+  const Index tokens_each = call.batch * call.n / call.sequences;
+  const Index floats =
+      call.dv + (call.q ? 2 * call.r : 0) + (call.arriving.dattention ? 4 * tokens_each : 0);
+  parallel_ranges(hops, floats, threads,
+                  [&](Index begin, Index end) { kernel.start_backward(call, begin, end); });
+}
+
+}  // namespace
+
+void backward(const Kernel& kernel, Call call, Index threads) {
+  call.units = call.gated ? 2 * call.da : call.da;
+  Workspace workspace;
+  const Padding padding(call, workspace);
+  const Plan plan = plan_backward(call, padding, threads);
+  const Index tasks = plan.tasks.size();
+  prepare_token_gradient(call, padding, call.grad.h, call.d, threads);
+  prepare_token_gradient(call, padding, call.grad.values, call.dv, threads);
+  prepare_token_gradient(call, padding, call.grad.gate, call.da, threads);
+  if (tasks == 0) {
+    return each_weight(
+        call, [&](auto field, Index floats) { std::fill_n(call.grad.*field, floats, 0.f); });
+  }
+
+  const std::vector<Scratch> scratch = workspace.take_scratch(call, plan.tasks, threads, true);
+  const Index packed = (round_up(call.units, kGroup) + 1) * round_up(call.d, kPanelMultiple);
+  const TurnedWeights turned = {workspace.take(call.grad.h && call.in.w1 ? packed : 0),
+                                workspace.take(call.da * call.r)};
+  // The first task sums into the outputs, and each other into a copy.
+  std::vector<Gradients> grads(tasks, call.grad);
+  for (Index task = 1; task < tasks; ++task) {
+    each_weight(call,
+                [&](auto field, Index floats) { grads[task].*field = workspace.take(floats); });
+  }
+
+  compute_delta(kernel, call, workspace, threads);
+  parallel_for(tasks, threads,
+               [&](Index task, Index) { kernel.turn_weights(call, turned, task, tasks); });
+  parallel_for(tasks, threads, [&](Index task, Index worker) {
+    kernel.backward(call, plan.tasks[task], scratch[worker], turned, grads[task]);
+  });
+  each_weight(call, [&](auto field, Index floats) {
+    parallel_ranges(floats, tasks - 1, threads, [&](Index begin, Index end) {
+      float* total = call.grad.*field;
+      for (Index task = 1; task < tasks; ++task) {
+        const float* part = grads[task].*field;
+        for (Index i = begin; i < end; ++i) total[i] += part[i];
+      }
+    });
+  });
+}
+
+}  // namespace sase

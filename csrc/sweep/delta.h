@@ -1,0 +1,53 @@
+// What backward needs to know of a whole sequence, after which its tiles are independent.
+#pragma once
+
+#include "sweep/finish.h"
+
+namespace sase {
+namespace {
+
+SASE_INLINE float dot(const float* a, const float* b, Index count) {
+  return sum_over(count, [&](Index j) {
+    return read_lanes<Float32>(a + j, 1, count - j) * read_lanes<Float32>(b + j, 1, count - j);
+  });
+}
+
+// One row of Q = dG + dG^T + 4 dP (G - I).
+inline void write_q(const Call& call, const Hop& at, Index number) {
+  const Index r = call.r;
+  float* q = call.q + number * r;
+  const float* dp = call.arriving.dpenalty;
+  for (Index j = 0; j < r; j += kLanes) {
+    const Vec centred = centred_gram(call.out.gram + number * r, at.hop, j, r);
+    write_lanes<Float32>(q + j, dp ? 4.f * dp[at.sequence] * centred : Vec{}, r - j);
+  }
+  if (!call.arriving.dgram) return;
+  const float* dg = call.arriving.dgram + at.sequence * r * r;
+  for (Index j = 0; j < r; ++j) q[j] += dg[at.hop * r + j] + dg[j * r + at.hop];
+}
+
+// delta = rowsum(dM M) + rowsum(G Q) + rowsum(dA A) - sum dsum
+inline void start_backward(const Call& call, Index begin, Index end) {
+  const Arriving& arriving = call.arriving;
+  for (Index number = begin; number < end; ++number) {
+    const Hop at(call, number);
+    float delta = dot(arriving.dm + number * call.dv, call.out.m + number * call.dv, call.dv);
+    if (call.q) {
+      write_q(call, at, number);
+      delta += dot(call.out.gram + number * call.r, call.q + number * call.r, call.r);
+    }
+    if (arriving.dattention) {
+      // What arrives where A is 0 is dropped, such as the infinite slope of A log A on padding.
+      delta += sum_over(at.count, [&](Index j) {
+        const Vec a = at.attention(j);
+        const Vec da = read_lanes<Float32>(arriving.dattention + at.first + j, 1, at.count - j);
+        return a == 0.f ? Vec{} : a * da;
+      });
+    }
+    if (arriving.dsum) delta -= call.out.sum[number] * arriving.dsum[number];
+    call.delta[number] = delta;
+  }
+}
+
+}  // namespace
+}  // namespace sase

@@ -1,0 +1,1 @@
+"""The public function and classes, and what turns their arguments into the op's."""

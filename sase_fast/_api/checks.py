@@ -1,0 +1,29 @@
+"""Arguments of the wrong kind. Shapes are the business of _terms/shapes.py."""
+
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+
+
+def tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one")
+
+
+def probability(name: str, value: object) -> None:
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a number from 0 to 1")
+    if not 0 <= value <= 1:  # type: ignore[operator]
+        raise ValueError(f"{name} is {value}, expected a number from 0 to 1")
+
+
+def options(activation: str, backend: str) -> None:
+    if activation not in ("tanh", "relu"):
+        raise ValueError(f"activation is {activation!r}, expected 'tanh' or 'relu'")
+    if backend not in _backends.NAMES:
+        raise ValueError(f"backend is {backend!r}, expected one of {_backends.NAMES}")

@@ -1,0 +1,63 @@
+"""Reading a layer's weights where they say all that it does, and otherwise calling it."""
+
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from .. import _torch
+from .._terms.inputs import Wrapped
+
+# These hooks only refresh .weight, and do not read the layer's input.
+_WEIGHT_HOOKS = (BasePruningMethod, WeightNorm, SpectralNorm)
+
+
+def _what_else_it_does(layer: nn.Module) -> str | None:
+    kind = type(layer)
+    if kind is not nn.Linear and not (
+        isinstance(layer, nn.Linear)
+        and kind.forward is nn.Linear.forward
+        and kind.__call__ is nn.Linear.__call__
+    ):
+        return f"is a {kind.__module__}.{kind.__name__}"
+    if "forward" in layer.__dict__:
+        return "has a replaced forward"
+    if _torch.has_later_hooks(layer):
+        return "has a hook"
+    for hook in _torch.pre_hooks(layer):
+        if not isinstance(hook, _WEIGHT_HOOKS):
+            return "has a forward pre-hook"
+    return None
+
+
+def read(
+    name: str, layer: nn.Module, h: Tensor
+) -> tuple[Tensor | None, Tensor | None, Wrapped | None]:
+    """The layer's weight and bias, or else the layer to call."""
+    cause = _what_else_it_does(layer)
+    if cause is None:
+        for hook in _torch.pre_hooks(layer):
+            hook(layer, ())
+        weight, bias = _torch.parameter(layer, "weight"), _torch.parameter(layer, "bias")
+        if type(weight) in _torch.PLAIN_TYPES:
+            return weight, bias, None
+        cause = f"has a {type(weight).__name__} for its weight"
+    if not callable(layer):
+        raise TypeError(f"{name} is a {type(layer).__name__}, expected a layer")
+
+    def call(t: Tensor) -> Tensor:
+        """The layer and its hooks see a batch axis only if the caller gave one."""
+        return layer(t[0])[None] if h.dim() == 2 else layer(t)  # type: ignore[no-any-return]
+
+    return None, None, Wrapped(call=call, cause=f"{name} {cause}")
+
+
+def sizes(name: str, layer: nn.Module) -> tuple[int, int]:
+    """Its input and output features, which adapters and quantised layers state as Linear does."""
+    found = getattr(layer, "in_features", 0), getattr(layer, "out_features", 0)
+    if not isinstance(layer, nn.Module) or not all(found):
+        raise TypeError(
+            f"{name} is a {type(layer).__name__}, expected an nn.Linear or a layer that has its "
+            "in_features and out_features"
+        )
+    return found

@@ -1,0 +1,129 @@
+"""From the caller's arguments to the op's: cast, checked, batched and planned."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._backends.plain import autocast_dtype
+from .._op import routes
+from .._op.plan import Plan, made_ready
+from .._op.signature import Store, any_size, require_allocated, signature
+from .._terms import shapes
+from .._terms.dropout import WHOLE, draw_seeds
+from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, by_keywords
+from .._terms.outputs import DIFFERENTIABLE, Wanted
+from . import checks, padding
+
+
+class Request(NamedTuple):
+    """A call's arguments that are not tensors."""
+
+    backend: str = "auto"
+    activation: str = "tanh"
+    input_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    recompute: bool = False
+    attention: bool = False
+    penalty: bool = False
+    scores: bool = False
+    partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
+
+
+new_inputs, new_request = by_keywords(Inputs), by_keywords(Request)
+
+
+class _Planned(NamedTuple):
+    plan: Plan
+    as_given: bool  # whether the op can take the caller's tensors with nothing done to them
+
+
+_for_any_size: Store[Plan] = Store()
+_for_one_size: Store[_Planned] = Store()
+
+
+def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
+    checks.options(request.activation, request.backend)
+    required = {"h": True, "w1": layers.ws1 is None, "w2": layers.ws2 is None}
+    for name, value in zip(Inputs._fields, x, strict=True):
+        if value is not None or required.get(name, False):
+            checks.tensor(name, value)
+    shapes.check_h(x.h, packed=x.cu_seqlens is not None)
+    shapes.check_weights(x)
+
+    route = routes.choose(request.backend, x, layers)
+    options = Options(
+        backend=route.backend,
+        relu=request.activation == "relu",
+        input_drop=round(request.input_dropout * WHOLE),
+        hidden_drop=round(request.hidden_dropout * WHOLE),
+    )
+    wanted = Wanted(
+        statistics=request.partial,
+        gram=request.penalty and request.partial,
+        penalty=request.penalty and not request.partial,
+        attention=request.attention,
+        scores=request.scores,
+    )
+    return Plan(route=route, options=options, wanted=wanted, recompute=request.recompute)
+
+
+def _autocast(x: Inputs) -> Inputs:
+    if not isinstance(x.h, Tensor) or (dtype := autocast_dtype(x.h)) is None:
+        return x
+    floats = {name: getattr(x, name) for name in DIFFERENTIABLE}
+    cast = {
+        name: t.to(dtype)
+        for name, t in floats.items()
+        if isinstance(t, Tensor) and t.is_floating_point() and t.itemsize < 8
+    }
+    return x._replace(**cast)
+
+
+def _batched(x: Inputs) -> Inputs:
+    values, mask = (None if t is None else t[None] for t in (x.values, x.mask))
+    return x._replace(h=x.h[None], values=values, mask=mask)
+
+
+def _completed(x: Inputs, options: Options, *, direct: bool, checked: bool) -> Inputs:
+    """What has to be done afresh on every call."""
+    if x.padded:
+        x = padding.with_op_dtypes(x)
+    if not checked:
+        shapes.check_tokens(x)
+    x = padding.with_checked_bounds(x, direct)
+    if x.h.dim() == 2:
+        x = _batched(x)
+    if options.input_drop or options.hidden_drop:
+        x = x._replace(seeds=draw_seeds(x.h.device))
+    return x
+
+
+def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tuple[Inputs, Plan]:
+    """`given` holds whatever the caller gave. It is checked and planned once for each signature."""
+    observed, casting = _torch.observed(), _torch.any_autocast()
+    if (observed or casting) and not torch.compiler.is_compiling():
+        require_allocated(given)
+    if casting:
+        given = _autocast(given)
+    if observed or given.h is None or (described := signature(given)) is None:
+        plan = _plan_for_any_size(given, request, layers)
+        return _completed(given, plan.options, direct=False, checked=False), plan
+
+    causes = None if layers is NO_LAYERS else tuple(layer and layer.cause for layer in layers)
+    setting = request, causes, torch.is_grad_enabled(), _torch.forward_mode(), routes.forced
+    if (found := _for_one_size.get((described, setting))) is not None:
+        plan, as_given = found
+        return given if as_given else _completed(
+            given, plan.options, direct=True, checked=True
+        ), plan
+
+    key = any_size(given, described), setting
+    plan = _for_any_size.get(key) or _for_any_size.keep(
+        key, _plan_for_any_size(given, request, layers)
+    )
+    x = _completed(given, plan.options, direct=True, checked=False)
+    plan = made_ready(plan, x)
+    _for_one_size.keep((described, setting), _Planned(plan, as_given=x is given))
+    return x, plan

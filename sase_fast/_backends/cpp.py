@@ -1,0 +1,113 @@
+"""The launcher of the C++ kernel, which reads each record's fields by name."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from .._terms.inputs import Inputs, Options
+from .._terms.outputs import Arriving, Gradients, Outputs
+from .launch import Obstacle, import_obstacle
+
+__all__ = ["SPLITS", "extension", "hidden_layout", "obstacle", "plan"]
+
+SPLITS = True
+_TOKENS = ("h", "values", "gate")
+_GROUP = 16  # the hidden layer is saved in groups of this many tokens: kGroup in csrc
+
+
+class Settings(NamedTuple):
+    """See csrc/terms/fields.h."""
+
+    batch: int
+    n: int
+    sequences: int
+    d: int
+    da: int
+    r: int
+    dv: int
+    gated: bool
+    relu: bool
+    input_drop: int
+    hidden_drop: int
+    dtype: int
+    shift_dtype: int
+
+
+# Loaded now, so that it learns of any later fork.
+try:
+    from .. import _C as extension
+except ImportError as error:
+    _missing: Obstacle | None = import_obstacle(error)
+else:
+    _records = Settings, Inputs, Outputs, Arriving, Gradients
+    _fields = {record.__name__: list(record._fields) for record in _records}
+    _stale = Obstacle("the extension was built from other sources; reinstall sase-fast")
+    _missing = None if getattr(extension, "FIELDS", None) == _fields else _stale
+
+
+def obstacle(device: torch.device) -> Obstacle | None:
+    if _missing is None and device.type != "cpu":
+        return Obstacle(f"h is on {device}, expected the CPU", wrong_device=True)
+    return _missing
+
+
+def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
+    groups = (x.h.shape[0] * x.h.shape[1] + _GROUP - 1) // _GROUP
+    return (groups * _GROUP, 2 * x.da if x.gated else x.da), torch.float32
+
+
+@functools.cache
+def _dtype_code(dtype: torch.dtype) -> int:
+    return extension.DTYPES[str(dtype)]
+
+
+def _not_dense(record: Any) -> list[str]:
+    """The kernel reads tokens as they lie. All else it reads in order, and floats as float32."""
+    return [
+        name
+        for name, t in zip(record._fields, record, strict=True)
+        if t is not None and name not in _TOKENS and (t.itemsize == 2 or not t.is_contiguous())
+    ]
+
+
+def _dense(record: Any, names: list[str]) -> Any:
+    if not names:
+        return record
+    tensors = {name: getattr(record, name) for name in names}
+    widened = {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+    return record._replace(**{name: t.contiguous() for name, t in widened.items()})
+
+
+class _Launch:
+    def __init__(self, x: Inputs, options: Options) -> None:
+        batch, n, d = x.h.shape
+        self.settings = Settings(
+            batch=batch,
+            n=n,
+            sequences=x.sequences,
+            d=d,
+            da=x.da,
+            r=x.r,
+            dv=x.pooled.shape[2],
+            gated=x.gated,
+            relu=options.relu,
+            input_drop=options.input_drop,
+            hidden_drop=options.hidden_drop,
+            dtype=_dtype_code(x.h.dtype),
+            shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),
+        )
+        self.copied = _not_dense(x)
+
+    def forward(self, x: Inputs, out: Outputs) -> None:
+        x = _dense(x, self.copied) if self.copied else x
+        extension.forward(self.settings, x, out, torch.get_num_threads())
+
+    def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
+        x = _dense(x, self.copied)
+        saved, arriving = _dense(saved, _not_dense(saved)), _dense(arriving, _not_dense(arriving))
+        extension.backward(self.settings, x, saved, arriving, grads, torch.get_num_threads())
+
+
+def plan(x: Inputs, options: Options) -> _Launch:
+    return _Launch(x, options)

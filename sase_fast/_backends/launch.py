@@ -1,0 +1,46 @@
+"""What a kernel's backend offers to the op."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .._terms.inputs import Inputs, Options
+from .._terms.outputs import Arriving, Gradients, Outputs
+
+
+class Launch(Protocol):
+    """A kernel, ready for inputs of one signature. It holds no tensor."""
+
+    def forward(self, x: Inputs, out: Outputs) -> None:
+        """Fills every output that is present."""
+
+    def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
+        """Fills every gradient that is present, and rebuilds absent scores and hidden."""
+
+
+class Obstacle(NamedTuple):
+    """Why a kernel cannot run, with the mend if there is one."""
+
+    reason: str
+    wrong_device: bool = False  # the kernel is sound, and h is somewhere else
+
+
+class Kernel(Protocol):
+    """The modules cpp and triton. Both can be imported whether or not their kernel can."""
+
+    SPLITS: bool  # whether it has the split route
+
+    def obstacle(self, device: torch.device) -> Obstacle | None: ...
+    def hidden_layout(self, x: Inputs) -> tuple[tuple[int, ...], torch.dtype]: ...
+    def plan(self, x: Inputs, options: Options) -> Launch: ...
+
+
+def import_obstacle(error: ImportError) -> Obstacle:
+    folder = Path(__file__).parents[1]
+    if (folder.parent / "setup.py").exists():
+        return Obstacle(
+            f"Python imported the unbuilt source folder {folder}; start it in another "
+            "directory, or install with `pip install -e .`"
+        )
+    return Obstacle(f"it cannot be imported ({error}); reinstall sase-fast")

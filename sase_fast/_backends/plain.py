@@ -1,0 +1,137 @@
+"""What PyTorch does of a call: the projection on the split route, and all of it on the plain one.
+
+It gives the reference wide sums, dropout, padding and the layers that have to be called.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from .. import _torch
+from .._terms import partial
+from .._terms.dropout import Stream, dropout
+from .._terms.inputs import Inputs, Layers, Options, Wrapped
+from .._terms.outputs import Outputs, Wanted
+from . import reference
+
+
+def autocast_dtype(h: Tensor) -> torch.dtype | None:
+    if not _torch.any_autocast() or h.is_meta:
+        return None
+    kind = h.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _without_autocast(h: Tensor) -> AbstractContextManager[Any]:
+    if autocast_dtype(h) is None:
+        return nullcontext()
+    return torch.autocast(h.device.type, enabled=False)
+
+
+def _layer(
+    wrapped: Wrapped | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Callable[[Tensor], Tensor]:
+    """Keeps its input's dtype. A wrapped layer runs in `dtype`, as it would in the user's model."""
+
+    def apply(t: Tensor) -> Tensor:
+        if wrapped is not None:
+            return wrapped.call(t.to(dtype)).to(t.dtype)
+        assert weight is not None
+        with _without_autocast(t):
+            return linear(t, weight.to(t.dtype), None if bias is None else bias.to(t.dtype))
+
+    return apply
+
+
+def _dropper(x: Inputs, options: Options) -> reference.Drop:
+    def drop(t: Tensor, stream: Stream) -> Tensor:
+        rate = options.input_drop if stream == Stream.INPUT else options.hidden_drop
+        return dropout(t, rate, x.seeds[int(stream)]) if rate and x.seeds is not None else t
+
+    return drop
+
+
+def real_tokens(x: Inputs) -> Tensor | None:
+    """The mask [B, n], also where lengths stand for it."""
+    if x.lengths is None:
+        return x.mask
+    return torch.arange(x.h.shape[1], device=x.h.device) < x.lengths[:, None]
+
+
+def _zeroed(t: Tensor, mask: Tensor | None) -> Tensor:
+    """Padding may hold NaN, which a product with 0 would keep, in a weight's gradient too."""
+    return t if mask is None else torch.where(mask[:, :, None], t, 0)
+
+
+def _project(
+    h: Tensor, x: Inputs, options: Options, layers: Layers
+) -> tuple[Tensor, Tensor | None]:
+    """h w1ᵀ + b1, and the gate's like. `h` is x's, with its padding zeroed."""
+    keys = _dropper(x, options)(h, Stream.INPUT)
+    z = _layer(layers.ws1, x.w1, x.b1, x.h.dtype)(keys)
+    if layers.gate is None and x.gate_weight is None:
+        return z, None
+    return z, _layer(layers.gate, x.gate_weight, x.gate_bias, x.h.dtype)(keys)
+
+
+def split(x: Inputs, options: Options, layers: Layers) -> tuple[Inputs, Options]:
+    """A kernel's share of the call: the projection in h's place, and h as the values."""
+    z, gate = _project(_zeroed(x.h, real_tokens(x)), x, options, layers)
+    rest = x._replace(
+        h=z, gate=gate, values=x.pooled, w1=None, b1=None, gate_weight=None, gate_bias=None
+    )
+    return rest, options._replace(input_drop=0)
+
+
+def _unpacked(s: Tensor, values: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores [1, r, total] and values [1, total, dv] as a padded batch."""
+    total, lengths = s.shape[2], cu_seqlens[1:] - cu_seqlens[:-1]
+    n: Any = total
+    if _torch.jit_tracing():  # a trace would keep a number as a constant
+        n = lengths.max()
+    elif not s.is_meta and lengths.shape[0]:
+        n = lengths.max().item()
+        _torch.assume(n >= 0)
+    positions = torch.arange(n, device=s.device)
+    rows = (cu_seqlens[:-1, None] + positions).clamp(0, total - 1)
+    mask = positions < lengths[:, None]
+    by_token = torch.where(mask[:, :, None], s[0].t()[rows], -torch.inf)
+    return by_token.transpose(1, 2), _zeroed(values[0, rows], mask)
+
+
+def pool(
+    x: Inputs, options: Options, wanted: Wanted, layers: Layers, maximum: Tensor | None = None
+) -> Outputs:
+    """Takes a kernel's inputs too, fused or split, so that it can stand in for its backward."""
+    wide, mask = torch.promote_types(x.h.dtype, torch.float32), real_tokens(x)
+    h = _zeroed(x.h.to(wide), mask)
+    values = h if x.values is None else _zeroed(x.values.to(wide), mask)
+    if x.w1 is None and layers.ws1 is None:
+        z, gate = h, None if x.gate is None else _zeroed(x.gate.to(wide), mask)
+    else:
+        z, gate = _project(h, x, options, layers)
+
+    ws2 = _layer(layers.ws2, x.w2, x.b2, x.h.dtype)
+    s = reference.scores(z, gate, options.relu, _dropper(x, options), ws2)
+    if x.shift is not None:
+        s = (s + x.shift[:, None, :]).to(x.shift.dtype).to(s.dtype)
+    if mask is not None:
+        s = torch.where(mask[:, None, :], s, -torch.inf)
+
+    padded = (s, values) if x.cu_seqlens is None else _unpacked(s, values, x.cu_seqlens)
+    with _without_autocast(h):
+        whole = reference.pool(*padded, wanted.gram or wanted.penalty, maximum)
+    a = partial.attention(s, whole, x.cu_seqlens) if wanted.attention else None
+    return Outputs(
+        m=whole.m,
+        max=whole.max,
+        sum=whole.sum,
+        gram=whole.gram,
+        scores=s.contiguous() if wanted.scores else None,
+        attention=None if a is None else a.to(x.h.dtype).contiguous(),
+        penalty=partial.penalty(whole.gram) if wanted.penalty and whole.gram is not None else None,
+    )

@@ -1,0 +1,1 @@
+"""From checked inputs to outputs: the choice of route, the registered ops and their derivative."""

@@ -1,0 +1,161 @@
+"""The kernels' derivative, and the three ways that a call is attached to it."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._backends import plain
+from .._terms.inputs import NO_LAYERS, Inputs, Options
+from .._terms.outputs import DIFFERENTIABLE, Arriving, Gradients, Outputs, Wanted
+from . import kernel
+from .library import LIBRARY, by_name, pick
+from .registration import POOL, POOL_BACKWARD, wanted_of
+from .signature import require_allocated
+
+
+def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
+    ctx.options = options
+    # The caller may change A and P in place, so backward goes by S and G.
+    kept = Outputs(
+        m=out.m, max=out.max, sum=out.sum, gram=out.gram, scores=out.scores, hidden=out.hidden
+    )
+    ctx.save_for_backward(*x, *kept)
+    ctx.set_materialize_grads(False)
+
+
+def _through_reference(
+    x: Inputs, options: Options, maximum: Tensor | None, arriving: Arriving, needed: Sequence[str]
+) -> dict[str, Tensor]:
+    """A backward that can itself be differentiated."""
+    given = {name.removeprefix("d"): t for name, t in by_name(arriving).items() if t is not None}
+    wanted = pick(Wanted, dict.fromkeys(given, True))
+
+    def outputs(free: dict[str, Any]) -> dict[str, Tensor]:
+        out = plain.pool(x._replace(**free), options, wanted, NO_LAYERS, maximum)
+        return {name: getattr(out, name) for name in given}
+
+    free = {name: getattr(x, name) for name in needed}
+    # A tensor from a finished torch.func transform no longer tracks gradients by itself.
+    if any(map(_torch.is_transformed, free.values())) or _torch.transforming():
+        return torch.func.vjp(outputs, free)[1](given)[0]  # type: ignore[no-any-return]
+
+    # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
+        reached = {name: t for name, t in outputs(free).items() if t.requires_grad}
+        found = torch.autograd.grad(
+            list(reached.values()),
+            list(free.values()),
+            [given[name] for name in reached],
+            create_graph=again,
+            materialize_grads=True,
+        )
+    return dict(zip(free, found, strict=True))
+
+
+def _through_kernel(
+    x: Inputs, options: Options, saved: Outputs, arriving: Arriving, needed: Sequence[str]
+) -> dict[str, Tensor]:
+    direct = not _torch.observed() and not any(
+        t is not None and _torch.is_lazy_zero(t) for t in arriving
+    )
+    if direct and (ready := kernel.for_backward(x, options, saved, arriving)) is not None:
+        grads = kernel.backward(ready, x, saved, arriving, needed)
+    else:
+        named = by_name(x, options, saved, arriving)
+        named["needed"] = [name in needed for name in DIFFERENTIABLE]
+        grads = Gradients(*POOL_BACKWARD.overload(*POOL_BACKWARD.ordered(named)))
+    found = {name: getattr(grads, name) for name in needed}
+    if x.h.dtype == torch.float32:
+        return found
+    return {name: grad.to(getattr(x, name).dtype) for name, grad in found.items()}
+
+
+def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
+    """`names` are those of forward's arguments, and `douts` has each output's gradient."""
+    tensors = iter(ctx.saved_tensors)
+    x, saved = Inputs(*islice(tensors, len(Inputs._fields))), Outputs(*tensors)
+    needs = dict(zip(names, ctx.needs_input_grad, strict=False))
+    needed = [name for name in DIFFERENTIABLE if needs[name]]
+    arriving = Arriving(
+        dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
+        dsum=douts.sum,
+        dgram=douts.gram,
+        dscores=douts.scores,
+        dattention=douts.attention,
+        dpenalty=douts.penalty,
+    )
+    if torch.is_grad_enabled() or _torch.forward_mode():
+        if not torch.compiler.is_compiling():
+            require_allocated(x, arriving)
+        grads = _through_reference(x, ctx.options, saved.max, arriving, needed)
+    else:
+        grads = _through_kernel(x, ctx.options, saved, arriving, needed)
+    return tuple([grads.get(name) for name in needs])
+
+
+def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    named, returned = POOL.named(inputs), Outputs(*output)
+    ctx.wanted = wanted_of(named)
+    out = returned.only(ctx.wanted)
+    _save(ctx, pick(Inputs, named), pick(Options, named), out)
+    unused = [t for t, kept in zip(returned, out, strict=True) if kept is None]
+    ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
+
+
+def _op_backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
+    return _backward(ctx, POOL.names, Outputs(*douts).only(ctx.wanted))
+
+
+torch.library.register_autograd(
+    f"sase_fast::{POOL.name}", _op_backward, setup_context=_setup_op, lib=LIBRARY
+)
+
+
+class _Transformable(torch.autograd.Function):
+    """torch.func cannot use a registered derivative, and torch.export would drop this one."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_setup_op)
+    backward = staticmethod(_op_backward)
+
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return POOL.overload(*args)
+
+
+def through_op(x: Inputs, options: Options, wanted: Wanted) -> Outputs:
+    """For whatever observes the call."""
+    if _torch.transforming():
+        wanted = wanted._replace(hidden=False)  # a transform's backward is the reference's
+        call = _Transformable.apply
+    else:
+        call = POOL.overload
+    return Outputs(*call(*POOL.ordered(by_name(x, options, wanted)))).only(wanted)
+
+
+class _Direct(torch.autograd.Function):
+    NAMES = ("ready", "wanted", "kept", *Inputs._fields)
+
+    @staticmethod
+    def forward(ctx: Any, ready: kernel.Ready, wanted: Wanted, kept: Wanted, *tensors: Any) -> Any:
+        x = Inputs._make(tensors)
+        out = kernel.forward(ready, x, kept)
+        _save(ctx, x, ready.options, out)
+        if wanted.statistics:
+            ctx.mark_non_differentiable(out.max)
+        return tuple(out.only(wanted))
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, _Direct.NAMES, Outputs._make(douts))
+
+
+def direct(ready: kernel.Ready, x: Inputs, wanted: Wanted, kept: Wanted) -> Outputs:
+    """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
+    return Outputs._make(_Direct.apply(ready, wanted, kept, *x))

@@ -1,0 +1,32 @@
+"""Checking the numbers in lengths and cu_seqlens. It is an op too, so that compiled code does."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .library import Op
+
+
+def checked_bounds(bounds: Tensor, n: int, offsets: bool) -> Tensor:
+    """A copy, so that what was checked is what is used, in backward too."""
+    bounds = bounds.clone()
+    numbers = bounds.tolist()
+    if not offsets:
+        if numbers and (min(numbers) < 0 or max(numbers) > n):
+            wrong = next(length for length in numbers if not 0 <= length <= n)
+            raise ValueError(f"lengths holds {wrong}, expected 0 to n = {n}")
+    elif numbers[0] != 0 or numbers[-1] != n:
+        raise ValueError(
+            f"cu_seqlens runs from {numbers[0]} to {numbers[-1]}, expected 0 to {n} tokens"
+        )
+    elif numbers != sorted(numbers):
+        before, after = next((a, b) for a, b in pairwise(numbers) if a > b)
+        raise ValueError(f"cu_seqlens falls from {before} to {after}, expected rising offsets")
+    return bounds
+
+
+CHECKED_BOUNDS = Op("checked_bounds", "Tensor bounds, SymInt n, bool offsets", "Tensor")
+CHECKED_BOUNDS.register(
+    real=lambda named: checked_bounds(**named), fake=lambda named: torch.empty_like(named["bounds"])
+)

@@ -1,0 +1,112 @@
+"""Running a kernel: its launch, the memory that it writes, and the checks that guard it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._backends.launch import Launch
+from .._terms import shapes
+from .._terms.inputs import WEIGHTS, Inputs, Options
+from .._terms.outputs import M_ALONE, Arriving, Gradients, Outputs, Wanted
+from .signature import Signature, Store, signature
+
+
+class Ready(NamedTuple):
+    """A kernel, for inputs of one signature."""
+
+    launch: Launch
+    options: Options
+    shapes: dict[str, shapes.Shape]  # of the outputs
+
+
+_checked: Store[Ready] = Store()
+
+
+def ready(x: Inputs, options: Options) -> Ready:
+    """For inputs that have passed a caller's checks."""
+    launch = _backends.KERNELS[options.backend].plan(x, options)
+    return Ready(launch=launch, options=options, shapes=shapes.output_shapes(x))
+
+
+def _check_and_ready(x: Inputs, options: Options) -> Ready:
+    shapes.check_kernel_inputs(x, options)
+    if (kernel := _backends.KERNELS.get(options.backend)) is None:
+        raise ValueError(f"there is no kernel {options.backend!r}")
+    if obstacle := kernel.obstacle(x.h.device):
+        raise ValueError(f"backend {options.backend!r} cannot run: {obstacle.reason}")
+    return ready(x, options)
+
+
+def for_forward(x: Inputs, options: Options) -> Ready | None:
+    """For inputs that nothing vouches for, such as a graph's. None if they are not readable."""
+    if (described := signature(x)) is None or x.h.is_meta:
+        return None
+    key = described, options
+    return _checked.get(key) or _checked.keep(key, _check_and_ready(x, options))
+
+
+def for_backward(x: Inputs, options: Options, saved: Outputs, arriving: Arriving) -> Ready | None:
+    """The same. A saved tensor's .data may have been replaced since forward."""
+    described: list[Signature | None] = [signature(x), signature(saved), signature(arriving)]
+    if None in described or x.h.is_meta:
+        return None
+    key = *described, options
+    if (found := _checked.get(key)) is None:
+        found = _check_and_ready(x, options)
+        hidden_layout = _backends.KERNELS[options.backend].hidden_layout(x)
+        shapes.check_backward(x, saved, arriving, *hidden_layout)
+        _checked.keep(key, found)
+    return found
+
+
+def new_outputs(
+    x: Inputs, options: Options, shape: dict[str, shapes.Shape], wanted: Wanted
+) -> Outputs:
+    h = x.h
+    if h.dtype == torch.float32:  # torch reads these arguments in half the time of the others
+        _, r, dv = shape["m"]
+        m = h.new_empty_strided(shape["m"], (r * dv, dv, 1))
+    else:
+        m = h.new_empty(shape["m"], dtype=torch.float32)
+    if wanted == M_ALONE:
+        return Outputs(m)
+    hidden = None
+    if wanted.hidden:
+        hidden_shape, dtype = _backends.KERNELS[options.backend].hidden_layout(x)
+        hidden = (m if dtype == torch.float32 else h).new_empty(hidden_shape)
+    return Outputs(
+        m=m,
+        max=m.new_empty(shape["max"]) if wanted.statistics else None,
+        sum=m.new_empty(shape["sum"]) if wanted.statistics else None,
+        gram=m.new_empty(shape["gram"]) if wanted.gram else None,
+        scores=m.new_empty(shape["scores"]) if wanted.scores else None,
+        attention=h.new_empty(shape["attention"]) if wanted.attention else None,
+        penalty=m.new_empty(shape["penalty"]) if wanted.penalty else None,
+        hidden=hidden,
+    )
+
+
+def new_gradients(x: Inputs, needed: Collection[str]) -> Gradients:
+    grads: dict[str, Tensor] = {}
+    for name in needed:
+        t = getattr(x, name)
+        widen = name in WEIGHTS and t.dtype != torch.float32
+        grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else t.new_empty(t.shape)
+    return Gradients(**grads)
+
+
+def forward(kernel: Ready, x: Inputs, wanted: Wanted) -> Outputs:
+    out = new_outputs(x, kernel.options, kernel.shapes, wanted)
+    kernel.launch.forward(x, out)
+    return out
+
+
+def backward(
+    kernel: Ready, x: Inputs, saved: Outputs, arriving: Arriving, needed: Collection[str]
+) -> Gradients:
+    grads = new_gradients(x, needed)
+    kernel.launch.backward(x, saved, arriving, grads)
+    return grads

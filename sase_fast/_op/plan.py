@@ -1,0 +1,70 @@
+"""A call's plan, and running it on its route."""
+
+from typing import NamedTuple
+
+import torch
+
+from .. import _torch
+from .._backends import plain
+from .._terms.inputs import Inputs, Layers, Options
+from .._terms.outputs import Outputs, Wanted
+from . import autograd, kernel, routes
+from . import released as released  # registers the ops that stored programs call
+
+
+class Plan(NamedTuple):
+    route: routes.Route
+    options: Options
+    wanted: Wanted
+    recompute: bool
+    # These two hold for the very inputs that were planned for, in a call that nothing observes.
+    ready: kernel.Ready | None = None
+    kept: Wanted | None = None  # in training: `wanted`, and what backward reads
+
+    def for_other_inputs(self) -> "Plan":
+        return Plan(self.route, self.options, self.wanted, self.recompute)
+
+
+def _needs_gradients(x: Inputs) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in x)
+
+
+def _kept(plan: Plan, training: bool) -> Wanted:
+    wanted, hidden = plan.wanted, training and not plan.recompute
+    return Wanted(
+        statistics=True,
+        gram=wanted.gram or wanted.penalty,
+        scores=wanted.scores or wanted.attention or hidden,
+        attention=wanted.attention,
+        penalty=wanted.penalty,
+        hidden=hidden,
+    )
+
+
+def made_ready(plan: Plan, x: Inputs) -> Plan:
+    """For checked and readable inputs, in a call that nothing observes."""
+    if plan.route.name != routes.FUSED or x.h.is_meta:
+        return plan
+    kept = _kept(plan, training=True) if _needs_gradients(x) else None
+    return Plan(
+        plan.route, plan.options, plan.wanted, plan.recompute, kernel.ready(x, plan.options), kept
+    )
+
+
+def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
+    """The outputs that the plan wants, and perhaps others."""
+    ready, kept = plan.ready, plan.kept
+    if ready is None:
+        if plan.route.name == routes.PLAIN:
+            return plain.pool(x, plan.options, plan.wanted, layers)
+        options = plan.options
+        if plan.route.name == routes.SPLIT:
+            x, options = plain.split(x, options, layers)
+        training = _needs_gradients(x)
+        ready = None if _torch.observed() else kernel.for_forward(x, options)
+        if ready is None:  # a graph that is recorded without gradients may be asked for them later
+            return autograd.through_op(x, options, _kept(plan, training))
+        kept = _kept(plan, training) if training else None
+    if kept is None:
+        return kernel.forward(ready, x, plan.wanted)
+    return autograd.direct(ready, x, plan.wanted, kept)

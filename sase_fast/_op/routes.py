@@ -1,0 +1,124 @@
+"""Which route a call takes, on which backend, and why.
+
+    fused   the kernel does everything
+    split   PyTorch makes the projection, and the kernel does the rest
+    plain   PyTorch does everything
+
+The choice rests on dtypes, options and hardware, never on a timing, so a call repeats its bits.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from .. import _backends, _torch
+from .._terms.inputs import Inputs, Layers
+
+FUSED, SPLIT, PLAIN = NAMES = ("fused", "split", "plain")
+
+forced: str | None = None
+_warned: set[str] = set()
+
+
+class Route(NamedTuple):
+    name: str
+    backend: str
+    reason: str
+
+
+class _Bar(NamedTuple):
+    """Why no kernel can take a call."""
+
+    reason: str
+    error: type[Exception]  # for a caller who named a kernel
+    mendable: bool = False  # worth a warning to a caller who did not
+
+
+@contextmanager
+def force(route: str | None) -> Iterator[None]:
+    """For tests and the profiler: calls that could choose take this route, in every thread."""
+    global forced
+    before, forced = forced, route
+    try:
+        yield
+    finally:
+        forced = before
+
+
+@_torch.constant_when_compiled
+def _warn_once(message: str) -> bool:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return True
+
+
+# Traced by torch 2.11, is_exporting() would be true under torch.compile as well.
+@_torch.constant_when_compiled
+def exporting() -> bool:
+    return torch.compiler.is_exporting() or _torch.jit_tracing()
+
+
+@_torch.constant_when_compiled
+def _obstacle(kernel: str, device: torch.device) -> tuple[str, bool] | None:
+    found = _backends.KERNELS[kernel].obstacle(device)
+    return None if found is None else (found.reason, found.wrong_device)
+
+
+def _bar(kernel: str, x: Inputs, layers: Layers) -> _Bar | None:
+    if x.h.dtype == torch.float64:
+        return _Bar("h is float64, expected float32 or 16 bits", TypeError)
+    if _torch.forward_mode():
+        return _Bar("it has no forward-mode derivative", NotImplementedError)
+    if not x.h.is_meta and (obstacle := _obstacle(kernel, x.h.device)) is not None:
+        reason, wrong_device = obstacle
+        return _Bar(reason, ValueError if wrong_device else RuntimeError, mendable=True)
+    unread = layers.ws2 or (None if _backends.KERNELS[kernel].SPLITS else layers.ws1 or layers.gate)
+    if unread is not None:
+        mend = "merge any adapter into its weight, remove its hooks, and leave it unquantised"
+        reason = f"{unread.cause}, and the kernel reads that layer and cannot call it; {mend}"
+        return _Bar(reason, TypeError, mendable=True)
+    return None
+
+
+def _better_in_pytorch(x: Inputs) -> str | None:
+    """Calls that a kernel runs only if it is asked for by name."""
+    if _torch.jit_tracing():
+        return "torch.jit.trace records plain operations"
+    for t in x:
+        if t is not None and type(t) not in _torch.PLAIN_TYPES:
+            return "an input is a tensor subclass, which may change any operation"
+    return "this route was forced" if forced == PLAIN else None
+
+
+def choose(backend: str, x: Inputs, layers: Layers) -> Route:
+    """`backend` is the caller's. A kernel that is named runs fused or split, or this raises."""
+    if backend == "reference":
+        return Route(PLAIN, "reference", "the backend is 'reference'")
+    if exporting() and torch.onnx.is_in_onnx_export():
+        return Route(PLAIN, "reference", "ONNX takes standard operators")
+
+    kernel = backend
+    if backend == "auto":
+        if x.h.device.type not in _backends.KERNEL_OF_DEVICE:
+            return Route(PLAIN, "reference", f"no kernel runs on {x.h.device.type}")
+        if (reason := _better_in_pytorch(x)) is not None:
+            return Route(PLAIN, "reference", reason)
+        kernel = _backends.KERNEL_OF_DEVICE[x.h.device.type]
+
+    if (bar := _bar(kernel, x, layers)) is not None:
+        reason = f"backend {kernel!r} cannot run: {bar.reason}"
+        if backend != "auto":
+            raise bar.error(reason)
+        if bar.mendable:
+            _warn_once(f"sase-fast is using plain PyTorch, which is slower, as {reason}")
+        return Route(PLAIN, "reference", reason)
+
+    if (wrapped := layers.ws1 or layers.gate) is not None:
+        return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")
+    if forced == SPLIT and _backends.KERNELS[kernel].SPLITS:
+        return Route(SPLIT, kernel, "this route was forced")
+    return Route(FUSED, kernel, "the kernel can do all of it")

@@ -1,0 +1,93 @@
+"""Every private torch name that the core uses, each with its reason.
+
+A new torch may move any of these; `make test-torch` shows whether it has.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+REAL_TYPES = (Tensor, nn.Parameter)
+# What torch's own tracers put in a plain tensor's place, as against a user's subclass.
+PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
+
+# Whether a tensor comes from a torch.func transform, which may have ended since.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+# One call, where the public is_autocast_enabled needs the device's name first.
+any_autocast = torch._C._is_any_autocast_enabled
+# A torch.func transform cannot use the derivative that is registered with an op.
+transforming = torch._C._are_functorch_transforms_active
+# Tells torch.export a fact about a number that was read from a tensor.
+assume = torch._check
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_tracing = torch._C._is_tracing
+_profiling = torch._C._autograd._profiler_enabled
+
+
+def observed() -> bool:
+    """Whether something traces, transforms, profiles or intercepts the calls made now."""
+    return (
+        is_compiling()
+        or _dispatch_modes() > 0
+        or _function_modes()
+        or transforming()
+        or _tracing()
+        or _profiling()
+    )
+
+
+def jit_tracing() -> bool:
+    """torch.jit.is_tracing, without a part of torch that is being removed."""
+    return not is_compiling() and _tracing()
+
+
+def forward_mode() -> bool:
+    """Whether tensors may carry tangents. Asking each tensor would take microseconds."""
+    return forward_ad._current_level >= 0
+
+
+def is_lazy_zero(t: Tensor) -> bool:
+    """Autograd passes some gradients of zero as a tensor with no memory behind it."""
+    return t._is_zerotensor()
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without its slow import of Dynamo and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def vmap_through(library: torch.library.Library, name: str, body: Callable[..., Any]) -> None:
+    """Lets vmap look inside an op that is made of other ops. No public call does this."""
+    library.impl(name, body, "FuncTorchBatchedDecomposition")
+
+
+# A module has no public way to tell of its hooks.
+def pre_hooks(layer: nn.Module) -> Iterable[Callable[..., Any]]:
+    return layer._forward_pre_hooks.values()
+
+
+def has_later_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+# nn.Module finds these only after Python's own look-up has failed, which takes most of a
+# microsecond. Six of those would be a third of a short call.
+def child(module: nn.Module, name: str) -> Any:
+    children = module._modules
+    return children[name] if name in children else getattr(module, name)
+
+
+def parameter(layer: nn.Module, name: str) -> Any:
+    parameters = layer._parameters
+    return parameters[name] if name in parameters else getattr(layer, name)

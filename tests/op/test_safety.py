@@ -1,0 +1,199 @@
+"""No call takes the process down, or reads memory that is not there."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import ways
+from torch.testing import assert_close
+
+from sase_fast import StructuredSelfAttention
+from sase_fast._op.library import by_name
+from sase_fast._op.registration import POOL, POOL_BACKWARD
+from sase_fast._terms.inputs import Inputs, Options
+from sase_fast._terms.outputs import DIFFERENTIABLE, Arriving, Outputs, Wanted
+
+SHAPES = {"h": (2, 7, 6), "w1": (5, 6), "w2": (3, 5), "b1": (5,), "b2": (3,), "values": (2, 7, 4)}
+SHAPES |= {"gate_weight": (5, 6), "gate_bias": (5,)}
+FREED = "data is not allocated"
+
+
+def free(t):
+    t.untyped_storage().resize_(0)
+
+
+def shard(t):
+    """A view into a flat buffer, as FSDP keeps weights: freed, its address is not even null."""
+    return torch.cat([t.flatten()] * 2)[t.numel() :].view(t.shape)
+
+
+@pytest.mark.parametrize("view", [torch.clone, shard])
+def test_a_freed_tensor_raises(backend, view):
+    given = {name: backend.randn(*shape) for name, shape in SHAPES.items()}
+    real = backend.tensor([[1] * 7, [1] * 3 + [0] * 4])
+    flat = {"h": given["h"][0], "values": given["values"][0]}
+    calls = [(name, given) for name in SHAPES]
+    calls += [("mask", given | {"mask": mask}) for mask in (real, real.bool())]
+    calls += [("lengths", given | {"lengths": real.sum(1)})]
+    calls += [("cu_seqlens", given | flat | {"cu_seqlens": backend.tensor([0, 2, 7])})]
+    for name, arguments in calls:
+        arguments = arguments | {name: view(arguments[name])}
+        backend.pool(**arguments)
+        free(arguments[name])
+        with pytest.raises(RuntimeError, match=f"^{name} .*{FREED}"):
+            backend.pool(**arguments)
+
+
+@pytest.mark.parametrize("kernel", ["cpp", "triton"], indirect=True)
+@pytest.mark.parametrize("name", [*SHAPES, "mask", "dm"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_tensor_freed_before_backward_raises(kernel, name, create_graph):
+    given = {key: kernel.randn(*shape, requires_grad=True) for key, shape in SHAPES.items()}
+    given["mask"] = kernel.randn(2, 7) < 0.5
+    m = kernel.pool(**given, return_attention=True)[0]
+    given["dm"] = torch.ones_like(m)
+    free(given[name])
+    with pytest.raises(RuntimeError, match=FREED):
+        torch.autograd.grad(m, given["w2"], given["dm"], create_graph=create_graph)
+
+
+def test_a_freed_weight_raises_in_compiled_code_and_serves_again_when_gathered():
+    torch.compiler.reset()
+    pool, h = StructuredSelfAttention(6, 5, 3, bias=True), torch.randn(2, 7, 6)
+    compiled, bias = torch.compile(pool, backend="aot_eager"), pool.ws2.bias
+    expected, numbers = compiled(h), bias.detach().clone()
+    free(bias)
+    for run in (pool, compiled):
+        with pytest.raises(RuntimeError, match=FREED):
+            run(h)
+    bias.untyped_storage().resize_(numbers.nbytes)
+    bias.data.copy_(numbers)
+    assert torch.equal(pool(h), expected)
+
+
+def test_storage_that_was_cut_short_raises():
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
+    pool(h[:, :1].expand(2, 700, 6))  # a small storage is no fault by itself
+    h.untyped_storage().resize_(h.nbytes - 4)
+    with pytest.raises(RuntimeError, match="holds 332 bytes, expected 336"):
+        pool(h)
+
+
+@pytest.mark.parametrize("kernel", ["cpp", "triton"], indirect=True)
+def test_data_replaced_before_backward_raises(kernel):
+    pool, h = kernel.module(6, 5, 3), kernel.randn(2, 7, 6, requires_grad=True)
+    m = pool(h)
+    h.data = kernel.randn(2, 900, 6)
+    with pytest.raises(ValueError, match=r"scores is .*\[2, 3, 7\]"):
+        m.sum().backward()
+
+
+def test_lengths_may_be_reused_before_backward(backend):
+    pool, h = backend.module(6, 5, 3), backend.randn(2, 7, 6, requires_grad=True)
+    lengths = backend.tensor([7, 3])
+    expected, m = pool(h, lengths=[7, 3]), pool(h, lengths=lengths)
+    lengths -= 2
+    assert_close(*(torch.autograd.grad(t.square().sum(), h) for t in (m, expected)))
+
+
+@pytest.mark.parametrize("backend", ways.CPP, indirect=True)
+@pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
+def test_another_thread_may_change_the_padding(backend, padding, request):
+    """Through numpy, as a loader that reuses its buffers does: torch sees no change."""
+    if request.config.getoption("--replay"):
+        pytest.skip("a replayed call works on copies")
+    torch.set_num_threads(2)
+    batch, n = 4, 3000
+    states = {
+        "mask": [np.ones((batch, n), bool), np.zeros((batch, n), bool)],
+        "lengths": [np.full(batch, n), np.full(batch, 2**40), np.full(batch, -(2**40))],
+        "cu_seqlens": [np.arange(batch + 1) * n, np.array([0, 0, 2**40, -(2**40), batch * n])],
+    }[padding]
+    shared, done = states[0].copy(), threading.Event()
+    h = torch.ones((batch * n, 8) if padding == "cu_seqlens" else (batch, n, 8), requires_grad=True)
+    pool = backend.module(8, 8, 2)
+    x, options = pool._inputs(h.view(-1, h.shape[-2], 8))[0], Options("cpp")
+
+    def step():
+        given = {padding: torch.from_numpy(shared)}
+        if padding != "mask":  # the public call would check a copy, but a stored graph does not
+            named = by_name(x._replace(**given), options, Wanted(scores=True, hidden=True))
+            m = Outputs(*POOL.overload(*POOL.ordered(named))).m
+        else:
+            m = pool(h, **given, return_attention=True)[0]
+        m.sum().backward()
+        assert (((m - 1).abs() < 1e-4) | (m == 0)).all()  # a mean of ones, or of nothing
+
+    def meddle():
+        while not done.is_set():
+            for state in states:
+                shared[...] = state
+
+    pool(h)
+    thread = threading.Thread(target=meddle)
+    thread.start()
+    try:
+        for _ in range(25):
+            try:
+                step()
+            except ValueError as error:
+                if "cu_seqlens must rise" not in str(error):
+                    raise
+    finally:
+        done.set()
+        thread.join()
+
+
+def op_arguments():
+    x = Inputs(**{name: torch.ones(shape) for name, shape in SHAPES.items()})
+    everything = Wanted(*[True] * len(Wanted._fields))
+    forward = by_name(x, Options("cpp"), everything)
+    out = Outputs(*POOL.overload(*POOL.ordered(forward)))
+    arriving = Arriving(dm=out.m, dattention=out.attention, dpenalty=out.penalty)
+    needed = [name in SHAPES for name in DIFFERENTIABLE]
+    return forward, by_name(x, Options("cpp"), out, arriving) | {"needed": needed}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"h": torch.ones(7, 6)}, "did not come from"),
+        ({"h": torch.ones(2, 9, 6)}, "values has shape"),
+        ({"h": torch.ones(2, 7, 9)}, "w1 has shape"),
+        ({"w1": None}, "the result of ws1"),
+        ({"w1": None, "h": torch.ones(2, 7, 5), "gate_weight": None, "gate_bias": None}, "mix"),
+        ({"gate": torch.ones(2, 7, 5)}, "mix"),
+        ({"b2": torch.ones(3).half()}, "b2 is torch.float16"),
+        ({"mask": torch.ones(2, 5).bool()}, "mask has shape"),
+        ({"mask": torch.ones(2, 7)}, "expected torch.bool"),
+        ({"lengths": torch.ones(2).int()}, "expected torch.int64"),
+        ({"cu_seqlens": torch.tensor([0, 7])}, "a packed h"),
+        ({"shift": torch.ones(2, 6)}, "shift is"),
+        ({"hidden_drop": 5}, "without seeds"),
+        ({"hidden_drop": 5, "seeds": torch.ones(2).long()}, "seeds is"),
+        ({"backend": "reference"}, "no kernel"),
+    ],
+)
+def test_a_stored_graph_cannot_send_a_kernel_out_of_bounds(change, message):
+    for op, named in zip((POOL, POOL_BACKWARD), op_arguments(), strict=True):
+        with pytest.raises((TypeError, ValueError), match=message):
+            op.overload(*op.ordered(named | change))
+
+
+@pytest.mark.parametrize(
+    "name", ["m", "max", "sum", "gram", "scores", "hidden", "dm", "dattention"]
+)
+def test_nor_through_what_backward_takes(name):
+    _, named = op_arguments()
+    with pytest.raises(ValueError, match=f"^{name} is .*expected"):
+        POOL_BACKWARD.overload(*POOL_BACKWARD.ordered(named | {name: named[name][:1]}))
+
+
+@pytest.mark.parametrize("offsets", [[3], [2, 4, 6]])
+def test_packed_tokens_that_offsets_leave_out_are_padding(offsets):
+    forward, _ = op_arguments()
+    forward |= {"h": forward["h"][:1], "values": None, "cu_seqlens": torch.tensor(offsets)}
+    a = Outputs(*POOL.overload(*POOL.ordered(forward))).attention
+    expected = [0, 0, 0.5, 0.5, 0.5, 0.5, 0] if len(offsets) > 1 else [0] * 7
+    assert a[0].tolist() == [expected] * 3
