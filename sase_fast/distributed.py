@@ -76,5 +76,5 @@ def sequence_parallel_pool(
     terms = m if gram is None else torch.cat([m, gram], 2)
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
-    whole = Partial(m=m.contiguous(), max=peak, sum=total, gram=gram)
+    whole = Partial(m=m, max=peak, sum=total, gram=gram)
     return finished(whole, x.h.dtype, one_sequence=given.h.dim() == 2)

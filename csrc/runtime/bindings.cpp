@@ -136,6 +136,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("fma_loop", sase::fma_loop);
   module.def("instruction_set", sase::instruction_set);
   module.def("instruction_sets", sase::instruction_sets);
-  module.def("release_scratch", sase::release_scratch);
+  module.def("release_scratch", sase::Workspace::release);
   module.def("shares_torch_threads", sase::shares_torch_threads);
 }

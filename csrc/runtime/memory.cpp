@@ -22,26 +22,32 @@ struct Free {
   void operator()(float* data) const { ::operator delete(data, kCacheLine); }
 };
 
-struct Block {
+}  // namespace
+
+struct Workspace::Block {
   std::unique_ptr<float, Free> data;
   Index floats = 0;
 };
 
-thread_local std::vector<Block> blocks;
+// In a shared library each mention of a thread_local is a call, so a workspace looks it up once.
+std::vector<Workspace::Block>& Workspace::blocks_of_this_thread() {
+  thread_local std::vector<Block> blocks;
+  return blocks;
+}
 
-}  // namespace
+Workspace::Workspace() : blocks_(blocks_of_this_thread()) {}
 
 Workspace::~Workspace() {
   Index kept = 0;
-  for (Block& block : blocks) {
+  for (Block& block : blocks_) {
     if (kept + block.floats > kKeptFloats) block = {};
     kept += block.floats;
   }
 }
 
 float* Workspace::take(Index floats) {
-  if (taken_ == blocks.size()) blocks.emplace_back();
-  Block& block = blocks[taken_++];
+  if (taken_ == blocks_.size()) blocks_.emplace_back();
+  Block& block = blocks_[taken_++];
   if (block.floats < floats) {
     block = {};
     block.data.reset(static_cast<float*>(::operator new(floats * sizeof(float), kCacheLine)));
@@ -83,7 +89,7 @@ Scratch Workspace::take_one_scratch(const Call& call, Index hops, bool backward)
   return s;
 }
 
-void release_scratch() { blocks.clear(); }
+void Workspace::release() { blocks_of_this_thread().clear(); }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE

@@ -11,7 +11,7 @@ namespace sase {
 // Lends uninitialised, cache-aligned floats until it is destroyed. One per thread at a time.
 class Workspace {
  public:
-  Workspace() = default;
+  Workspace();
   Workspace(const Workspace&) = delete;
   ~Workspace();
 
@@ -21,14 +21,17 @@ class Workspace {
   std::vector<Scratch> take_scratch(const Call& call, const std::vector<Task>& tasks, Index threads,
                                     bool backward);
 
+  // Frees what the calling thread has kept, so that the profiler can count it.
+  static void release();
+
  private:
+  struct Block;
+  static std::vector<Block>& blocks_of_this_thread();
   Scratch take_one_scratch(const Call& call, Index hops, bool backward);
 
+  std::vector<Block>& blocks_;
   std::size_t taken_ = 0;
 };
-
-// Frees what the calling thread has kept, so that the profiler can count it.
-void release_scratch();
 
 // For a large buffer that is about to be written for the first time: one fault per 2 MiB.
 void prefer_huge_pages(void* data, Index bytes);

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .. import _backends
 
+_NUMBERS = (float, int, Real)  # Real alone would do, and take ten times as long
+
 
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
@@ -16,7 +18,7 @@ def tensor(name: str, value: object) -> None:
 
 
 def probability(name: str, value: object) -> None:
-    if not isinstance(value, (float, int, Real)):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} is a {type(value).__name__}, expected a number from 0 to 1")
     if not 0 <= value <= 1:  # type: ignore[operator]
         raise ValueError(f"{name} is {value}, expected a number from 0 to 1")

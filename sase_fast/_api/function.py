@@ -63,8 +63,8 @@ def attention_pool(
         gate_bias=gate_bias,
         values=values,
         mask=mask,
-        lengths=as_tensor("lengths", lengths),
-        cu_seqlens=as_tensor("cu_seqlens", cu_seqlens),
+        lengths=None if lengths is None else as_tensor("lengths", lengths),
+        cu_seqlens=None if cu_seqlens is None else as_tensor("cu_seqlens", cu_seqlens),
     )
     request = new_request(
         backend=backend,

@@ -136,8 +136,8 @@ class StructuredSelfAttention(nn.Module):
             gate_bias=gate_bias,
             values=values,
             mask=mask,
-            lengths=as_tensor("lengths", lengths),
-            cu_seqlens=as_tensor("cu_seqlens", cu_seqlens),
+            lengths=None if lengths is None else as_tensor("lengths", lengths),
+            cu_seqlens=None if cu_seqlens is None else as_tensor("cu_seqlens", cu_seqlens),
         )
         if ws1 is None and ws2 is None and gate is None:
             return x, NO_LAYERS

@@ -14,9 +14,9 @@ from .._terms.inputs import Inputs
 Bounds = Tensor | Sequence[int]
 
 
-def as_tensor(name: str, bounds: Bounds | None) -> Tensor | None:
+def as_tensor(name: str, bounds: Bounds) -> Tensor:
     """Lengths and cu_seqlens may come as lists."""
-    if bounds is None or isinstance(bounds, Tensor):
+    if isinstance(bounds, Tensor):
         return bounds
     try:
         empty = isinstance(bounds, Sequence) and len(bounds) == 0

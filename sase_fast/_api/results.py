@@ -5,18 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
 from .._op.plan import run
 from .._terms import partial
 from .._terms.inputs import NO_LAYERS, Inputs, Layers
 from .prepare import Request, prepare
 
 
-def _own(t: Tensor, dtype: torch.dtype) -> Tensor:
-    # Backward reads M and S, so the caller gets copies that may be changed in place.
-    if t.dtype != dtype:
-        return t.to(dtype)
-    return t.clone() if t.requires_grad or _torch.transforming() else t
+def _cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    return t if t.dtype == dtype else t.to(dtype)  # asking is quicker than a call that does nothing
 
 
 def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
@@ -26,7 +22,7 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
 
     dtype, two_axes = x.h.dtype, given.h.dim() == 2
     one_sequence = two_axes and x.cu_seqlens is None  # a packed h has two axes, and yet a batch
-    m = _own(out.m, dtype)
+    m = _cast(out.m, dtype)
     m = m[0] if one_sequence else m
     if not (request.attention or request.penalty or request.scores):
         return m
@@ -39,14 +35,14 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
         results.append(out.penalty[0] if one_sequence else out.penalty)
     if request.scores:
         assert out.scores is not None
-        s = _own(out.scores, dtype)
+        s = _cast(out.scores, dtype)
         results.append(s[0] if two_axes else s)
     return tuple(results)
 
 
 def finished(whole: partial.Partial, dtype: torch.dtype, one_sequence: bool) -> Any:
     """What a merge gives the caller: M, or with a Gram matrix M and P."""
-    m = _own(whole.m, dtype)
+    m = whole.m.to(dtype, memory_format=torch.contiguous_format, copy=True)
     m = m[0] if one_sequence else m
     if whole.gram is None:
         return m

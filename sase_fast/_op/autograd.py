@@ -27,6 +27,13 @@ def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
     ctx.set_materialize_grads(False)
 
 
+def _for_the_caller(out: Outputs, x: Inputs) -> Outputs:
+    """Backward reads M and S, so the caller gets copies that may be changed in place."""
+    if x.h.dtype != torch.float32:  # their cast to h's dtype is a copy
+        return out
+    return out._replace(m=out.m.clone(), scores=None if out.scores is None else out.scores.clone())
+
+
 def _through_reference(
     x: Inputs, options: Options, maximum: Tensor | None, arriving: Arriving, needed: Sequence[str]
 ) -> dict[str, Tensor]:
@@ -129,14 +136,16 @@ class _Transformable(torch.autograd.Function):
         return POOL.overload(*args)
 
 
-def through_op(x: Inputs, options: Options, wanted: Wanted) -> Outputs:
+def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Outputs:
     """For whatever observes the call."""
-    if _torch.transforming():
-        wanted = wanted._replace(hidden=False)  # a transform's backward is the reference's
-        call = _Transformable.apply
+    if _torch.transforming():  # whose backward is the reference's, and reads no hidden layer
+        returned = _Transformable.apply(
+            *POOL.ordered(by_name(x, options, kept) | {"hidden": False})
+        )
     else:
-        call = POOL.overload
-    return Outputs(*call(*POOL.ordered(by_name(x, options, wanted)))).only(wanted)
+        returned = POOL.overload(*POOL.ordered(by_name(x, options, kept)))
+    out = Outputs(*returned).only(wanted)
+    return _for_the_caller(out, x) if out.m.requires_grad or _torch.transforming() else out
 
 
 class _Direct(torch.autograd.Function):
@@ -149,7 +158,7 @@ class _Direct(torch.autograd.Function):
         _save(ctx, x, ready.options, out)
         if wanted.statistics:
             ctx.mark_non_differentiable(out.max)
-        return tuple(out.only(wanted))
+        return tuple(_for_the_caller(out.only(wanted), x))
 
     @staticmethod
     def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:

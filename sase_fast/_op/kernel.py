@@ -62,29 +62,33 @@ def for_backward(x: Inputs, options: Options, saved: Outputs, arriving: Arriving
     return found
 
 
+def _empty(like: Tensor, shape: shapes.Shape) -> Tensor:
+    """Torch reads these arguments in two thirds of the time that it takes over new_empty's."""
+    if len(shape) == 3:
+        return like.new_empty_strided(shape, (shape[1] * shape[2], shape[2], 1))
+    return like.new_empty_strided(shape, (shape[1], 1) if len(shape) == 2 else (1,))
+
+
 def new_outputs(
     x: Inputs, options: Options, shape: dict[str, shapes.Shape], wanted: Wanted
 ) -> Outputs:
     h = x.h
-    if h.dtype == torch.float32:  # torch reads these arguments in half the time of the others
-        _, r, dv = shape["m"]
-        m = h.new_empty_strided(shape["m"], (r * dv, dv, 1))
-    else:
-        m = h.new_empty(shape["m"], dtype=torch.float32)
+    single = h.dtype == torch.float32
+    m = _empty(h, shape["m"]) if single else h.new_empty(shape["m"], dtype=torch.float32)
     if wanted == M_ALONE:
         return Outputs(m)
     hidden = None
     if wanted.hidden:
         hidden_shape, dtype = _backends.KERNELS[options.backend].hidden_layout(x)
-        hidden = (m if dtype == torch.float32 else h).new_empty(hidden_shape)
+        hidden = _empty(m if dtype == torch.float32 else h, hidden_shape)
     return Outputs(
         m=m,
-        max=m.new_empty(shape["max"]) if wanted.statistics else None,
-        sum=m.new_empty(shape["sum"]) if wanted.statistics else None,
-        gram=m.new_empty(shape["gram"]) if wanted.gram else None,
-        scores=m.new_empty(shape["scores"]) if wanted.scores else None,
-        attention=h.new_empty(shape["attention"]) if wanted.attention else None,
-        penalty=m.new_empty(shape["penalty"]) if wanted.penalty else None,
+        max=_empty(m, shape["max"]) if wanted.statistics else None,
+        sum=_empty(m, shape["sum"]) if wanted.statistics else None,
+        gram=_empty(m, shape["gram"]) if wanted.gram else None,
+        scores=_empty(m, shape["scores"]) if wanted.scores else None,
+        attention=_empty(h, shape["attention"]) if wanted.attention else None,
+        penalty=_empty(m, shape["penalty"]) if wanted.penalty else None,
         hidden=hidden,
     )
 
@@ -94,7 +98,7 @@ def new_gradients(x: Inputs, needed: Collection[str]) -> Gradients:
     for name in needed:
         t = getattr(x, name)
         widen = name in WEIGHTS and t.dtype != torch.float32
-        grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else t.new_empty(t.shape)
+        grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else _empty(t, t.shape)
     return Gradients(**grads)
 
 

@@ -52,7 +52,7 @@ def made_ready(plan: Plan, x: Inputs) -> Plan:
 
 
 def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
-    """The outputs that the plan wants, and perhaps others."""
+    """The outputs that the plan wants. Once cast to h's dtype, they may be changed in place."""
     ready, kept = plan.ready, plan.kept
     if ready is None:
         if plan.route.name == routes.PLAIN:
@@ -63,7 +63,7 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
         training = _needs_gradients(x)
         ready = None if _torch.observed() else kernel.for_forward(x, options)
         if ready is None:  # a graph that is recorded without gradients may be asked for them later
-            return autograd.through_op(x, options, _kept(plan, training))
+            return autograd.through_op(x, options, plan.wanted, _kept(plan, training))
         kept = _kept(plan, training) if training else None
     if kept is None:
         return kernel.forward(ready, x, plan.wanted)

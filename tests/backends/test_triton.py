@@ -82,7 +82,7 @@ def test_unchecked_offsets_are_clamped(kernel, offsets):
     fenced[1000:1009] = 1
     h = fenced[1000:1009].requires_grad_()
     x, _ = pool._inputs(h[None], cu_seqlens=kernel.tensor(offsets))
-    m = through_op(x, Options("triton"), Wanted(*[True] * len(Wanted._fields))).m
+    m = through_op(x, Options("triton"), Wanted(), Wanted(scores=True, hidden=True)).m
     assert m.isfinite().all()
     assert torch.autograd.grad(m.sum(), h)[0].isfinite().all()
 
