@@ -56,6 +56,16 @@ def forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def owner_of_memory(t: object) -> Tensor | None:
+    """The tensor inside any transform's wrappers, unless it keeps its numbers in its own way."""
+    while isinstance(t, Tensor) and is_transformed(t):
+        t = torch._C._functorch.get_unwrapped(t)
+    if not isinstance(t, Tensor) or type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    lazy = nn.parameter.is_lazy(t)
+    return t if not lazy and torch._C._has_storage(t) and not t.is_nested else None
+
+
 def is_lazy_zero(t: Tensor) -> bool:
     """Autograd passes some gradients of zero as a tensor with no memory behind it."""
     return t._is_zerotensor()
@@ -82,12 +92,14 @@ def has_later_hooks(layer: nn.Module) -> bool:
 
 
 # nn.Module finds these only after Python's own look-up has failed, which takes most of a
-# microsecond. Six of those would be a third of a short call.
-def child(module: nn.Module, name: str) -> Any:
-    children = module._modules
-    return children[name] if name in children else getattr(module, name)
+# microsecond. Six of those would be a third of a short call. A subclass may look elsewhere.
+def child(module: nn.Module, exact_type: type, name: str) -> Any:
+    if type(module) is exact_type and name not in module.__dict__ and name in module._modules:
+        return module._modules[name]
+    return getattr(module, name)
 
 
 def parameter(layer: nn.Module, name: str) -> Any:
-    parameters = layer._parameters
-    return parameters[name] if name in parameters else getattr(layer, name)
+    if type(layer) is nn.Linear and name not in layer.__dict__ and name in layer._parameters:
+        return layer._parameters[name]
+    return getattr(layer, name)

@@ -1,5 +1,8 @@
 """Reading a layer's weights where they say all that it does, and otherwise calling it."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -30,26 +33,37 @@ def _what_else_it_does(layer: nn.Module) -> str | None:
     return None
 
 
-def read(
-    name: str, layer: nn.Module, h: Tensor
-) -> tuple[Tensor | None, Tensor | None, Wrapped | None]:
-    """The layer's weight and bias, or else the layer to call."""
+class Read(NamedTuple):
+    """A layer's weight and bias, or else the layer to call."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    wrapped: Wrapped | None = None
+
+
+ABSENT = Read()
+
+
+def wrap(layer: Callable[[Tensor], Tensor], h: Tensor, cause: str) -> Wrapped:
+    def call(t: Tensor) -> Tensor:
+        """The layer and its hooks see a batch axis only if the caller gave one."""
+        return layer(t[0])[None] if h.dim() == 2 else layer(t)
+
+    return Wrapped(call=call, cause=cause)
+
+
+def read(name: str, layer: nn.Module, h: Tensor) -> Read:
     cause = _what_else_it_does(layer)
     if cause is None:
         for hook in _torch.pre_hooks(layer):
             hook(layer, ())
         weight, bias = _torch.parameter(layer, "weight"), _torch.parameter(layer, "bias")
         if type(weight) in _torch.PLAIN_TYPES:
-            return weight, bias, None
+            return Read(weight, bias)
         cause = f"has a {type(weight).__name__} for its weight"
     if not callable(layer):
         raise TypeError(f"{name} is a {type(layer).__name__}, expected a layer")
-
-    def call(t: Tensor) -> Tensor:
-        """The layer and its hooks see a batch axis only if the caller gave one."""
-        return layer(t[0])[None] if h.dim() == 2 else layer(t)  # type: ignore[no-any-return]
-
-    return None, None, Wrapped(call=call, cause=f"{name} {cause}")
+    return Read(wrapped=wrap(layer, h, f"{name} {cause}"))
 
 
 def sizes(name: str, layer: nn.Module) -> tuple[int, int]:

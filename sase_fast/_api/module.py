@@ -121,27 +121,27 @@ class StructuredSelfAttention(nn.Module):
         elif isinstance(values, PackedSequence):
             raise TypeError("values is a PackedSequence, expected a tensor, since h is one")
 
-        w1, b1, ws1 = layers.read("ws1", _torch.child(self, "ws1"), h)
-        w2, b2, ws2 = layers.read("ws2", _torch.child(self, "ws2"), h)
-        gate_weight, gate_bias, gate = None, None, None
-        if (gate_layer := _torch.child(self, "gate")) is not None:
-            gate_weight, gate_bias, gate = layers.read("gate", gate_layer, h)
+        child, exact = _torch.child, StructuredSelfAttention
+        ws1 = layers.read("ws1", child(self, exact, "ws1"), h)
+        ws2 = layers.read("ws2", child(self, exact, "ws2"), h)
+        gate_layer = child(self, exact, "gate")
+        gate = layers.ABSENT if gate_layer is None else layers.read("gate", gate_layer, h)
         x = new_inputs(
             h=h,
-            w1=w1,
-            w2=w2,
-            b1=b1,
-            b2=b2,
-            gate_weight=gate_weight,
-            gate_bias=gate_bias,
+            w1=ws1.weight,
+            w2=ws2.weight,
+            b1=ws1.bias,
+            b2=ws2.bias,
+            gate_weight=gate.weight,
+            gate_bias=gate.bias,
             values=values,
             mask=mask,
             lengths=None if lengths is None else as_tensor("lengths", lengths),
             cu_seqlens=None if cu_seqlens is None else as_tensor("cu_seqlens", cu_seqlens),
         )
-        if ws1 is None and ws2 is None and gate is None:
+        if ws1.wrapped is None and ws2.wrapped is None and gate.wrapped is None:
             return x, NO_LAYERS
-        return x, Layers(ws1=ws1, ws2=ws2, gate=gate)
+        return x, Layers(ws1=ws1.wrapped, ws2=ws2.wrapped, gate=gate.wrapped)
 
     def _request(
         self,

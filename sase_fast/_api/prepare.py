@@ -103,7 +103,7 @@ def _completed(x: Inputs, options: Options, *, direct: bool, checked: bool) -> I
 def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tuple[Inputs, Plan]:
     """`given` holds whatever the caller gave. It is checked and planned once for each signature."""
     observed, casting = _torch.observed(), _torch.any_autocast()
-    if (observed or casting) and not torch.compiler.is_compiling():
+    if (observed or casting) and not (torch.compiler.is_compiling() or _torch.jit_tracing()):
         require_allocated(given)
     if casting:
         given = _autocast(given)
@@ -113,11 +113,15 @@ def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tupl
 
     causes = None if layers is NO_LAYERS else tuple(layer and layer.cause for layer in layers)
     setting = request, causes, torch.is_grad_enabled(), _torch.forward_mode(), routes.forced
-    if (found := _for_one_size.get((described, setting))) is not None:
-        plan, as_given = found
-        return given if as_given else _completed(
-            given, plan.options, direct=True, checked=True
-        ), plan
+    try:
+        found = _for_one_size.get((described, setting))
+    except TypeError:  # an option that cannot be hashed
+        checks.options(request.activation, request.backend)
+        raise
+    if found is not None and found.as_given:
+        return given, found.plan
+    if found is not None:
+        return _completed(given, found.plan.options, direct=True, checked=True), found.plan
 
     key = any_size(given, described), setting
     plan = _for_any_size.get(key) or _for_any_size.keep(

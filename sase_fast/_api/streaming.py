@@ -1,14 +1,16 @@
 """Pooling a sequence chunk by chunk."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._op.plan import run
-from .._terms.inputs import WEIGHTS, Inputs
+from .._terms.inputs import WEIGHTS, Inputs, Layers
 from .._terms.partial import Partial, merged
+from .layers import wrap
 from .module import StructuredSelfAttention, require_module
 from .padding import Bounds
 from .prepare import prepare
@@ -60,7 +62,8 @@ class StreamingPool:
         )
         x, plan = prepare(given, self._module._request(penalty=self._penalty, partial=True), layers)
         if x.h.itemsize == 2 and torch.is_grad_enabled():
-            x, plan = self._summed_in_float32(x), plan.for_other_inputs()
+            x, layers = self._summed_in_float32(x, layers, given.h)
+            plan = plan.for_other_inputs()
         part = Partial.of(run(plan, x, layers))
         one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
         shape = part.m.shape[1:] if one_sequence else part.m.shape
@@ -78,21 +81,38 @@ class StreamingPool:
     def result(self) -> Any:
         """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
         if self._form is None:
-            nothing = next(self._module.parameters()).new_empty(0, self._module.ws1.in_features)
+            weight = next(self._module.parameters(), torch.empty(0))  # quantised layers have none
+            nothing = weight.new_empty(0, self._module.ws1.in_features)
             return self._module(nothing, return_penalty=self._penalty)
         shape, dtype, _ = self._form
         return finished(merged(self._parts), dtype, one_sequence=len(shape) == 2)
 
-    def _summed_in_float32(self, x: Inputs) -> Inputs:
-        """Autograd would add thousands of chunks' weight gradients in the weights' own 16 bits."""
-        wide: dict[str, Any] = {}
+    def _through_sink(self, name: str, weight: Tensor) -> Tensor:
+        """Its present values in float32, with the gradient sent to one float32 sum for all chunks.
+
+        Autograd would add thousands of chunks' gradients in the weight's own 16 bits.
+        """
+        wide = weight.detach().float()
+        if not weight.requires_grad:
+            return wide
+        sink = self._sinks.setdefault(name, weight.float())
+        return wide + (sink - sink.detach())
+
+    def _summed_in_float32(self, x: Inputs, layers: Layers, h: Tensor) -> tuple[Inputs, Layers]:
         for name in WEIGHTS:
             if (weight := getattr(x, name)) is not None:
-                wide[name] = weight.detach().float()
-                if weight.requires_grad:  # its present values, with the gradient sent to one sink
-                    sink = self._sinks.setdefault(name, weight.float())
-                    wide[name] = wide[name] + (sink - sink.detach())
-        return x._replace(**wide)
+                x = x._replace(**{name: self._through_sink(name, weight)})  # type: ignore[arg-type]
+        for name, wrapped in layers._asdict().items():
+            layer = getattr(self._module, name)
+            own = {
+                key: self._through_sink(f"{name}.{key}", weight).to(weight.dtype)
+                for key, weight in (layer.named_parameters() if wrapped else ())
+                if type(weight) is nn.Parameter and weight.requires_grad and weight.itemsize == 2
+            }
+            if own:
+                call = partial(torch.func.functional_call, layer, own)
+                layers = layers._replace(**{name: wrap(call, h, wrapped.cause)})
+        return x, layers
 
     def _add(self, name: str, parts: list[Partial], form: _Form) -> None:
         if self._form not in (None, form):

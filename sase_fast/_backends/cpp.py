@@ -9,7 +9,7 @@ from .._terms.inputs import Inputs, Options
 from .._terms.outputs import Arriving, Gradients, Outputs
 from .launch import Obstacle, import_obstacle
 
-__all__ = ["SPLITS", "extension", "hidden_layout", "obstacle", "plan"]
+__all__ = ["SPLITS", "extension", "hidden_layout", "launch_for", "obstacle"]
 
 SPLITS = True
 _TOKENS = ("h", "values", "gate")
@@ -109,5 +109,5 @@ class _Launch:
         extension.backward(self.settings, x, saved, arriving, grads, torch.get_num_threads())
 
 
-def plan(x: Inputs, options: Options) -> _Launch:
+def launch_for(x: Inputs, options: Options) -> _Launch:
     return _Launch(x, options)

@@ -57,8 +57,8 @@ def _dropper(x: Inputs, options: Options) -> reference.Drop:
 
 def real_tokens(x: Inputs) -> Tensor | None:
     """The mask [B, n], also where lengths stand for it."""
-    if x.lengths is None:
-        return x.mask
+    if x.lengths is None:  # a copy, as torch's backward would crash on one that is freed meanwhile
+        return None if x.mask is None else x.mask.clone()
     return torch.arange(x.h.shape[1], device=x.h.device) < x.lengths[:, None]
 
 
@@ -131,7 +131,7 @@ def pool(
         max=whole.max,
         sum=whole.sum,
         gram=whole.gram,
-        scores=s.contiguous() if wanted.scores else None,
+        scores=s.clone(memory_format=torch.contiguous_format) if wanted.scores else None,
         attention=None if a is None else a.to(x.h.dtype).contiguous(),
         penalty=partial.penalty(whole.gram) if wanted.penalty and whole.gram is not None else None,
     )

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._terms.dropout import Stream
 from .._terms.partial import Partial, finite_max, nonzero_sum
@@ -32,7 +31,7 @@ def pool(s: Tensor, values: Tensor, gram: bool, maximum: Tensor | None) -> Parti
     """Padding has score −inf and finite values. `maximum` [B, r] stands in for the scores' own."""
     # A = softmax(S), as E / ℓ; a sequence with no real token gets zeros
     if maximum is None:  # the extra column serves n = 0
-        maximum = pad(s.detach(), (0, 1), value=-torch.inf).amax(-1)
+        maximum = torch.constant_pad_nd(s.detach(), (0, 1), -torch.inf).amax(-1)
     e = (s - finite_max(maximum)[:, :, None]).exp()
     total = e.sum(-1)
     divisor = nonzero_sum(total)[:, :, None]

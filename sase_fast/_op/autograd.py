@@ -99,7 +99,8 @@ def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | 
     )
     if torch.is_grad_enabled() or _torch.forward_mode():
         if not torch.compiler.is_compiling():
-            require_allocated(x, arriving)
+            require_allocated(x)
+            require_allocated(arriving)
         grads = _through_reference(x, ctx.options, saved.max, arriving, needed)
     else:
         grads = _through_kernel(x, ctx.options, saved, arriving, needed)

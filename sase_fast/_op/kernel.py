@@ -25,19 +25,19 @@ class Ready(NamedTuple):
 _checked: Store[Ready] = Store()
 
 
-def ready(x: Inputs, options: Options) -> Ready:
+def make_ready(x: Inputs, options: Options) -> Ready:
     """For inputs that have passed a caller's checks."""
-    launch = _backends.KERNELS[options.backend].plan(x, options)
+    launch = _backends.KERNELS[options.backend].launch_for(x, options)
     return Ready(launch=launch, options=options, shapes=shapes.output_shapes(x))
 
 
 def _check_and_ready(x: Inputs, options: Options) -> Ready:
     shapes.check_kernel_inputs(x, options)
-    if (kernel := _backends.KERNELS.get(options.backend)) is None:
+    if (backend := _backends.KERNELS.get(options.backend)) is None:
         raise ValueError(f"there is no kernel {options.backend!r}")
-    if obstacle := kernel.obstacle(x.h.device):
+    if obstacle := backend.obstacle(x.h.device):
         raise ValueError(f"backend {options.backend!r} cannot run: {obstacle.reason}")
-    return ready(x, options)
+    return make_ready(x, options)
 
 
 def for_forward(x: Inputs, options: Options) -> Ready | None:
@@ -102,15 +102,15 @@ def new_gradients(x: Inputs, needed: Collection[str]) -> Gradients:
     return Gradients(**grads)
 
 
-def forward(kernel: Ready, x: Inputs, wanted: Wanted) -> Outputs:
-    out = new_outputs(x, kernel.options, kernel.shapes, wanted)
-    kernel.launch.forward(x, out)
+def forward(ready: Ready, x: Inputs, wanted: Wanted) -> Outputs:
+    out = new_outputs(x, ready.options, ready.shapes, wanted)
+    ready.launch.forward(x, out)
     return out
 
 
 def backward(
-    kernel: Ready, x: Inputs, saved: Outputs, arriving: Arriving, needed: Collection[str]
+    ready: Ready, x: Inputs, saved: Outputs, arriving: Arriving, needed: Collection[str]
 ) -> Gradients:
     grads = new_gradients(x, needed)
-    kernel.launch.backward(x, saved, arriving, grads)
+    ready.launch.backward(x, saved, arriving, grads)
     return grads

@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     kept: Wanted | None = None  # in training: `wanted`, and what backward reads
 
     def for_other_inputs(self) -> "Plan":
-        return Plan(self.route, self.options, self.wanted, self.recompute)
+        return self._replace(ready=None, kept=None)
 
 
 def _needs_gradients(x: Inputs) -> bool:
@@ -46,9 +46,7 @@ def made_ready(plan: Plan, x: Inputs) -> Plan:
     if plan.route.name != routes.FUSED or x.h.is_meta:
         return plan
     kept = _kept(plan, training=True) if _needs_gradients(x) else None
-    return Plan(
-        plan.route, plan.options, plan.wanted, plan.recompute, kernel.ready(x, plan.options), kept
-    )
+    return plan._replace(ready=kernel.make_ready(x, plan.options), kept=kept)
 
 
 def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:

@@ -64,6 +64,7 @@ def exporting() -> bool:
 
 @_torch.constant_when_compiled
 def _obstacle(kernel: str, device: torch.device) -> tuple[str, bool] | None:
+    """Its fields alone, as Dynamo takes only plain constants from here."""
     found = _backends.KERNELS[kernel].obstacle(device)
     return None if found is None else (found.reason, found.wrong_device)
 

@@ -81,8 +81,9 @@ def attention(scores: Tensor, whole: Partial, cu_seqlens: Tensor | None) -> Tens
     else:
         owner = owners(cu_seqlens, scores.shape[2])
         maximum, total = maximum.t().index_select(1, owner), total.t().index_select(1, owner)
-    # The fill also drops gradients that arrive on padding, such as the NaN of 0 · log 0.
-    return ((scores - maximum).exp() / total).masked_fill(scores == -torch.inf, 0)
+    a = (scores - maximum).exp() / total
+    # The fill also drops gradients that arrive where A is 0, such as the NaN of 0 · log 0.
+    return a.masked_fill((scores == -torch.inf) | (a == 0), 0)
 
 
 def centred(gram: Tensor) -> Tensor:

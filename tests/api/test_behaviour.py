@@ -109,6 +109,16 @@ def test_gradients_that_arrive_on_padding_are_dropped(backend):
     assert all(t.grad.isfinite().all() for t in (h, *pool.parameters()))
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_so_are_those_where_attention_underflows(backend, create_graph):
+    h, one = backend.tensor([[0.0], [1.0], [1.0]], requires_grad=True), backend.tensor([[1.0]])
+    _, a = backend.pool(h, one, 500 * one, return_attention=True)
+    assert a[0, 0] == 0
+    assert (
+        torch.autograd.grad(a, h, a.detach().log(), create_graph=create_graph)[0].isfinite().all()
+    )
+
+
 def test_large_scores_keep_their_digits(backend):
     h = backend.tensor([[0.0], [1.0]])
     one, b2 = backend.tensor([[1.0]]), backend.tensor([30_000.0])

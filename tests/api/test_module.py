@@ -67,6 +67,19 @@ def test_computed_weights_are_honoured(wrap):
         assert_close(pool(h), by_hand(pool.ws1, pool.ws2, h))
 
 
+class Masked(nn.Linear):
+    def __getattr__(self, name):
+        found = super().__getattr__(name)
+        return found.tril() if name == "weight" else found
+
+
+def test_a_weight_is_looked_up_as_the_layer_would():
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
+    pool.ws1 = Masked(6, 5)
+    vars(pool.ws2)["weight"] = torch.randn(3, 5)
+    assert_close(pool(h), by_hand(pool.ws1, pool.ws2, h))
+
+
 @pytest.mark.parametrize("lengths", [[7, 4, 4, 1], [2, 7, 1, 5]])
 def test_a_packed_sequence(backend, lengths):
     pool, h = backend.module(6, 5, 3), backend.randn(4, 7, 6, requires_grad=True)

@@ -100,6 +100,18 @@ def test_16_bit_weight_gradients_over_many_chunks(name):
     assert_close(got, expected, rtol=2**-7, atol=1e-5)
 
 
+def test_so_are_those_of_a_layer_that_is_called():
+    pool = StructuredSelfAttention(32, 16, 2, dtype=torch.bfloat16)
+    pool.ws1.register_forward_hook(lambda *_: None)
+    h, stream = torch.randn(2048, 32).bfloat16(), StreamingPool(pool)
+    for chunk in h.split(2):
+        stream.update(chunk)
+    got, expected = (
+        torch.autograd.grad(m.sum(), pool.ws1.weight)[0] for m in (stream.result(), pool(h))
+    )
+    assert (got - expected).abs().max() < 0.02 * expected.abs().max()
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("off", [0, 1])
 def test_a_chunk_without_gradients_leaves_the_others_theirs(mode, off, monkeypatch):

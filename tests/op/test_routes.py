@@ -182,6 +182,25 @@ def test_a_subclass_has_its_say_in_the_function():
     assert_close(attention_pool(h, w1.as_subclass(Doubling), w2), attention_pool(h, 2 * w1, w2))
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_compiles_whole():
+    torch.compiler.reset()
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
+    m = torch.compile(pool, backend="eager", fullgraph=True)(h.as_subclass(Tagged))
+    assert_close(m.as_subclass(torch.Tensor), pool(h))
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+def test_the_scores_of_a_called_layer_may_be_changed_in_place():
+    pool = StructuredSelfAttention(6, 5, 1)
+    pool.ws2 = nn.Sequential(pool.ws2, nn.Sigmoid())
+    pool(torch.randn(2, 7, 6), return_scores=True)[1].mul_(2).sum().backward()
+    assert pool.ws1.weight.grad.abs().sum() > 0
+
+
 @pytest.mark.parametrize("name", ["ws1", "ws2"])
 def test_each_route_compiles_whole_and_once_for_all_sizes(name):
     torch.compiler.reset()

@@ -72,6 +72,33 @@ def test_a_freed_weight_raises_in_compiled_code_and_serves_again_when_gathered()
     assert torch.equal(pool(h), expected)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_freed_tensor_raises_inside_a_subclass_or_a_transform():
+    pool = StructuredSelfAttention(6, 5, 3, dtype=torch.bfloat16)
+    h, mask = torch.randn(2, 7, 6).bfloat16(), torch.ones(2, 7).long()
+    tagged, freed, freed_mask = h.clone().as_subclass(Tagged), h.clone(), mask.clone()
+    for t in (tagged, freed, freed_mask):
+        free(t)
+    for call in (
+        lambda: pool(tagged, mask),
+        lambda: torch.vmap(pool)(h, freed_mask),
+        lambda: torch.func.grad(lambda t: pool(t, lengths=[1, 2]).sum())(freed),
+    ):
+        with pytest.raises(RuntimeError, match=f"{FREED}|out of bounds for storage"):
+            call()
+
+
+def test_the_plain_route_outlives_its_mask():
+    pool, mask = StructuredSelfAttention(6, 5, 3, backend="reference"), torch.rand(2, 7) < 0.5
+    h = torch.randn(2, 7, 6, requires_grad=True)
+    expected, m = torch.autograd.grad(pool(h, mask).sum(), h), pool(h, mask)
+    free(mask)
+    assert_close(torch.autograd.grad(m.sum(), h), expected)
+
+
 def test_storage_that_was_cut_short_raises():
     pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
     pool(h[:, :1].expand(2, 700, 6))  # a small storage is no fault by itself
