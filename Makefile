@@ -22,10 +22,12 @@ $(VENV)/.demo: $(SOURCES) | $(BIN)/pip
 	touch $@
 
 # A CUDA build of torch pins its own Triton, so Triton is pinned here only when torch brings none.
+# OpenVINO, a peer in the benchmarks, comes without the telemetry package that it asks for.
 $(VENV)/.dev: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) torch
 	$(BIN)/pip show -q triton 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
 	$(INSTALL) -e ".[dev]"
+	$(INSTALL) --no-deps openvino
 	touch $@ $(VENV)/.demo
 
 demo: $(VENV)/.demo

@@ -32,7 +32,7 @@ def machine(device: torch.device) -> Record:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     facts = {"sase-fast": __version__, "python": platform.python_version()}
-    for package in ("torch", "triton", "onnxruntime"):
+    for package in ("torch", "triton", "onnxruntime", "openvino"):
         with suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
     facts["cpu"] = names[0] if names else platform.machine()

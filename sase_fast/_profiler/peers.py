@@ -94,8 +94,8 @@ def _padded(p: Problem) -> Step:
     return _step(p, lambda: eager(p.h, p.mask, weights), leaves)
 
 
-def _onnx(p: Problem) -> Step:
-    import onnxruntime
+def _as_onnx(p: Problem) -> tuple[bytes, list[Any]]:
+    """Eager as an ONNX model of these very sizes, and its inputs as arrays."""
 
     class Model(torch.nn.Module):
         def forward(self, h: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -107,11 +107,33 @@ def _onnx(p: Problem) -> Step:
         warnings.simplefilter("ignore")
         program = torch.onnx.export(Model().eval(), args, verbose=False)
     assert program is not None
+    return program.model_proto.SerializeToString(), [t.numpy() for t in args]
+
+
+def _onnx(p: Problem) -> Step:
+    import onnxruntime
+
+    model, arrays = _as_onnx(p)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-    feed = {slot.name: t.numpy() for slot, t in zip(session.get_inputs(), args, strict=True)}
+    session = onnxruntime.InferenceSession(model, options)
+    feed = {slot.name: array for slot, array in zip(session.get_inputs(), arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
+
+
+def _openvino(p: Problem) -> Step:
+    import openvino
+
+    model, arrays = _as_onnx(p)
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the CPU has that
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # pinning would outlast its turn, and slow the others
+    }
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
 PEERS: dict[str, Callable[[Problem], Step]] = {
@@ -121,6 +143,7 @@ PEERS: dict[str, Callable[[Problem], Step]] = {
     "sdpa": lambda p: _direct(_sdpa, p),
     "padded": _padded,
     "onnx": _onnx,
+    "openvino": _openvino,
 }
 
 
@@ -128,14 +151,16 @@ def suited(p: Problem) -> list[str]:
     """The peers that someone with this problem might really use."""
     if p.h.is_cuda:
         return list(ON_GPU)
-    return ["eager", "compile", "loop", "sdpa", *([] if p.train else ["onnx"])]
+    return ["eager", "compile", "loop", "sdpa", *([] if p.train else ["onnx", "openvino"])]
 
 
 def obstacle(name: str, p: Problem) -> str | None:
-    if name != "onnx":
+    if name not in ("onnx", "openvino"):
         return None
     if p.train or p.h.dtype != torch.float32 or not p.h.is_cpu:
         return "only float32 inference on the CPU"
     if not all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript"))):
         return "needs the extra sase-fast[profile]"
+    if name == "openvino" and not importlib.util.find_spec("openvino"):
+        return "needs `pip install --no-deps openvino`"
     return None

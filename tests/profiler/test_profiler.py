@@ -43,10 +43,13 @@ def test_ragged_workloads_have_their_stated_share():
 @pytest.mark.parametrize("name", [name for name in peers.PEERS if name != "compile"])
 def test_every_peer_computes_the_same_thing(name):
     w = replace(WORKLOADS["gated"], batch=3, n=20, d=8, da=6, r=2, ragged=True, input_grad=True)
-    p = make_problem(w, torch.device("cpu"), torch.float32, train=name != "onnx")
+    exported = name in ("onnx", "openvino")
+    p = make_problem(w, torch.device("cpu"), torch.float32, train=not exported)
+    if reason := peers.obstacle(name, p):
+        pytest.skip(reason)
     p.mask[0, 3] = False
     got, expected = peers.PEERS[name](p)(), peers.fused(p)()
-    if name == "onnx":
+    if exported:
         torch.testing.assert_close(torch.from_numpy(got), expected)
     else:  # M and dh
         torch.testing.assert_close((got[0], got[-1]), (expected[0], expected[-1]))
