@@ -11,7 +11,7 @@
 #define SASE_INSTRUCTION_SETS(X)                                      \
   X(generic, "", true)                                                \
   X(avx2, "-mavx2 -mfma -mf16c", SASE_CPU("avx2") && SASE_CPU("fma")) \
-  X(avx512, "-mavx512f -mfma", SASE_CPU("avx512f") && SASE_CPU("fma"))
+  X(avx512, "-mavx512f -mavx512bw -mavx512vl -mfma", SASE_CPU("avx512bw") && SASE_CPU("avx512vl"))
 #else
 #define SASE_INSTRUCTION_SETS(X) X(generic, "", true)
 #endif

@@ -15,6 +15,7 @@ constexpr int kRows = 6, kVectors = 2;  // 12 + 2 + 1 of 16 registers
 #endif
 constexpr Index kPanel = kVectors * kLanes;
 static_assert(kPanelMultiple % kPanel == 0 && kTile % kPanel == 0 && kGroup % kLanes == 0);
+static_assert(kRowMultiple % kRows == 0);
 
 // A matrix whose columns lie along the vector lanes, cut into panels of kPanel columns.
 struct Matrix {
@@ -25,6 +26,7 @@ struct Matrix {
     const auto j = static_cast<std::uint64_t>(column);
     return data + row * row_stride + Index(j / kPanel) * panel_stride + Index(j % kPanel);
   }
+  Matrix from_panel(Index column) const { return {at(0, column), row_stride, panel_stride}; }
   Matrix from_row(Index row) const { return {data + row * row_stride, row_stride, panel_stride}; }
 };
 
@@ -45,6 +47,12 @@ struct Scalars {
 struct Keep {
   const float* weight;
   Index stride;
+};
+
+// Rows that will be read next. A product fetches them into the cache, a little with every step.
+struct Ahead {
+  const void *const *row, *const *end;
+  Index bytes, done;  // of each row, and of the present one
 };
 
 constexpr float kOne = 1.f;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "products/matrix.h"
+#include "simd/dtypes.h"
 
 namespace sase {
 namespace {
@@ -12,7 +13,12 @@ struct Block {
   float* c;
   Index b_stride, c_stride, depth;
   Keep keep;
+  Index last_lanes;   // of C's last vector; fewer than kLanes only where stores can be masked
+  const char* ahead;  // cache lines to fetch meanwhile, one for every kStepsPerLine steps
+  Index lines;
 };
+
+constexpr Index kLineBytes = 64, kStepsPerLine = 4;
 
 template <int Rows, int Vectors>
 void micro_kernel(const Block& block) {
@@ -40,6 +46,13 @@ void micro_kernel(const Block& block) {
   for (int i = 0; i < Rows; ++i)
     __builtin_prefetch(block.c + i * block.c_stride + Vectors * kLanes - 1, 1);
   Index left = block.depth;
+  if constexpr (Rows == kRows) {
+    for (Index line = 0; line < block.lines; ++line, left -= kStepsPerLine) {
+      __builtin_prefetch(block.ahead + line * kLineBytes, 0, 2);
+#pragma GCC unroll 2
+      for (int k = 0; k < kStepsPerLine; ++k) step(sums[0]);
+    }
+  }
   if constexpr (kWays > 1) {
     for (; left >= kWays; left -= kWays) {
       SASE_UNROLL
@@ -51,7 +64,7 @@ void micro_kernel(const Block& block) {
 
   const Keep keep = block.keep;
   float* c = block.c;
-  const Index c_stride = block.c_stride;
+  const Index c_stride = block.c_stride, last_lanes = block.last_lanes;
   SASE_UNROLL
   for (int i = 0; i < Rows; ++i, c += c_stride) {
     SASE_UNROLL
@@ -59,8 +72,10 @@ void micro_kernel(const Block& block) {
       Vec sum = sums[0][i][j];
       SASE_UNROLL
       for (int way = 1; way < kWays; ++way) sum += sums[way][i][j];
-      if (keep.weight) sum += keep.weight[i * keep.stride] * load(c + j * kLanes);
-      store(c + j * kLanes, sum);
+      float* to = c + j * kLanes;
+      const Index lanes = kMasks && j + 1 == Vectors ? last_lanes : kLanes;
+      if (keep.weight) sum += keep.weight[i * keep.stride] * read_lanes<Float32>(to, 1, lanes);
+      write_lanes<Float32>(to, sum, lanes);
     }
   }
 }
@@ -73,14 +88,19 @@ SASE_INLINE void run_micro_kernel(const Block& block, Index rows, Index vectors,
   kTable[(rows - 1) * kVectors + vectors - 1](block);
 }
 
-// One register tile. A last vector that C only partly has goes through a copy.
+// One register tile. Without masked stores, a last vector that C only partly has goes through a
+// copy.
 SASE_INLINE void multiply_tile(Block block, Index rows, Index columns) {
   constexpr std::make_integer_sequence<int, kRows * kVectors> kShapes;
   const Index vectors = ceil_div(columns, kLanes);
-  if (columns % kLanes == 0) return run_micro_kernel(block, rows, vectors, kShapes);
+  block.last_lanes = columns - (vectors - 1) * kLanes;
+  if (kMasks || columns % kLanes == 0) return run_micro_kernel(block, rows, vectors, kShapes);
 
   float edge[kRows][kPanel];
-  const Block whole = {block.a, block.b, edge[0], block.b_stride, kPanel, block.depth, kOverwrite};
+  Block whole = block;
+  whole.c = edge[0];
+  whole.c_stride = kPanel;
+  whole.keep = kOverwrite;
   run_micro_kernel(whole, rows, vectors, kShapes);
   for (Index i = 0; i < rows; ++i, block.c += block.c_stride) {
     const float* weight = block.keep.weight ? block.keep.weight + i * block.keep.stride : nullptr;

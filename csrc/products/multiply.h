@@ -16,20 +16,30 @@ struct Extent {
   Index first_column = 0;  // a multiple of kLanes; columns before it are left alone
 };
 
+// Gives the block as much of the next row as it has steps for.
+SASE_INLINE void take_lines(Block& block, Ahead& ahead) {
+  block.lines = 0;
+  if (ahead.row == ahead.end) return;
+  block.ahead = static_cast<const char*>(*ahead.row) + ahead.done;
+  block.lines = least(block.depth / kStepsPerLine, ceil_div(ahead.bytes - ahead.done, kLineBytes));
+  ahead.done += block.lines * kLineBytes;
+  if (ahead.done >= ahead.bytes) ++ahead.row, ahead.done = 0;
+}
+
 // C [rows, columns] = keep C + A [rows, depth] B [depth, columns]. B is read in whole vectors.
-inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent size) {
+inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent size,
+                     Ahead* ahead = nullptr) {
   const Index depth = ceil_div(size.depth, ceil_div(size.depth, kDepth));
   const Index width = kCachedFloats / depth / kPanel * kPanel;
   for (Index left = size.first_column; left < size.columns; left += width) {
     const Index right = least(left + width, size.columns);
     for (Index k = 0; k < size.depth; k += depth) {
-      Block block = {a,
-                     nullptr,
-                     nullptr,
-                     b.row_stride,
-                     c.row_stride,
-                     least(depth, size.depth - k),
-                     k ? kAdd : keep};
+      Block block{};
+      block.a = a;
+      block.b_stride = b.row_stride;
+      block.c_stride = c.row_stride;
+      block.depth = least(depth, size.depth - k);
+      block.keep = k ? kAdd : keep;
       for (Index i = 0; i < size.rows; i += kRows) {
         block.a.data = a.data + i * a.row_stride + k * a.column_stride;
         if (k == 0 && keep.weight) block.keep.weight = keep.weight + i * keep.stride;
@@ -37,6 +47,7 @@ inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent size) {
           const Index end = least(round_up(j + 1, kPanel), right);
           block.b = b.at(k, j);
           block.c = c.at(i, j);
+          if (ahead) take_lines(block, *ahead);
           multiply_tile(block, least(kRows, size.rows - i), end - j);
           j = end;
         }

@@ -21,9 +21,9 @@ SASE_INLINE void pack_row(Matrix to, const typename Type::Element* from, Index w
 }
 
 // Both matrices have room for whole squares of kLanes by kLanes.
-inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
+inline void transpose_rows(Matrix to, Matrix from, Range rows, Index columns) {
   for (Index j = 0; j < columns; j += kLanes) {
-    for (Index i = 0; i < rows; i += kLanes) {
+    for (Index i = rows.begin; i < rows.end; i += kLanes) {
       const float* source = from.at(i, j);
       float* target = to.at(j, i);
       Vec square[kLanes];
@@ -34,6 +34,10 @@ inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
       for (int k = 0; k < kLanes; ++k) store(target + k * to.row_stride, square[k]);
     }
   }
+}
+
+inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
+  transpose_rows(to, from, {0, rows}, columns);
 }
 
 }  // namespace

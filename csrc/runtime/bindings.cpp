@@ -119,7 +119,8 @@ double fma_loop(Index steps, Index threads) {
   const Kernel& kernel = active_kernel();
   const py::gil_scoped_release released;
   std::vector<double> flops(threads);
-  parallel_for(threads, threads, [&](Index task, Index) { flops[task] = kernel.fma_loop(steps); });
+  parallel_for(threads, {threads, threads},
+               [&](Index task, Index) { flops[task] = kernel.fma_loop(steps); });
   return std::accumulate(flops.begin(), flops.end(), 0.0);
 }
 

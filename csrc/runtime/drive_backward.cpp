@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "runtime/driver.h"
-#include "runtime/plan.h"
+#include "runtime/schedule.h"
 #include "runtime/threads.h"
 
 namespace sase {
@@ -40,7 +40,38 @@ void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index
   const Index floats =
       call.dv + (call.q ? 2 * call.r : 0) + (call.arriving.dattention ? 4 * tokens_each : 0);
   parallel_ranges(hops, floats, threads,
-                  [&](Index begin, Index end) { kernel.start_backward(call, begin, end); });
+                  [&](Index begin, Index end) { kernel.start_backward(call, {begin, end}); });
+}
+
+void sweep(const Kernel& kernel, const Call& call, const Plan& plan, const TurnedWeights& turned,
+           const Gradients* sums, Workspace& workspace, Index threads) {
+  const Gradients& grad = call.grad;
+  const bool wants_dz =
+      grad.h || grad.gate || grad.w1 || grad.b1 || grad.gate_weight || grad.gate_bias;
+  const bool wants_ds = wants_dz || grad.w2 || grad.b2;
+  const Index projection = projection_work(call), scoring = call.r * call.da,
+              pooling = call.r * call.dv;
+
+  const auto by_units = [&](Stage stage, Index work, bool in_order) {
+    return Step{stage, call.da, kGroup, call.da, work, in_order};
+  };
+  const auto by_hops = [&](Stage stage, Index work, bool in_order) {
+    return Step{stage, call.r, kHopGranule, cached_hops(call), work, in_order};
+  };
+  const auto by_columns = [&](Stage stage, Index width, Index work) {
+    return Step{stage, width, kPanelMultiple, width, work, false};
+  };
+  const std::initializer_list<Step> steps = {
+      {kernel.read_for_backward, 1, 1, 1, kCopyWork * (call.d + call.dv), false},
+      by_units(kernel.hidden_layer, call.out.hidden ? kCopyWork * call.units : projection, false),
+      by_hops(kernel.attention, call.out.scores ? kCopyWork * call.r : scoring, false),
+      by_hops(wants_ds ? kernel.score_gradient : nullptr, pooling + scoring, true),
+      by_units(wants_dz ? kernel.hidden_gradient : nullptr, scoring + projection, true),
+      by_columns(grad.h || grad.gate ? kernel.token_gradient : nullptr, call.d,
+                 projection + pooling),
+      by_columns(grad.values ? kernel.value_gradient : nullptr, call.dv, pooling),
+  };
+  run_pass(call, plan, {steps, true, &turned, sums}, workspace, threads);
 }
 
 }  // namespace
@@ -59,7 +90,6 @@ void backward(const Kernel& kernel, Call call, Index threads) {
         call, [&](auto field, Index floats) { std::fill_n(call.grad.*field, floats, 0.f); });
   }
 
-  const std::vector<Scratch> scratch = workspace.take_scratch(call, plan.tasks, threads, true);
   const Index packed = (round_up(call.units, kGroup) + 1) * round_up(call.d, kPanelMultiple);
   const TurnedWeights turned = {workspace.take(call.grad.h && call.in.w1 ? packed : 0),
                                 workspace.take(call.da * call.r)};
@@ -71,11 +101,10 @@ void backward(const Kernel& kernel, Call call, Index threads) {
   }
 
   compute_delta(kernel, call, workspace, threads);
-  parallel_for(tasks, threads,
-               [&](Index task, Index) { kernel.turn_weights(call, turned, task, tasks); });
-  parallel_for(tasks, threads, [&](Index task, Index worker) {
-    kernel.backward(call, plan.tasks[task], scratch[worker], turned, grads[task]);
-  });
+  parallel_for(plan.threads, {threads, plan.threads},
+               [&](Index part, Index) { kernel.turn_weights(call, turned, part, plan.threads); });
+  sweep(kernel, call, plan, turned, grads.data(), workspace, threads);
+  if (tasks == 1) return;
   each_weight(call, [&](auto field, Index floats) {
     parallel_ranges(floats, tasks - 1, threads, [&](Index begin, Index end) {
       float* total = call.grad.*field;

@@ -5,7 +5,7 @@
 
 #include "runtime/driver.h"
 #include "runtime/merge.h"
-#include "runtime/plan.h"
+#include "runtime/schedule.h"
 #include "runtime/threads.h"
 
 namespace sase {
@@ -79,6 +79,16 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
   }
 }
 
+void sweep(const Kernel& kernel, const Call& call, const Plan& plan, Workspace& workspace,
+           Index threads) {
+  const Index hops = call.out.gram ? call.r : kHopGranule;
+  const Step read = {kernel.read, 1, 1, 1, kCopyWork * (call.d + call.dv), false};
+  const Step project = {kernel.project, call.da, kGroup, call.da, projection_work(call), false};
+  const Step pool = {kernel.pool,    call.r, hops, call.out.gram ? call.r : cached_hops(call),
+                     hop_work(call), true};
+  run_pass(call, plan, {{read, project, pool}, false, nullptr, nullptr}, workspace, threads);
+}
+
 void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index threads) {
   const Outputs& out = call.out;
   if (!out.attention && !out.penalty) return;
@@ -90,7 +100,7 @@ void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index 
   const Index tokens_each = call.batch * call.n / call.sequences;
   const Index floats = (out.attention ? 4 * tokens_each : 0) + (out.penalty ? call.r : 0);
   parallel_ranges(call.sequences * call.r, floats, threads,
-                  [&](Index begin, Index end) { kernel.finish(call, begin, end, terms); });
+                  [&](Index begin, Index end) { kernel.finish(call, {begin, end}, terms); });
   for (Index b = 0; out.penalty && b < call.sequences; ++b) {
     const double sum = std::accumulate(terms + b * call.r, terms + (b + 1) * call.r, 0.0);
     out.penalty[b] = static_cast<float>(sum);
@@ -105,7 +115,6 @@ void forward(const Kernel& kernel, Call call, Index threads) {
   const Padding padding(call, workspace);
   lend_outputs(call, workspace);
   Plan plan = plan_forward(call, padding, threads);
-  const std::vector<Scratch> scratch = workspace.take_scratch(call, plan.tasks, threads, false);
   place_partials(call, padding, plan, workspace);
 
   const Index tokens = call.batch * call.n;
@@ -114,9 +123,7 @@ void forward(const Kernel& kernel, Call call, Index threads) {
   prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
   prefer_huge_pages(call.out.hidden, tokens * call.units * sizeof(float));
   fill_unreached(call, padding, threads);
-  parallel_for(plan.tasks.size(), threads, [&](Index task, Index worker) {
-    kernel.forward(call, plan.tasks[task], scratch[worker]);
-  });
+  sweep(kernel, call, plan, workspace, threads);
   merge_pieces(call, plan.pieces, threads);
   finish(kernel, call, workspace, threads);
 }

@@ -57,38 +57,6 @@ float* Workspace::take(Index floats) {
   return block.data.get();
 }
 
-std::vector<Scratch> Workspace::take_scratch(const Call& call, const std::vector<Task>& tasks,
-                                             Index threads, bool backward) {
-  Index hops = 0;
-  for (const Task& task : tasks) hops = std::max(hops, task.hops);
-  std::vector<Scratch> scratch(std::min<Index>(threads, tasks.size()));
-  for (Scratch& one : scratch) one = take_one_scratch(call, hops, backward);
-  return scratch;
-}
-
-Scratch Workspace::take_one_scratch(const Call& call, Index hops, bool backward) {
-  // Room for a tile of tokens by `width`, either way round and in any layout.
-  const auto tile = [&](Index width, bool used = true) {
-    return take(used ? (width + kPanelMultiple) * kRowStride : 0);
-  };
-  Scratch s;
-  s.x = tile(call.d);
-  s.xt = tile(call.d, !(backward && call.out.hidden));
-  s.v = tile(call.dv, call.in.values.data || call.input_drop);
-  s.vt = tile(call.dv, backward);
-  s.u = tile(call.units);
-  s.t = tile(call.da, call.gated || call.hidden_drop);
-  s.s = tile(hops);
-  s.a = tile(hops);
-  s.turned = backward ? tile(call.da) : tile(hops, call.out.gram);
-  s.kept = take(hops);
-  s.dattention = tile(hops, backward);
-  s.dz = tile(call.units, backward);
-  s.dx = tile(std::max(call.d, call.dv), call.grad.h || call.grad.values || call.grad.gate);
-  s.dm = tile(call.dv, call.grad.h || call.grad.values);
-  return s;
-}
-
 void Workspace::release() { blocks_of_this_thread().clear(); }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {

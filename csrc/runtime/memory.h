@@ -17,18 +17,12 @@ class Workspace {
 
   float* take(Index floats);
 
-  // One set for each thread that the tasks can keep busy.
-  std::vector<Scratch> take_scratch(const Call& call, const std::vector<Task>& tasks, Index threads,
-                                    bool backward);
-
   // Frees what the calling thread has kept, so that the profiler can count it.
   static void release();
 
  private:
   struct Block;
   static std::vector<Block>& blocks_of_this_thread();
-  Scratch take_one_scratch(const Call& call, Index hops, bool backward);
-
   std::vector<Block>& blocks_;
   std::size_t taken_ = 0;
 };

@@ -72,7 +72,7 @@ void merge_pieces(const Call& call, const std::vector<Piece>& pieces, Index thre
   if (splits.empty()) return;
 
   const Index parts = floats < kLeastParallelFloats ? 1 : std::min(threads, call.r);
-  parallel_for(parts, threads, [&](Index part, Index) {
+  parallel_for(parts, {threads, parts}, [&](Index part, Index) {
     for (const Split& split : splits) {
       for (Index hop = call.r * part / parts; hop < call.r * (part + 1) / parts; ++hop) {
         merge_row<false>(split, call.r, hop, call.dv);

@@ -22,6 +22,7 @@ struct OpenMP {
   using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
   Parallel parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   int (*thread_number)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+  int (*team_size)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_threads"));
 } openmp;
 
 // A forked child inherits the runtime's pool but not its threads, and would wait for them forever.
@@ -40,35 +41,41 @@ struct FlushDenormals {
 struct Team {
   const Index tasks, workers;
   const std::function<void(Index, Index)>& body;
-  std::atomic<Index> next{0};
+  std::atomic<Index> next{workers};
 
-  void work(Index worker) {
+  // `present` threads came, which may be fewer than were asked for.
+  void work(Index worker, Index present) {
     if (worker >= workers) return;
     [[maybe_unused]] const FlushDenormals flush{};
+    body(worker, worker);
+    for (Index absent = present; worker == 0 && absent < workers; ++absent) body(absent, worker);
     for (Index task; (task = next++) < tasks;) body(task, worker);
   }
 };
 
 }  // namespace
 
-bool shares_torch_threads() { return openmp.parallel && openmp.thread_number; }
+bool shares_torch_threads() { return openmp.parallel && openmp.thread_number && openmp.team_size; }
 
-void parallel_for(Index tasks, Index threads, const std::function<void(Index, Index)>& body) {
-  Team team{tasks, std::min(tasks, threads), body};
-  if (team.workers <= 1) return team.work(0);
+void parallel_for(Index tasks, Threads threads, const std::function<void(Index, Index)>& body) {
+  Team team{tasks, std::min(tasks, threads.working), body};
+  if (team.workers <= 1) return team.work(0, 1);
   if (shares_torch_threads()) {
     // Always the whole pool: asking for fewer would make the runtime end the others.
-    const auto work = [](void* data) { static_cast<Team*>(data)->work(openmp.thread_number()); };
-    return openmp.parallel(work, &team, static_cast<unsigned>(threads), 0);
+    const auto work = [](void* data) {
+      static_cast<Team*>(data)->work(openmp.thread_number(), openmp.team_size());
+    };
+    return openmp.parallel(work, &team, static_cast<unsigned>(threads.pool), 0);
   }
   std::vector<std::thread> others;
   others.reserve(team.workers);
   try {
-    for (Index i = 1; i < team.workers; ++i) others.emplace_back([&team, i] { team.work(i); });
+    for (Index i = 1; i < team.workers; ++i)
+      others.emplace_back([&team, i] { team.work(i, team.workers); });
   } catch (const std::system_error&) {
     // The threads that did start take all the tasks.
   }
-  team.work(0);
+  team.work(0, others.size() + 1);
   for (std::thread& thread : others) thread.join();
 }
 

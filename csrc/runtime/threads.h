@@ -8,16 +8,23 @@
 
 namespace sase {
 
-// Calls body(task, worker) for each task, with worker below min(tasks, threads). Free workers take
-// the next task, so a result must not depend on the worker. The body must not throw.
-void parallel_for(Index tasks, Index threads, const std::function<void(Index, Index)>& body);
+struct Threads {
+  Index pool;     // torch's thread count
+  Index working;  // how many of them take tasks
+};
+
+// Calls body(task, worker) for each task, with worker below min(tasks, working). Each worker starts
+// with the task of its own number, and so finds its share of a weight in its cache on the next
+// call. Free workers then take the next task, so a result must not depend on the worker. The body
+// must not throw.
+void parallel_for(Index tasks, Threads threads, const std::function<void(Index, Index)>& body);
 
 // Calls body(begin, end) on ranges that cover [0, count); each item is `floats` of memory work.
 template <class Body>
 void parallel_ranges(Index count, Index floats, Index threads, Body body) {
   constexpr Index kLeastFloats = 1 << 16;  // that pay for waking a thread
   const Index parts = std::clamp<Index>(count * floats / kLeastFloats, 1, threads);
-  parallel_for(parts, threads,
+  parallel_for(parts, {threads, parts},
                [&](Index part, Index) { body(count * part / parts, count * (part + 1) / parts); });
 }
 

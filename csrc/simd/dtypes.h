@@ -32,6 +32,9 @@ struct Float16 {
 #if defined(__F16C__) && SASE_VECTOR_BYTES == 32
   static SASE_INLINE Vec widen(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
   static SASE_INLINE Shorts narrow(Vec x) { return (Shorts)_mm256_cvtps_ph(x, 0); }
+#elif defined(__AVX512F__)
+  static SASE_INLINE Vec widen(Shorts x) { return _mm512_maskz_cvtph_ps(kAllLanes, (__m256i)x); }
+  static SASE_INLINE Shorts narrow(Vec x) { return (Shorts)_mm512_maskz_cvtps_ph(kAllLanes, x, 0); }
 #else
   static constexpr std::uint32_t kRebias = (127u - 15u) << 23;
 
@@ -64,10 +67,37 @@ SASE_INLINE void with_dtype(Dtype dtype, Body body) {
   body(Float16{});
 }
 
+// The first `count` elements, which is below kLanes, and no byte beyond them.
+#ifdef __AVX512BW__
+SASE_INLINE __mmask16 first(Index count) { return static_cast<__mmask16>((1u << count) - 1); }
+SASE_INLINE Vec load_some(const float* from, Index count) {
+  return _mm512_maskz_loadu_ps(first(count), from);
+}
+SASE_INLINE Shorts load_some(const std::uint16_t* from, Index count) {
+  return (Shorts)_mm256_maskz_loadu_epi16(first(count), from);
+}
+SASE_INLINE void store_some(float* to, Vec x, Index count) {
+  _mm512_mask_storeu_ps(to, first(count), x);
+}
+SASE_INLINE void store_some(std::uint16_t* to, Shorts x, Index count) {
+  _mm256_mask_storeu_epi16(to, first(count), (__m256i)x);
+}
+#else
+template <class Element, class Packed>
+SASE_INLINE void store_some(Element* to, Packed x, Index count) {
+  std::memcpy(to, &x, count * sizeof *to);
+}
+#endif
+
+SASE_INLINE void store(std::uint16_t* to, Shorts x) { std::memcpy(to, &x, sizeof x); }
+
 // `count` elements that lie `stride` apart; the other lanes are zero.
 template <class Type>
 SASE_INLINE Vec read_lanes(const typename Type::Element* from, Index stride, Index count) {
   if (stride == 1 && count >= kLanes) return Type::widen(load<typename Type::Packed>(from));
+#ifdef __AVX512BW__
+  if (stride == 1) return Type::widen(load_some(from, count));
+#endif
   typename Type::Element lanes[kLanes] = {};
   for (Index i = 0; i < least(count, kLanes); ++i) lanes[i] = from[i * stride];
   return Type::widen(load<typename Type::Packed>(lanes));
@@ -77,9 +107,9 @@ template <class Type>
 SASE_INLINE void write_lanes(typename Type::Element* to, Vec x, Index count) {
   const typename Type::Packed packed = Type::narrow(x);
   if (count >= kLanes) {
-    std::memcpy(to, &packed, sizeof packed);
+    store(to, packed);
   } else {
-    std::memcpy(to, &packed, count * sizeof *to);
+    store_some(to, packed, count);
   }
 }
 

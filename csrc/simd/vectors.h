@@ -20,6 +20,14 @@ namespace {
 constexpr int kLanes = SASE_VECTOR_BYTES / 4;
 constexpr float kInfinity = __builtin_inff();
 
+#ifdef __AVX512BW__
+constexpr bool kMasks = true;  // a load or a store can take only some lanes
+// GCC 12 warns of an uninitialised value inside the intrinsics that take no mask.
+constexpr __mmask16 kAllLanes = 0xffff;
+#else
+constexpr bool kMasks = false;
+#endif
+
 using Vec = float __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using Ints = std::int32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using Bits = std::uint32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
@@ -46,6 +54,9 @@ SASE_INLINE Vec splat(float x) { return x - Vec{}; }
 #if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
 SASE_INLINE Vec at_most(Vec x, Vec limit) { return _mm256_min_ps(limit, x); }
 SASE_INLINE Vec at_least(Vec x, Vec limit) { return _mm256_max_ps(limit, x); }
+#elif defined(__AVX512F__)
+SASE_INLINE Vec at_most(Vec x, Vec limit) { return _mm512_maskz_min_ps(kAllLanes, limit, x); }
+SASE_INLINE Vec at_least(Vec x, Vec limit) { return _mm512_maskz_max_ps(kAllLanes, limit, x); }
 #else
 SASE_INLINE Vec at_most(Vec x, Vec limit) { return limit < x ? limit : x; }
 SASE_INLINE Vec at_least(Vec x, Vec limit) { return limit > x ? limit : x; }

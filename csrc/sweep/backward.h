@@ -1,4 +1,4 @@
-// The backward sweep. Forward's max and sum and delta make tiles independent.
+// The backward stages. Forward's max and sum, and delta, make tiles independent.
 #pragma once
 
 #include "sweep/scorer.h"
@@ -6,57 +6,57 @@
 namespace sase {
 namespace {
 
-// sums[i] = keep sums[i] + the sum of row i's first `count` columns.
-inline void sum_rows(float* sums, Keep keep, const float* matrix, Index rows, Index count) {
-  for (Index i = 0; sums && i < rows; ++i) {
+// A task's first tile starts its weight gradients afresh.
+inline Keep keep_for(const Tile& tile) { return tile.opens_task ? kOverwrite : kAdd; }
+
+// Adds each of some rows of `matrix` [rows, tokens] up, into that row's element of `sums`.
+inline void sum_rows(float* sums, const Tile& tile, const float* matrix, Range rows) {
+  for (Index i = rows.begin; sums && i < rows.end; ++i) {
     Vec sum = {};
-    for (Index j = 0; j < count; j += kLanes) {
-      sum += first_lanes(load(matrix + i * kRowStride + j), count - j, 0.f);
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      sum += first_lanes(load(matrix + i * kRowStride + j), tile.count - j, 0.f);
     }
-    sums[i] = sum_lanes(sum) + (keep.weight ? sums[i] : 0.f);
+    sums[i] = sum_lanes(sum) + (tile.opens_task ? 0.f : sums[i]);
   }
 }
 
-class Backward {
- public:
-  Backward(const Call& c, const Tile& tokens, const Scratch& buffers, const TurnedWeights& weights,
-           const Gradients& grads)
-      : call(c),
-        tile(tokens),
-        scratch(buffers),
-        turned(weights),
-        dw(grads),
-        scorer(c, tokens, buffers),
-        dx(panels(buffers.dx, kTile)) {}
-
-  // `keep` says whether the weight gradients already hold earlier tiles.
-  void run(Keep keep) const {
-    const bool wants_dz =
-        call.grad.h || call.grad.gate || dw.w1 || dw.b1 || dw.gate_weight || dw.gate_bias;
-    scorer.read_inputs();
-    call.out.hidden ? scorer.restore_hidden() : scorer.project();
-    scorer.combine();
-    attention();
-
-    if (wants_dz || dw.w2 || dw.b2) score_gradient();
-    second_layer_gradients(keep);
-    if (wants_dz) hidden_gradient();
-    first_layer_gradients(keep, dw.w1, dw.b1, scratch.dz);
-    if (call.gated)
-      first_layer_gradients(keep, dw.gate_weight, dw.gate_bias, scratch.dz + call.da * kRowStride);
-    input_gradients();
+inline void read_for_backward(const Call& call, const Work& work) {
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    const bool keeps_rows = call.grad.w1 || call.grad.gate_weight;
+    scorer.read_keys(!call.out.hidden, keeps_rows || !scorer.own_values);
+    if (scorer.own_values) {
+      scorer.v.read(tile, scorer.values(), call.dtype, false, true);
+    } else if (!channels_first(call.in.h)) {
+      scorer.v.turn(tile);
+    }
   }
+}
 
- private:
-  // A = exp(S - max) / sum. A segment's last vector spills into the next, which overwrites it.
-  void attention() const {
-    if (!call.out.scores) scorer.score(0, call.r);
-    for (Index i = 0; i < call.r; ++i) {
-      float *s = scratch.s + i * kRowStride, *a = scratch.a + i * kRowStride;
-      for (Index j = 0; call.out.scores && j < tile.count; ++j) {
-        s[j] = call.out.scores[tile.score(i, j)];
-      }
-      for (const Segment& segment : tile) {
+// T = tanh(w1 h^T + b1), again or as forward saved it
+inline void hidden_layer(const Call& call, const Work& work) {
+  const Range units = work.range;
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    call.out.hidden ? scorer.restore_hidden(units) : scorer.project(units, nullptr);
+    scorer.combine(units);
+    if (call.grad.w2) transpose_rows(panels(tile.buffers.tt, kTile), scorer.t, units, tile.count);
+  }
+}
+
+// A = exp(S - max) / sum. A segment's last vector spills into the next, which overwrites it.
+inline void attention(const Call& call, const Work& work) {
+  const Range hops = work.range;
+  for (const Tile& tile : tiles_of(work)) {
+    const Matrix scores = row_major(tile.buffers.s).from_row(hops.begin);
+    if (call.out.scores) {
+      read_hops(scores, call, tile, call.out.scores, hops);
+    } else {
+      Scorer(call, tile).score(scores, hops);
+    }
+    for (Index i = hops.begin; i < hops.end; ++i) {
+      float *s = tile.buffers.s + i * kRowStride, *a = tile.buffers.a + i * kRowStride;
+      for (const Segment& segment : segments_of(tile)) {
         const Index hop = segment.piece->sequence * call.r + i;
         for (Index j = segment.begin; j < segment.end; j += kLanes) {
           store(a + j, exp(load(s + j) - call.out.max[hop]) / nonzero(call.out.sum[hop]));
@@ -64,159 +64,197 @@ class Backward {
       }
     }
   }
+}
 
-  // dS = A (dM h^T + Q A + dA - delta) + what arrives on S. It takes the place of S.
-  void score_gradient() const {
-    const Index r = call.r, dv = call.dv;
-    const Matrix vt = panels(scratch.vt, dv), dattention = row_major(scratch.dattention);
-    transpose(vt, scorer.v, tile.lanes, dv);
-    for (const Segment& segment : tile) {
-      const Index hop = segment.piece->sequence * r;
-      const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
-      multiply(dattention, kOverwrite, {call.arriving.dm + hop * dv, dv, 1}, vt,
-               {r, right, dv, left});
-      if (call.q) {
-        multiply(dattention, kAdd, {call.q + hop * r, r, 1}, row_major(scratch.a),
-                 {r, right, r, left});
-      }
-      for (Index i = 0; i < r; ++i) {
-        const Index row = i * kRowStride;
-        for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
-          const Vec centred = load(scratch.dattention + j) - call.delta[hop + i];
-          store(scratch.s + j, load(scratch.a + j) * centred);
-        }
-      }
-    }
-    for (Index i = 0; call.arriving.dattention && i < r; ++i) {
-      for (Index j = 0; j < tile.count; ++j) {
-        const float a =
-            scratch.a[i * kRowStride + j];  // as in delta, nothing arrives where it is 0
-        if (a != 0.f)
-          scratch.s[i * kRowStride + j] += a * call.arriving.dattention[tile.score(i, j)];
-      }
-    }
-    for (Index i = 0; call.arriving.dscores && i < r; ++i) {
-      for (Index j = 0; j < tile.count; ++j) {
-        scratch.s[i * kRowStride + j] += call.arriving.dscores[tile.score(i, j)];
-      }
-    }
-  }
-
-  // dw2 = dS T^T
-  void second_layer_gradients(Keep keep) const {
-    sum_rows(dw.b2, keep, scratch.s, call.r, tile.count);
-    if (!dw.w2) return;
-    const Matrix tt = panels(scratch.turned, kTile);
-    transpose(tt, scorer.t, call.da, tile.count);
-    multiply(row_major(dw.w2, call.da), keep, {scratch.s, kRowStride, 1}, tt,
-             {call.r, call.da, tile.count});
-  }
-
-  // dT = w2^T dS, taken back through dropout, gate and activation to dZ.
-  void hidden_gradient() const {
-    const Index da = call.da, count = tile.count;
-    multiply(row_major(scratch.dz), kOverwrite, {turned.w2, call.r, 1}, scorer.s,
-             {da, scorer.lanes(), call.r});
-    const Dropout first(call, tile, kActivationStream), second(call, tile, kGateStream);
-    const Matrix u = scorer.u;
-    const bool gated = call.gated, relu = call.relu, dropped = first.active();
-    float* const dz = scratch.dz;
-    each_vector(da, count, [&](Index i, Index j) {
-      const Vec value = load(u.at(i, j));
-      Vec dt = load(dz + i * kRowStride + j);
-      if (dropped) dt *= first.over_tokens(i, j);
-      if (gated) {
-        const Vec gate = load(u.at(da + i, j));
-        dt *= dropped ? gate * second.over_tokens(i, j) : gate;
-        store(dz + (da + i) * kRowStride + j, dt * value * (1.f - gate));
-      }
-      dt = relu ? (value <= 0.f ? Vec{} : dt) : dt * (1.f - value * value);
-      store(dz + i * kRowStride + j, dt);
+// Adds to dS what arrives on A and on S. `room` has a row for each of the hops.
+inline void add_arriving(const Call& call, const Tile& tile, Range hops, Matrix room) {
+  const Matrix ds = row_major(tile.buffers.s).from_row(hops.begin);
+  const Matrix a = row_major(tile.buffers.a).from_row(hops.begin);
+  const Range rows = {0, size(hops)};
+  if (call.arriving.dattention) {
+    read_hops(room, call, tile, call.arriving.dattention, hops);
+    each_vector(rows, tile.count, [&](Index i, Index j) {
+      const Vec weight = load(a.at(i, j));  // as in delta, nothing arrives where it is 0
+      store(ds.at(i, j),
+            load(ds.at(i, j)) + (weight == 0.f ? Vec{} : weight * load(room.at(i, j))));
     });
   }
-
-  // dw1 = dZ h
-  void first_layer_gradients(Keep keep, float* weight, float* bias, const float* dz) const {
-    sum_rows(bias, keep, dz, call.da, tile.count);
-    if (!weight) return;
-    multiply(row_major(weight, call.d), keep, {dz, kRowStride, 1}, scorer.x,
-             {call.da, call.d, tile.count});
+  if (call.arriving.dscores) {
+    read_hops(room, call, tile, call.arriving.dscores, hops);
+    each_vector(rows, tile.count, [&](Index i, Index j) {
+      store(ds.at(i, j), load(ds.at(i, j)) + load(room.at(i, j)));
+    });
   }
+}
 
-  // dh = dZ^T w1 + A^T dM, where the second term goes to the values if they are separate.
-  void input_gradients() const {
-    if (!call.in.w1) {
-      projection_gradient(call.grad.h, scratch.dz);
-      projection_gradient(call.grad.gate, scratch.dz + call.da * kRowStride);
-    } else if (call.grad.h) {
-      multiply(dx, kOverwrite, {scratch.dz, 1, kRowStride}, panels(turned.w1, call.units),
-               {tile.count, call.d, call.units});
-      Dropout(call, tile, kInputStream).apply(dx, tile.count, call.d);
-      if (!call.in.values.data) pooled_gradient(kAdd);
-      write_tokens(call.grad.h, call.dtype, call.d, tile, dx);
-    }
-    if (call.grad.values) {
-      pooled_gradient(kOverwrite);
-      write_tokens(call.grad.values, call.dtype, call.dv, tile, dx);
-    }
-  }
+inline void score_gradient(const Call& call, const Work& work) {
+  const Range hops = work.range;
+  const Index r = call.r, dv = call.dv, rows = size(hops);
+  const Matrix dattention = row_major(work.scratch->dattention);
+  for (const Tile& tile : tiles_of(work)) {
+    float* const ds = tile.buffers.s + hops.begin * kRowStride;
+    const float* const a = tile.buffers.a + hops.begin * kRowStride;
 
-  // On the split route dZ itself goes back, and PyTorch takes it from there.
-  void projection_gradient(void* gradient, float* dz) const {
-    if (!gradient) return;
-    transpose(dx, row_major(dz), call.da, tile.count);
-    write_tokens(gradient, call.dtype, call.da, tile, dx);
-  }
-
-  void pooled_gradient(Keep keep) const {
-    const Matrix dm = panels(scratch.dm, kHopBlock);
-    for (const Segment& segment : tile) {
-      const float* rows = call.arriving.dm + segment.piece->sequence * call.r * call.dv;
-      for (Index hop = 0; hop < call.r; hop += kHopBlock) {
-        const Index hops = least(kHopBlock, call.r - hop);
-        for (Index i = 0; i < hops; ++i) {
-          pack_row<Float32>(dm.from_row(i), rows + (hop + i) * call.dv, call.dv);
+    // dS = A (dM h^T + Q A + dA - delta) + what arrives on S. It takes the place of S.
+    const Matrix vt = Scorer(call, tile).v.turned;
+    for (const Segment& segment : segments_of(tile)) {
+      const Index hop = segment.piece->sequence * r + hops.begin;
+      const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
+      multiply(dattention, kOverwrite, {call.arriving.dm + hop * dv, dv, 1}, vt,
+               {rows, right, dv, left});
+      if (call.q) {
+        multiply(dattention, kAdd, {call.q + hop * r, r, 1}, row_major(tile.buffers.a),
+                 {rows, right, r, left});
+      }
+      for (Index i = 0; i < rows; ++i) {
+        const Index row = i * kRowStride;
+        for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
+          store(ds + j, load(a + j) * (load(dattention.data + j) - call.delta[hop + i]));
         }
-        multiply(dx.from_row(segment.begin), hop ? kAdd : keep,
-                 {scratch.a + hop * kRowStride + segment.begin, 1, kRowStride}, dm,
-                 {segment.count(), round_up(call.dv, kLanes), hops});
       }
     }
+    add_arriving(call, tile, hops, dattention);
+
+    // dw2 = dS T^T
+    sum_rows(work.sums->b2, tile, tile.buffers.s, hops);
+    if (!work.sums->w2) continue;
+    multiply(row_major(work.sums->w2 + hops.begin * call.da, call.da), keep_for(tile),
+             {ds, kRowStride, 1}, panels(tile.buffers.tt, kTile), {rows, call.da, tile.count});
   }
+}
 
-  const Call& call;
-  const Tile& tile;
-  const Scratch& scratch;
-  const TurnedWeights& turned;
-  const Gradients& dw;
-  const Scorer scorer;
-  const Matrix dx;
-};
+// dT, in dz, taken back through dropout, gate and activation to dZ.
+inline void through_activations(const Call& call, const Tile& tile, Matrix u, Range units) {
+  const Dropout first(call, tile, kActivationStream), second(call, tile, kGateStream);
+  const bool gated = call.gated, relu = call.relu, dropped = first.active();
+  const Index da = call.da;
+  float* const dz = tile.buffers.dz;
+  each_vector(units, tile.count, [&](Index i, Index j) {
+    const Vec value = load(u.at(i, j));
+    Vec dt = load(dz + i * kRowStride + j);
+    if (dropped) dt *= first.over_tokens(i, j);
+    if (gated) {
+      const Vec gate = load(u.at(da + i, j));
+      dt *= dropped ? gate * second.over_tokens(i, j) : gate;
+      store(dz + (da + i) * kRowStride + j, dt * value * (1.f - gate));
+    }
+    dt = relu ? (value <= 0.f ? Vec{} : dt) : dt * (1.f - value * value);
+    store(dz + i * kRowStride + j, dt);
+  });
+}
 
-inline void turn_weights(const Call& call, const TurnedWeights& turned, Index part, Index parts) {
-  const auto share = [=](Index rows, Index p) { return rows * p / parts; };
-  if (call.grad.h && call.in.w1) {
-    const Matrix w1 = panels(turned.w1, call.units);
-    for (Index i = share(call.units, part); i < share(call.units, part + 1); ++i) {
-      const float* row =
-          i < call.da ? call.in.w1 + i * call.d : call.in.gate_weight + (i - call.da) * call.d;
-      pack_row<Float32>(w1.from_row(i), row, call.d);
+inline void hidden_gradient(const Call& call, const Work& work) {
+  const Range units = work.range;
+  RowsAhead next(call, work.next);
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+
+    // dT = w2^T dS
+    multiply(row_major(tile.buffers.dz).from_row(units.begin), kOverwrite,
+             {work.turned->w2 + units.begin * call.r, call.r, 1}, row_major(tile.buffers.s),
+             {size(units), scorer.lanes(), call.r});
+    through_activations(call, tile, scorer.u, units);
+
+    // dw1 = dZ h
+    const auto layer = [&](float* weight, float* bias, const float* dz) {
+      sum_rows(bias, tile, dz, units);
+      if (!weight) return;
+      multiply(row_major(weight + units.begin * call.d, call.d), keep_for(tile),
+               {dz + units.begin * kRowStride, kRowStride, 1}, scorer.x.rows,
+               {size(units), call.d, tile.count}, &next.ahead);
+    };
+    layer(work.sums->w1, work.sums->b1, tile.buffers.dz);
+    if (call.gated) {
+      layer(work.sums->gate_weight, work.sums->gate_bias, tile.buffers.dz + call.da * kRowStride);
     }
   }
-  for (Index hop = 0; hop < call.r; hop += kGroup) {
-    for (Index i = share(call.da, part); i < share(call.da, part + 1); ++i) {
-      for (Index j = hop; j < least(hop + kGroup, call.r); ++j) {
-        turned.w2[i * call.r + j] = call.in.w2[j * call.da + i];
+}
+
+inline Matrix dx_of(const Tile& tile) { return panels(tile.buffers.dx, kTile); }
+
+// dx = keep dx + A^T dM. A block of dM is packed once for all the tiles of its sequence.
+inline void pooled_gradient(const Call& call, const Work& work, Keep keep) {
+  const Range columns = work.range;
+  const Matrix dm = panels(work.scratch->dm, kHopBlock);
+  for (Index hop = 0; hop < call.r; hop += kHopBlock) {
+    const Index hops = least(kHopBlock, call.r - hop);
+    Index packed = -1;
+    for (const Tile& tile : tiles_of(work)) {
+      for (const Segment& segment : segments_of(tile)) {
+        const Index sequence = segment.piece->sequence;
+        const float* rows = call.arriving.dm + (sequence * call.r + hop) * call.dv + columns.begin;
+        for (Index i = 0; sequence != packed && i < hops; ++i) {
+          pack_row<Float32>(dm.from_row(i), rows + i * call.dv, size(columns));
+        }
+        packed = sequence;
+        multiply(dx_of(tile).from_row(segment.begin).from_panel(columns.begin), hop ? kAdd : keep,
+                 {tile.buffers.a + hop * kRowStride + segment.begin, 1, kRowStride}, dm,
+                 {segment.end - segment.begin, round_up(size(columns), kLanes), hops});
       }
     }
   }
 }
 
-inline void backward(const Call& call, const Task& task, const Scratch& scratch,
-                     const TurnedWeights& turned, const Gradients& dw) {
-  Tile tile(call, task);
-  const Backward sweep(call, tile, scratch, turned, dw);
-  while (tile.advance()) sweep.run(tile.first == task.first ? kOverwrite : kAdd);
+// On the split route dZ itself goes back, and PyTorch takes it from there.
+inline void projection_gradient(const Call& call, const Work& work, void* gradient,
+                                Index first_row) {
+  if (!gradient) return;
+  for (const Tile& tile : tiles_of(work)) {
+    transpose_rows(dx_of(tile), row_major(tile.buffers.dz).from_row(first_row), work.range,
+                   tile.count);
+    write_tokens(gradient, call, call.da, tile, work.range, dx_of(tile));
+  }
+}
+
+// dh = dZ^T w1 + A^T dM, where the second term goes to the values if they are separate.
+inline void token_gradient(const Call& call, const Work& work) {
+  const Range columns = work.range;
+  if (!call.in.w1) {
+    projection_gradient(call, work, call.grad.h, 0);
+    projection_gradient(call, work, call.grad.gate, call.da);
+    return;
+  }
+  for (const Tile& tile : tiles_of(work)) {
+    multiply(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+             panels(work.turned->w1, call.units),
+             {tile.count, round_up(columns.end, kLanes), call.units, columns.begin});
+    Dropout(call, tile, kInputStream).apply(dx_of(tile), tile.count, columns);
+  }
+  if (!call.in.values.data) pooled_gradient(call, work, kAdd);
+  for (const Tile& tile : tiles_of(work)) {
+    write_tokens(call.grad.h, call, call.d, tile, columns, dx_of(tile));
+  }
+}
+
+inline void value_gradient(const Call& call, const Work& work) {
+  pooled_gradient(call, work, kOverwrite);
+  for (const Tile& tile : tiles_of(work)) {
+    write_tokens(call.grad.values, call, call.dv, tile, work.range, dx_of(tile));
+  }
+}
+
+inline void turn_weights(const Call& call, const TurnedWeights& turned, Index part, Index parts) {
+  const auto share = [=](Index extent, Index granule, Index p) {
+    return least(ceil_div(extent, granule) * p / parts * granule, extent);
+  };
+  // The same columns as this thread's share of a short call's token gradient.
+  const Index left = share(call.d, kPanelMultiple, part),
+              right = share(call.d, kPanelMultiple, part + 1);
+  if (call.grad.h && call.in.w1 && left < right) {
+    const Matrix w1 = panels(turned.w1, call.units).from_panel(left);
+    for (Index i = 0; i < call.units; ++i) {
+      const float* row =
+          i < call.da ? call.in.w1 + i * call.d : call.in.gate_weight + (i - call.da) * call.d;
+      pack_row<Float32>(w1.from_row(i), row + left, right - left);
+    }
+  }
+  for (Index hop = 0; hop < call.r; hop += kGroup) {
+    for (Index i = share(call.da, kGroup, part); i < share(call.da, kGroup, part + 1); ++i) {
+      for (Index j = hop; j < least(hop + kGroup, call.r); ++j) {
+        turned.w2[i * call.r + j] = call.in.w2[j * call.da + i];
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -27,9 +27,9 @@ inline void write_q(const Call& call, const Hop& at, Index number) {
 }
 
 // delta = rowsum(dM M) + rowsum(G Q) + rowsum(dA A) - sum dsum
-inline void start_backward(const Call& call, Index begin, Index end) {
+inline void start_backward(const Call& call, Range hops) {
   const Arriving& arriving = call.arriving;
-  for (Index number = begin; number < end; ++number) {
+  for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
     float delta = dot(arriving.dm + number * call.dv, call.out.m + number * call.dv, call.dv);
     if (call.q) {

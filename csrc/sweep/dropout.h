@@ -16,7 +16,8 @@ class Dropout {
     if (!active()) return;
     const auto seed = static_cast<std::uint32_t>(call.in.seeds[stream]);
     for (Index i = 0; i < tile.lanes; ++i) {
-      keys_[i] = i < tile.count ? mix(mix(static_cast<std::uint32_t>(tile.row(i))) ^ seed) : 0;
+      keys_[i] =
+          i < tile.count ? mix(mix(static_cast<std::uint32_t>(row_of(call, tile, i))) ^ seed) : 0;
     }
   }
 
@@ -27,10 +28,10 @@ class Dropout {
     return factors(load<Bits>(keys_ + token), Bits{} + static_cast<std::uint32_t>(unit));
   }
 
-  // x is tokens by width.
-  void apply(Matrix x, Index tokens, Index width) const {
+  // x is tokens by columns.
+  void apply(Matrix x, Index tokens, Range range) const {
     if (!active()) return;
-    for (Index j = 0; j < width; j += kLanes) {
+    for (Index j = range.begin; j < range.end; j += kLanes) {
       const Bits columns = (Bits)lane_numbers() + static_cast<std::uint32_t>(j);
       for (Index i = 0; i < tokens; ++i) {
         store(x.at(i, j), load(x.at(i, j)) * factors(Bits{} + keys_[i], columns));

@@ -10,7 +10,27 @@
 namespace sase {
 namespace {
 
-constexpr Kernel kEntryPoints = {forward, finish, start_backward, turn_weights, backward, fma_loop};
+constexpr Kernel entry_points() {
+  Kernel kernel{};
+  kernel.read = read;
+  kernel.project = project;
+  kernel.pool = pool;
+  kernel.read_for_backward = read_for_backward;
+  kernel.hidden_layer = hidden_layer;
+  kernel.attention = attention;
+  kernel.score_gradient = score_gradient;
+  kernel.hidden_gradient = hidden_gradient;
+  kernel.token_gradient = token_gradient;
+  kernel.value_gradient = value_gradient;
+  kernel.finish = finish;
+  kernel.start_backward = start_backward;
+  kernel.turn_weights = turn_weights;
+  kernel.fma_loop = fma_loop;
+  return kernel;
+}
+
+// Made while compiling: code that ran on loading could use instructions that the CPU lacks.
+constexpr Kernel kEntryPoints = entry_points();
 
 }  // namespace
 }  // namespace sase

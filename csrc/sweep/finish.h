@@ -50,8 +50,8 @@ SASE_INLINE Vec centred_gram(const float* row, Index hop, Index j, Index r) {
   return lane_numbers() == static_cast<std::int32_t>(hop - j) ? g - 1.f : g;
 }
 
-inline void finish(const Call& call, Index begin, Index end, float* terms) {
-  for (Index number = begin; number < end; ++number) {
+inline void finish(const Call& call, Range hops, float* terms) {
+  for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
 
     // A = softmax(S). It may take the place of S.

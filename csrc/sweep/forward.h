@@ -1,4 +1,4 @@
-// The forward sweep: T, S, then A, M and the Gram matrix by an online softmax.
+// The forward stages: T, S, then A, M and the Gram matrix by an online softmax.
 #pragma once
 
 #include "sweep/scorer.h"
@@ -29,15 +29,15 @@ SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max
   return earlier / divisor;
 }
 
-inline void pool(const Call& call, const Task& task, const Segment& segment, const Scorer& scorer,
-                 const Scratch& scratch) {
+inline void pool_segment(const Call& call, const Segment& segment, Range hops, Matrix values,
+                         const Scratch& scratch) {
   const Partial& out = segment.piece->partial;
-  const Index count = segment.count(), r = call.r;
+  const Index count = segment.end - segment.begin, r = call.r;
   float* kept = scratch.kept;
 
   // A = softmax(S)
-  for (Index i = 0; i < task.hops; ++i) {
-    float &max = out.max[task.hop + i], &sum = out.sum[task.hop + i];
+  for (Index i = 0; i < size(hops); ++i) {
+    float &max = out.max[hops.begin + i], &sum = out.sum[hops.begin + i];
     if (segment.opens_piece) max = -__FLT_MAX__, sum = 0.f;  // finite, as real scores may be -inf
     const Index row = i * kRowStride;
     kept[i] = softmax_step(scratch.a + row, scratch.s + row + segment.begin, count, max, sum);
@@ -46,38 +46,49 @@ inline void pool(const Call& call, const Task& task, const Segment& segment, con
   const Keep keep = segment.opens_piece ? kOverwrite : Keep{kept, 1};
 
   // M = A h
-  multiply(row_major(out.m + task.hop * call.dv, call.dv), keep, a,
-           scorer.v.from_row(segment.begin), {task.hops, call.dv, count});
+  multiply(row_major(out.m + hops.begin * call.dv, call.dv), keep, a,
+           values.from_row(segment.begin), {size(hops), call.dv, count});
 
   // G = A A^T, whose earlier value is scaled on both sides
   if (!out.gram) return;
   for (Index i = 0; keep.weight && i < r; ++i) {
     for (Index j = 0; j < r; ++j) out.gram[i * r + j] *= kept[j];
   }
-  const Matrix at = panels(scratch.turned, kTile);
+  const Matrix at = panels(scratch.at, kTile);
   transpose(at, row_major(scratch.a), r, count);
   multiply(row_major(out.gram, r), keep, a, at, {r, r, count});
 }
 
-inline void forward(const Call& call, const Task& task, const Scratch& scratch) {
-  Tile tile(call, task);
-  const Scorer scorer(call, tile, scratch);
-  while (tile.advance()) {
-    // T = tanh(w1 h^T + b1)
-    scorer.read_inputs();
-    scorer.project();
-    if (call.out.hidden && task.hop == 0) scorer.save_hidden();
-    scorer.combine();
+inline void read(const Call& call, const Work& work) {
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    scorer.read_keys(true, !scorer.own_values);
+    if (scorer.own_values) scorer.v.read(tile, scorer.values(), call.dtype, true, false);
+  }
+}
 
+// T = tanh(w1 h^T + b1)
+inline void project(const Call& call, const Work& work) {
+  RowsAhead next(call, work.next);
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    scorer.project(work.range, &next.ahead);
+    if (call.out.hidden) scorer.save_hidden(work.range);
+    scorer.combine(work.range);
+  }
+}
+
+inline void pool(const Call& call, const Work& work) {
+  const Matrix s = row_major(work.scratch->s);
+  for (const Tile& tile : tiles_of(work)) {
     // S = w2 T + b2
-    scorer.score(task.hop, task.hops);
-    for (Index i = 0; call.out.scores && i < task.hops; ++i) {
-      for (Index j = 0; j < tile.count; ++j) {
-        call.out.scores[tile.score(task.hop + i, j)] = scratch.s[i * kRowStride + j];
-      }
-    }
+    const Scorer scorer(call, tile);
+    scorer.score(s, work.range);
+    if (call.out.scores) write_hops(call.out.scores, call, tile, work.range, s);
 
-    for (const Segment& segment : tile) pool(call, task, segment, scorer, scratch);
+    for (const Segment& segment : segments_of(tile)) {
+      pool_segment(call, segment, work.range, scorer.v.rows, *work.scratch);
+    }
   }
 }
 

@@ -8,66 +8,72 @@
 namespace sase {
 namespace {
 
-// Calls body(row, token) for each vector of a matrix of rows by tokens, panel by panel.
+// Calls body(row, token) for each vector of some rows of a matrix of rows by tokens.
 template <class Body>
-SASE_INLINE void each_vector(Index rows, Index tokens, Body body) {
+SASE_INLINE void each_vector(Range rows, Index tokens, Body body) {
   for (Index j = 0; j < tokens; j += kLanes) {
-    for (Index i = 0; i < rows; ++i) body(i, j);
+    for (Index i = rows.begin; i < rows.end; ++i) body(i, j);
   }
 }
 
 struct Scorer {
   const Call& call;
   const Tile& tile;
-  const Matrix x, xt;  // the scorer's copy of h
-  const Matrix v;      // what is pooled: x itself, unless values or input dropout part them
-  const Matrix u;      // the activation's rows, then the gate's
-  const Matrix t;      // T: u itself, unless there is a gate or dropout
-  const Matrix s;
+  const bool own_values;  // separate values or input dropout part what is pooled from x
+  const BothWays x;       // the scorer's copy of h
+  const BothWays v;       // what is pooled
+  const Matrix gt;        // the gate's projection, on the split route
+  const Matrix u;         // the activation's rows, then the gate's
+  const Matrix t;         // T: u itself, unless there is a gate or dropout
 
-  Scorer(const Call& c, const Tile& tokens, const Scratch& scratch)
+  Scorer(const Call& c, const Tile& tokens)
       : call(c),
         tile(tokens),
-        x(panels(scratch.x, kTile)),
-        xt(panels(scratch.xt, c.d)),
-        v(c.in.values.data || c.input_drop ? panels(scratch.v, kTile) : x),
-        u(panels(scratch.u, c.units)),
-        t(c.gated || c.hidden_drop ? panels(scratch.t, c.da) : u),
-        s(row_major(scratch.s)) {}
+        own_values(c.in.values.data || c.input_drop),
+        x{panels(tile.buffers.x, kTile), panels(tile.buffers.xt, c.d), c.d},
+        v{own_values ? panels(tile.buffers.v, kTile) : x.rows,
+          own_values || !channels_first(c.in.h) ? panels(tile.buffers.vt, c.dv) : x.turned, c.dv},
+        gt(panels(tile.buffers.gt, c.da)),
+        u(panels(tile.buffers.u, c.units)),
+        t(c.gated || c.hidden_drop ? panels(tile.buffers.t, c.da) : u) {}
 
-  void read_inputs() const {
-    if (call.in.w1) {
-      read_tokens(x, tile, call.in.h, call.dtype, call.d);
-      Dropout(call, tile, kInputStream).apply(x, tile.count, call.d);
+  // What the projection takes if `projects`, and its gradient if `keeps_rows`.
+  void read_keys(bool projects, bool keeps_rows) const {
+    if (projects && call.in.gate.data) {
+      read_rows(x.rows, tile, call.in.gate, call.dtype, call.da);
+      transpose(gt, x.rows, tile.lanes, call.da);
     }
-    if (call.in.values.data) {
-      read_tokens(v, tile, call.in.values, call.dtype, call.dv);
-    } else if (call.input_drop) {
-      read_tokens(v, tile, call.in.h, call.dtype, call.d);
-    }
+    if (!projects && !keeps_rows) return;
+    const Dropout dropout(call, tile, kInputStream);
+    x.read(tile, call.in.h, call.dtype, keeps_rows || dropout.active(),
+           projects && !dropout.active());
+    dropout.apply(x.rows, tile.count, {0, call.d});
+    if (projects && dropout.active()) x.turn(tile);
   }
 
+  const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }
+
   // tanh(w1 h^T + b1), and the gate's sigmoid below it.
-  void project() const {
-    if (call.in.w1) transpose(xt, x, tile.lanes, call.d);
-    const Matrix z = projection(u, call.in.w1, call.in.h);
+  void project(Range units, Ahead* ahead) const {
     if (call.relu) {
-      activate(u, z, call.in.b1, [](auto& some) SASE_INLINED { relu(some); });
+      branch(u, units, call.in.w1, call.in.b1, x.turned, ahead,
+             [](auto& z) SASE_INLINED { relu(z); });
     } else {
-      activate(u, z, call.in.b1, [](auto& some) SASE_INLINED { tanh(some); });
+      branch(u, units, call.in.w1, call.in.b1, x.turned, ahead,
+             [](auto& z) SASE_INLINED { tanh(z); });
     }
-    if (!call.gated) return;
-    const Matrix gate = u.from_row(call.da);
-    activate(gate, projection(gate, call.in.gate_weight, call.in.gate), call.in.gate_bias,
-             [](auto& some) SASE_INLINED { sigmoid(some); });
+    if (call.gated) {
+      branch(u.from_row(call.da), units, call.in.gate_weight, call.in.gate_bias, gt, ahead,
+             [](auto& z) SASE_INLINED { sigmoid(z); });
+    }
   }
 
   // T = dropout(activation) dropout(gate).
-  void combine() const {
+  void combine(Range units) const {
     if (t.data == u.data) return;
     const Dropout first(call, tile, kActivationStream), second(call, tile, kGateStream);
     const bool gated = call.gated;
-    each_vector(call.da, tile.count, [&](Index i, Index j) {
+    each_vector(units, tile.count, [&](Index i, Index j) {
       Vec product = load(u.at(i, j));
       if (first.active()) product *= first.over_tokens(i, j);
       if (gated) product *= load(u.at(call.da + i, j));
@@ -76,67 +82,81 @@ struct Scorer {
     });
   }
 
-  // S = w2 T + b2, for `hops` hops from `hop` on.
-  void score(Index hop, Index hops) const {
-    multiply(s, kOverwrite, {call.in.w2 + hop * call.da, call.da, 1}, t, {hops, lanes(), call.da});
-    for (Index i = 0; call.in.b2 && i < hops; ++i) {
-      for (Index j = 0; j < tile.count; ++j) s.data[i * kRowStride + j] += call.in.b2[hop + i];
+  // S = w2 T + b2, into s [hops, tokens].
+  void score(Matrix s, Range hops) const {
+    const Scalars w2 = {call.in.w2 + hops.begin * call.da, call.da, 1};
+    multiply(s, kOverwrite, w2, t, {size(hops), lanes(), call.da});
+    const Range rows = {0, size(hops)};
+    if (const float* b2 = call.in.b2) {
+      each_vector(rows, tile.count, [&](Index i, Index j) {
+        store(s.at(i, j), load(s.at(i, j)) + b2[hops.begin + i]);
+      });
     }
     if (!call.in.shift) return;
     float shift[kTile] = {};
-    for (Index j = 0; j < tile.count; ++j) shift[j] = call.in.shift[tile.row(j)];
+    for (Index j = 0; j < tile.count; ++j) shift[j] = call.in.shift[row_of(call, tile, j)];
     with_dtype(call.shift_dtype, [&](auto type) {
-      each_vector(hops, tile.count, [&](Index i, Index j) {
+      each_vector(rows, tile.count, [&](Index i, Index j) {
         store(s.at(i, j), type.widen(type.narrow(load(s.at(i, j)) + load(shift + j))));
       });
     });
   }
 
   // The saved layout depends on neither the thread count nor the instruction set.
-  void save_hidden() const {
-    each_vector(call.units, tile.lanes, [&](Index i, Index j) {
-      store(saved(i, j), first_lanes(load(u.at(i, j)), tile.count - j, 0.f));
+  void save_hidden(Range units) const {
+    each_branch(units, [&](Range rows) {
+      each_vector(rows, tile.lanes, [&](Index i, Index j) {
+        store(saved(i, j), first_lanes(load(u.at(i, j)), tile.count - j, 0.f));
+      });
     });
   }
 
-  void restore_hidden() const {
-    each_vector(call.units, tile.count,
-                [&](Index i, Index j) { store(u.at(i, j), load(saved(i, j))); });
+  void restore_hidden(Range units) const {
+    each_branch(units, [&](Range rows) {
+      each_vector(rows, tile.count,
+                  [&](Index i, Index j) { store(u.at(i, j), load(saved(i, j))); });
+    });
   }
 
   Index lanes() const { return round_up(tile.count, kLanes); }
 
  private:
+  // Few enough units that they are activated while they are still in the first-level cache.
+  static constexpr Index kUnitBlock = kRowMultiple;
+
+  template <class Body>
+  SASE_INLINE void each_branch(Range units, Body body) const {
+    body(units);
+    if (call.gated) body({call.da + units.begin, call.da + units.end});
+  }
+
   float* saved(Index unit, Index token) const {
     const Index lane = token % kGroup;
     return call.out.hidden + (tile.first + token - lane) * call.units + unit * kGroup + lane;
   }
 
-  // Units by tokens: multiplied out into `room`, or on the split route read from `given`.
-  Matrix projection(Matrix room, const float* weight, const Tokens& given) const {
-    if (weight) {
-      multiply(room, kOverwrite, {weight, call.d, 1}, xt, {call.da, lanes(), call.d});
-      return room;
-    }
-    read_tokens(x, tile, given, call.dtype, call.da);
-    transpose(xt, x, tile.lanes, call.da);
-    return xt;
-  }
-
+  // With no weight, as on the split route, the projection is `given`.
   template <class Activation>
-  void activate(Matrix to, Matrix z, const float* bias, Activation activation) const {
-    const Index rows = call.da;
-    for (Index j = 0; j < tile.count; j += kLanes) {
-      float *target = to.at(0, j), *source = z.at(0, j);
-      Index i = 0;
-      for (; i + 4 <= rows; i += 4) activate_rows<4>(target, source, bias, i, activation);
-      for (; i < rows; ++i) activate_rows<1>(target, source, bias, i, activation);
+  void branch(Matrix to, Range units, const float* weight, const float* bias, Matrix given,
+              Ahead* ahead, Activation activation) const {
+    for (Index first = units.begin; first < units.end; first += kUnitBlock) {
+      const Index last = least(first + kUnitBlock, units.end);
+      if (weight) {
+        multiply(to.from_row(first), kOverwrite, {weight + first * call.d, call.d, 1}, x.turned,
+                 {last - first, lanes(), call.d}, ahead);
+      }
+      for (Index j = 0; j < tile.count; j += kLanes) {
+        float *target = to.at(0, j), *source = weight ? target : given.at(0, j);
+        Index i = first;
+        for (; i + 4 <= last; i += 4) activate<4>(target, source, bias, i, activation);
+        for (; i < last; ++i) activate<1>(target, source, bias, i, activation);
+      }
     }
   }
 
   template <int N, class Activation>
-  static SASE_INLINE void activate_rows(float* target, const float* source, const float* bias,
-                                        Index row, Activation activation) {
+  static SASE_INLINE void activate(float* target, const float* source, const float* bias, Index row,
+                                   Activation activation) {
     Vec z[N];
     SASE_EACH(i) z[i] = load(source + (row + i) * kPanel);
     if (bias) SASE_EACH(i) z[i] += bias[row + i];

@@ -1,5 +1,4 @@
-// Tiles of real tokens, and moving them between the caller's tensors and scratch.
-// Masked tokens are never read. A tile may span sequences, so short ones fill the lanes.
+// Moving a tile's tokens between the caller's tensors and its buffers. Padding is never read.
 #pragma once
 
 #include "products/products.h"
@@ -7,101 +6,166 @@
 namespace sase {
 namespace {
 
-// The tokens [begin, end) of a tile, which belong to one piece.
-struct Segment {
-  const Piece* piece;
-  Index begin, end;
-  bool opens_piece;
-
-  Index count() const { return end - begin; }
+template <class Item>
+struct Items {
+  const Item *first, *last;
+  const Item* begin() const { return first; }
+  const Item* end() const { return last; }
 };
 
-class Tile {
- public:
-  Index first = 0, count = 0;  // in real tokens
-  Index lanes = 0;             // count, rounded up to whole groups
-  Index batch[kTile], position[kTile];
+inline Items<Tile> tiles_of(const Work& work) { return {work.tiles, work.tiles + work.tile_count}; }
 
-  Tile(const Call& call, const Task& task)
-      : first(task.first), call_(call), piece_(task.pieces), last_(task.first + task.count) {}
+inline Items<Segment> segments_of(const Tile& tile) {
+  return {tile.segments, tile.segments + tile.segment_count};
+}
 
-  // Moves on to the task's next tokens, if it has any.
-  bool advance() {
-    first += count;
-    count = least(kTile, last_ - first);
-    lanes = round_up(count, kGroup);
-    segments_ = 0;
-    for (Index i = 0; i < count;) {
-      if (taken_ == piece_->count) ++piece_, taken_ = 0;
-      if (taken_ == 0) next_ = piece_->position;
-      const Index end = least(count, i + piece_->count - taken_);
-      segment_[segments_++] = {piece_, i, end, taken_ == 0};
-      taken_ += end - i;
-      const std::uint8_t* mask = call_.in.mask ? call_.in.mask + piece_->batch * call_.n : nullptr;
-      for (; i < end; ++i) {
-        while (mask && !mask[next_]) ++next_;
-        batch[i] = piece_->batch;
-        position[i] = next_++;
+constexpr Index size(Range range) { return range.end - range.begin; }
+
+// Where token i is in a contiguous [batch, n].
+inline Index row_of(const Call& call, const Tile& tile, Index i) {
+  return tile.batch[i] * call.n + tile.position[i];
+}
+
+template <class Type>
+SASE_INLINE const typename Type::Element* token_in(const Tokens& tensor, const Tile& tile,
+                                                   Index i) {
+  return static_cast<const typename Type::Element*>(tensor.data) +
+         tile.batch[i] * tensor.batch_stride + tile.position[i] * tensor.token_stride;
+}
+
+// Rows of a tensor whose tokens are neighbours, into `to` [rows, tokens]. Lanes with no token get
+// 0.
+template <class Type>
+SASE_INLINE void read_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Range rows) {
+  using Element = typename Type::Element;
+  const Element* tokens[kTile];
+  for (Index j = 0; j < tile.count; ++j) tokens[j] = token_in<Type>(tensor, tile, j);
+  for (Index i = rows.begin; i < rows.end; ++i) {
+    const Index row = i * tensor.feature_stride;
+    for (Index j = 0; j < tile.lanes; j += kLanes) {
+      const Index count = tile.count - j;
+      Element lanes[kLanes] = {};
+      const Element* from = lanes;
+      if (count > 0 && tile.unbroken[j / kGroup]) {
+        from = tokens[j] + row;
+      } else {
+        for (Index k = 0; k < least(count, kLanes); ++k) lanes[k] = tokens[j + k][row];
+      }
+      store(to.at(i - rows.begin, j), count > 0 ? read_lanes<Type>(from, 1, count) : Vec{});
+    }
+  }
+}
+
+// A contiguous [batch, r, n] has its hops where a channels-first tensor has its features.
+inline Tokens by_hop(const Call& call, const float* tensor) {
+  return {tensor, call.r * call.n, 1, call.n};
+}
+
+inline void read_hops(Matrix to, const Call& call, const Tile& tile, const float* tensor,
+                      Range hops) {
+  read_by_token<Float32>(to, tile, by_hop(call, tensor), hops);
+}
+
+inline void write_hops(float* tensor, const Call& call, const Tile& tile, Range hops, Matrix from) {
+  Index tokens[kTile];
+  for (Index j = 0; j < tile.count; ++j)
+    tokens[j] = tile.batch[j] * call.r * call.n + tile.position[j];
+  for (Index i = hops.begin; i < hops.end; ++i) {
+    float* row = tensor + i * call.n;
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      const float* lanes = from.at(i - hops.begin, j);
+      if (tile.unbroken[j / kGroup]) {
+        write_lanes<Float32>(row + tokens[j], load(lanes), tile.count - j);
+      } else {
+        for (Index k = 0; k < least(tile.count - j, kLanes); ++k) row[tokens[j + k]] = lanes[k];
       }
     }
-    return count > 0;
   }
+}
 
-  const Segment* begin() const { return segment_; }
-  const Segment* end() const { return segment_ + segments_; }
-
-  // Where token i is in a contiguous [batch, n] and in a contiguous [batch, r, n].
-  Index row(Index i) const { return batch[i] * call_.n + position[i]; }
-  Index score(Index hop, Index i) const {
-    return (batch[i] * call_.r + hop) * call_.n + position[i];
-  }
-
- private:
-  const Call& call_;
-  const Piece* piece_;
-  const Index last_;
-  Index taken_ = 0, next_ = 0, segments_ = 0;
-  Segment segment_[kTile];
-};
-
-// The tile's tokens from a strided [batch, n, width], with zero rows up to tile.lanes.
-inline void read_tokens(Matrix to, const Tile& tile, const Tokens& tensor, Dtype dtype,
-                        Index width) {
+// A strided [batch, n, width] into `rows` [tokens, width], with zero rows up to tile.lanes.
+inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype dtype,
+                      Index width) {
   with_dtype(dtype, [&](auto type) {
     using Type = decltype(type);
-    const auto token = [&](Index i) {
-      return static_cast<const typename Type::Element*>(tensor.data) +
-             tile.batch[i] * tensor.batch_stride + tile.position[i] * tensor.token_stride;
-    };
-    if (tensor.feature_stride == 1) {
-      for (Index i = 0; i < tile.count; ++i) pack_row<Type>(to.from_row(i), token(i), width);
-      return;
-    }
-    // In a channels-first view, neighbouring tokens share cache lines.
-    for (Index j = 0; j < width; j += kLanes) {
-      for (Index i = 0; i < tile.count; ++i) {
-        const auto* from = token(i) + j * tensor.feature_stride;
-        store(to.at(i, j), read_lanes<Type>(from, tensor.feature_stride, width - j));
+    for (Index i = 0; i < tile.count; ++i) {
+      const auto* token = token_in<Type>(tensor, tile, i);
+      if (tensor.feature_stride == 1) {
+        pack_row<Type>(rows.from_row(i), token, width);
+        continue;
+      }
+      for (Index j = 0; j < width; j += kLanes) {
+        const auto* from = token + j * tensor.feature_stride;
+        store(rows.at(i, j), read_lanes<Type>(from, tensor.feature_stride, width - j));
       }
     }
   });
   for (Index j = 0; j < width; j += kLanes) {
-    for (Index i = tile.count; i < tile.lanes; ++i) store(to.at(i, j), Vec{});
+    for (Index i = tile.count; i < tile.lanes; ++i) store(rows.at(i, j), Vec{});
   }
 }
 
-// The tile's tokens into a contiguous [batch, n, width].
-inline void write_tokens(void* tensor, Dtype dtype, Index width, const Tile& tile, Matrix from) {
-  with_dtype(dtype, [&](auto type) {
+// A tile's tokens both ways round. Either may be the way through which the other is filled.
+struct BothWays {
+  Matrix rows, turned;  // tokens by width, and width by tokens
+  Index width;
+
+  void read(const Tile& tile, const Tokens& tensor, Dtype dtype, bool want_rows,
+            bool want_turned) const {
+    if (channels_first(tensor)) {
+      with_dtype(dtype, [&](auto type) {
+        read_by_token<decltype(type)>(turned, tile, tensor, {0, width});
+      });
+      if (want_rows) transpose_whole(rows, turned, width, tile.lanes);
+    } else {
+      read_rows(rows, tile, tensor, dtype, width);
+      if (want_turned) turn(tile);
+    }
+  }
+
+  void turn(const Tile& tile) const { transpose(turned, rows, tile.lanes, width); }
+
+ private:
+  // The columns that round `to` up to whole vectors must be finite, as they are multiplied too.
+  static void transpose_whole(Matrix to, Matrix from, Index height, Index columns) {
+    for (Index i = height; i < round_up(height, kLanes); ++i) {
+      for (Index j = 0; j < columns; j += kLanes) store(from.at(i, j), Vec{});
+    }
+    transpose(to, from, height, columns);
+  }
+};
+
+// Some columns of the tile's tokens into a contiguous [batch, n, width].
+inline void write_tokens(void* tensor, const Call& call, Index width, const Tile& tile,
+                         Range columns, Matrix from) {
+  with_dtype(call.dtype, [&](auto type) {
     using Type = decltype(type);
     for (Index i = 0; i < tile.count; ++i) {
-      auto* to = static_cast<typename Type::Element*>(tensor) + tile.row(i) * width;
-      for (Index j = 0; j < width; j += kLanes) {
-        write_lanes<Type>(to + j, load(from.at(i, j)), width - j);
+      auto* to = static_cast<typename Type::Element*>(tensor) + row_of(call, tile, i) * width;
+      for (Index j = columns.begin; j < columns.end; j += kLanes) {
+        write_lanes<Type>(to + j, load(from.at(i, j)), columns.end - j);
       }
     }
   });
 }
+
+// The rows of h that a tile will read, for a product to fetch meanwhile.
+class RowsAhead {
+ public:
+  Ahead ahead = {};
+
+  RowsAhead(const Call& call, const Tile* tile) {
+    if (!tile || call.in.h.feature_stride != 1) return;
+    with_dtype(call.dtype, [&](auto type) {
+      for (Index i = 0; i < tile->count; ++i)
+        rows_[i] = token_in<decltype(type)>(call.in.h, *tile, i);
+    });
+    ahead = {rows_, rows_ + tile->count, call.d * element_bytes(call.dtype), 0};
+  }
+
+ private:
+  const void* rows_[kTile];
+};
 
 }  // namespace
 }  // namespace sase

@@ -33,6 +33,46 @@ def test_threads_share_out_thousands_of_hops(backend):
     oracle.check(Case(batch=1, n=70, d=4, da=8, r=3500, dv=1000, outputs="MS", bias=True), backend)
 
 
+# Each is cut by units, hops and columns, and not by tokens.
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=1, n=20, d=300, da=200, r=1, bias=True, outputs="MA"),
+        Case(batch=3, n=21, d=170, da=150, r=4, gated=True, padding="mask", input_dropout=0.5),
+        Case(batch=2, n=30, d=200, da=170, r=9, dv=100, hidden_dropout=0.25, recompute=True),
+        Case(
+            batch=2, n=40, d=250, da=140, gated=True, layout="channels-first", dtype=torch.float16
+        ),
+        Case(batch=5, n=500, d=110, da=60, r=800, padding="packed", bias=True, outputs="MAS"),
+        Case(batch=2, n=150, d=40, da=30, r=400, padding="lengths", outputs="MP", recompute=True),
+    ],
+    ids=["sentence", "gated", "values", "channels-first", "hops-in-rounds", "hops-and-penalty"],
+)
+def test_short_calls_and_many_hops(backend, threads, case):
+    torch.set_num_threads(threads)
+    first, second = oracle.check(case, backend), oracle.run(case, backend)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_many_hops_over_more_than_one_piece(backend):
+    torch.set_num_threads(3)
+    oracle.check(
+        Case(batch=1, n=8300, d=8, da=8, dv=900, r=150, outputs="M", frozen=("values",)), backend
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("padding", ["none", "mask", "lengths", "packed"])
+@pytest.mark.parametrize(
+    "options", [{}, {"dv": 21}, {"input_dropout": 0.5}, {"recompute": True}], ids=str
+)
+def test_channels_first_input(backend, dtype, padding, options):
+    oracle.check(
+        Case(n=70, layout="channels-first", padding=padding, dtype=dtype, **options), backend
+    )
+
+
 def test_the_thread_count_may_change_before_backward(backend):
     pool, h = backend.module(64, 48, 5), torch.randn(3, 200, 64, requires_grad=True)
     grads = []

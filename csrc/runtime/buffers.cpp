@@ -1,0 +1,56 @@
+#include "runtime/buffers.h"
+
+#include <algorithm>
+
+namespace sase {
+namespace {
+
+// Room for a tile of tokens by `width`, either way round and in any layout.
+Index room(Index width, bool used) { return used ? (width + kPanelMultiple) * kRowStride : 0; }
+
+template <class Take>
+TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
+  const bool own_values = call.in.values.data || call.input_drop;
+  const bool projects = !(backward && call.out.hidden);
+  const bool values_turned = channels_first(call.in.values.data ? call.in.values : call.in.h);
+  const bool token_gradients = call.grad.h || call.grad.values || call.grad.gate;
+  TileBuffers b;
+  b.x = take(room(call.d, true));
+  b.xt = take(room(call.d, projects || channels_first(call.in.h)));
+  b.gt = take(room(call.da, projects && call.in.gate.data));
+  b.v = take(room(call.dv, own_values));
+  b.vt = take(room(call.dv, backward || (own_values && values_turned)));
+  b.u = take(room(call.units, true));
+  b.t = take(room(call.da, call.gated || call.hidden_drop));
+  b.tt = take(room(call.da, call.grad.w2));
+  b.s = take(room(call.r, backward));
+  b.a = take(room(call.r, backward));
+  b.dz = take(room(call.units, backward));
+  b.dx = take(room(std::max(call.d, call.dv), token_gradients));
+  return b;
+}
+
+}  // namespace
+
+TileBuffers take_tile_buffers(Workspace& workspace, const Call& call, bool backward) {
+  return tile_buffers(call, backward, [&](Index floats) { return workspace.take(floats); });
+}
+
+Index tile_floats(const Call& call, bool backward) {
+  Index total = 0;
+  tile_buffers(call, backward, [&](Index floats) -> float* { return total += floats, nullptr; });
+  return total;
+}
+
+Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool backward) {
+  Scratch s;
+  s.s = workspace.take(room(hops, !backward));
+  s.a = workspace.take(room(hops, !backward));
+  s.at = workspace.take(room(hops, !backward && call.out.gram));
+  s.kept = workspace.take(hops);
+  s.dattention = workspace.take(room(hops, backward));
+  s.dm = workspace.take(room(call.dv, call.grad.h || call.grad.values));
+  return s;
+}
+
+}  // namespace sase

@@ -1,0 +1,16 @@
+// The memory that tiles and threads need for a call.
+#pragma once
+
+#include "runtime/memory.h"
+
+namespace sase {
+
+TileBuffers take_tile_buffers(Workspace& workspace, const Call& call, bool backward);
+
+// What one tile's buffers take in all.
+Index tile_floats(const Call& call, bool backward);
+
+// For a thread that has at most `hops` in hand.
+Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool backward);
+
+}  // namespace sase

@@ -1,0 +1,38 @@
+// Taking every tile through a pass's stages, on the threads and in the cut that a plan gives.
+#pragma once
+
+#include <initializer_list>
+
+#include "runtime/memory.h"
+#include "runtime/plan.h"
+
+namespace sase {
+
+constexpr Index kCopyWork = 16;  // what moving a float costs, in multiply-adds
+constexpr Index kHopGranule = 8;
+
+// A stage, and how it may be shared out.
+struct Step {
+  Stage stage;    // null if this call has no need of it
+  Index extent;   // of the axis along which it is cut
+  Index granule;  // cuts fall on multiples of this
+  Index widest;   // the most that one share should take of that axis
+  Index work;     // multiply-adds for each token
+  bool sums;      // over tiles, which one thread must then take in order
+};
+
+struct Pass {
+  std::initializer_list<Step> steps;
+  bool backward;
+  const TurnedWeights* turned;
+  const Gradients* sums;  // one for each task
+};
+
+// As many hops as keep their rows of M and of w2 in a core's cache while tiles go by.
+Index cached_hops(const Call& call);
+
+// `pool` is torch's thread count, of which the plan may use fewer.
+void run_pass(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
+              Index pool);
+
+}  // namespace sase
