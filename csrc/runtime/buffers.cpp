@@ -9,17 +9,22 @@ namespace {
 Index room(Index width, bool used) { return used ? (width + kPanelMultiple) * kRowStride : 0; }
 
 template <class Take>
-TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
+void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const bool own_values = call.in.values.data || call.input_drop;
   const bool projects = !(backward && call.out.hidden);
   const bool values_turned = channels_first(call.in.values.data ? call.in.values : call.in.h);
-  const bool token_gradients = call.grad.h || call.grad.values || call.grad.gate;
-  TileBuffers b;
   b.x = take(room(call.d, true));
   b.xt = take(room(call.d, projects || channels_first(call.in.h)));
   b.gt = take(room(call.da, projects && call.in.gate.data));
   b.v = take(room(call.dv, own_values));
   b.vt = take(room(call.dv, backward || (own_values && values_turned)));
+}
+
+template <class Take>
+TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
+  const bool token_gradients = call.grad.h || call.grad.values || call.grad.gate;
+  TileBuffers b;
+  token_buffers(b, call, backward, take);
   b.u = take(room(call.units, true));
   b.t = take(room(call.da, call.gated || call.hidden_drop));
   b.tt = take(room(call.da, call.grad.w2));
@@ -36,9 +41,18 @@ TileBuffers take_tile_buffers(Workspace& workspace, const Call& call, bool backw
   return tile_buffers(call, backward, [&](Index floats) { return workspace.take(floats); });
 }
 
+TileBuffers with_own_tokens(TileBuffers shared, Workspace& workspace, const Call& call,
+                            bool backward) {
+  token_buffers(shared, call, backward, [&](Index floats) { return workspace.take(floats); });
+  return shared;
+}
+
 Index tile_floats(const Call& call, bool backward) {
   Index total = 0;
-  tile_buffers(call, backward, [&](Index floats) -> float* { return total += floats, nullptr; });
+  tile_buffers(call, backward, [&](Index floats) -> float* {
+    total += floats;
+    return nullptr;
+  });
   return total;
 }
 

@@ -7,6 +7,10 @@ namespace sase {
 
 TileBuffers take_tile_buffers(Workspace& workspace, const Call& call, bool backward);
 
+// The same buffers, but for those that reading the tokens fills.
+TileBuffers with_own_tokens(TileBuffers shared, Workspace& workspace, const Call& call,
+                            bool backward);
+
 // What one tile's buffers take in all.
 Index tile_floats(const Call& call, bool backward);
 

@@ -10,7 +10,6 @@ constexpr Index kLeastWork = 1 << 18;      // multiply-adds that pay for waking 
 constexpr Index kActivationWork = 24;      // what a tanh and its transpose cost, in multiply-adds
 constexpr Index kCopiedFloats = 16 << 20;  // what all the tasks' copies may take
 constexpr Index kBalanceFloats = 1 << 20;  // and what those cut only for balance may take
-constexpr Index kCachedFloats = 1 << 17;   // M and w2 beyond this no longer stay in a core's cache
 constexpr Index kLargeWeight = 1 << 15;  // a weight that takes longer to read than threads to meet
 
 // The position just after `count` real tokens from `position` on.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 #include "runtime/buffers.h"
 #include "runtime/threads.h"
@@ -10,9 +11,9 @@
 namespace sase {
 namespace {
 
-constexpr Index kMostTiles = 12;          // that go through the stages together
-constexpr Index kRoundFloats = 10 << 20;  // what their buffers may take
-constexpr Index kCachedFloats = 1 << 17;
+constexpr Index kMostTiles = 12;            // that go through the stages together
+constexpr Index kRoundFloats = 10 << 20;    // what their buffers may take
+constexpr Index kOwnTokenWidths = 1 << 16;  // threads times token width, where each has a copy
 
 void by_tokens(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
                Index pool) {
@@ -49,56 +50,92 @@ void by_tokens(const Call& call, const Plan& plan, const Pass& pass, Workspace& 
   });
 }
 
-// One stage for one round of tiles.
-void share_out(const Call& call, const Step& step, Work round, const std::vector<Scratch>& scratch,
-               Index pool) {
-  const Tile &first = round.tiles[0], &last = round.tiles[round.tile_count - 1];
-  const Index tokens = last.first + last.count - first.first;
-  const Index threads = useful_threads(tokens * step.work, scratch.size());
+// One stage for one round of tiles. Calls body(tiles, range, worker) on each share.
+template <class Body>
+void share_out(const Step& step, const Tile* tiles, Index count, Threads threads, Body body) {
+  const Index tokens = tiles[count - 1].first + tiles[count - 1].count - tiles[0].first;
+  threads.working = useful_threads(tokens * step.work, threads.working);
   const Index granules = ceil_div(step.extent, step.granule);
   const Index needed = ceil_div(granules, ceil_div(step.widest, step.granule));
-  const Index ranges = std::min(granules, round_up(needed, threads));
-  const Index groups = step.sums ? 1 : std::min(round.tile_count, ceil_div(threads, ranges));
-
-  parallel_for(ranges * groups, {pool, threads}, [&](Index share, Index worker) {
-    const auto edge = [&](Index i) {
-      return std::min(granules * i / ranges * step.granule, step.extent);
-    };
+  const Index ranges = std::min(granules, round_up(needed, threads.working));
+  const Index groups = step.sums ? 1 : std::min(count, ceil_div(threads.working, ranges));
+  const auto edge = [&](Index i) {
+    return std::min(granules * i / ranges * step.granule, step.extent);
+  };
+  parallel_for(ranges * groups, threads, [&](Index share, Index worker) {
     const Index range = share % ranges, group = share / ranges;
-    const Index begin = round.tile_count * group / groups;
-    Work work = round;
-    work.tiles += begin;
-    work.tile_count = round.tile_count * (group + 1) / groups - begin;
-    work.range = {edge(range), edge(range + 1)};
-    work.scratch = &scratch[worker];
-    step.stage(call, work);
+    body(Range{count * group / groups, count * (group + 1) / groups},
+         Range{edge(range), edge(range + 1)}, worker);
   });
+}
+
+std::vector<Scratch> scratch_for_shares(const Call& call, const Plan& plan, const Pass& pass,
+                                        Workspace& workspace) {
+  const Index hops = call.out.gram && !pass.backward ? call.r : std::min(call.r, cached_hops(call));
+  std::vector<Scratch> scratch(plan.threads);
+  for (Scratch& one : scratch) one = take_scratch(workspace, call, hops, pass.backward);
+  return scratch;
 }
 
 void by_outputs(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
                 Index pool) {
-  const Task& task = plan.tasks.front();
-  const Index hops = call.out.gram && !pass.backward ? call.r : std::min(call.r, cached_hops(call));
-  std::vector<Scratch> scratch(plan.threads);
-  for (Scratch& one : scratch) one = take_scratch(workspace, call, hops, pass.backward);
+  const std::vector<Scratch> scratch = scratch_for_shares(call, plan, pass, workspace);
 
   // Rounds of equal size, each as large as the memory allows.
-  const Index all = ceil_div(task.count, kTile);
-  const Index most =
-      std::clamp<Index>(kRoundFloats / tile_floats(call, pass.backward), 2, kMostTiles);
-  const Index size = ceil_div(all, ceil_div(all, most));
+  const Index all = ceil_div(plan.tasks.front().count, kTile);
+  const Index fit = kRoundFloats / tile_floats(call, pass.backward);
+  const Index size = ceil_div(all, ceil_div(all, std::clamp<Index>(fit, 2, kMostTiles)));
   const std::unique_ptr<Tile[]> tiles(new Tile[size]);
-  for (Index i = 0; i < size; ++i)
+  for (Index i = 0; i < size; ++i) {
     tiles[i].buffers = take_tile_buffers(workspace, call, pass.backward);
+  }
 
-  TileWalk walk(call, task);
+  TileWalk walk(call, plan.tasks.front());
   for (Index done = 0; done < all; done += size) {
     const Index count = std::min(size, all - done);
     for (Index i = 0; i < count; ++i) walk.next(tiles[i]);
-    const Work round = {tiles.get(), count, {}, nullptr, nullptr, pass.turned, pass.sums};
     for (const Step& step : pass.steps) {
-      if (step.stage) share_out(call, step, round, scratch, pool);
+      if (!step.stage) continue;
+      share_out(step, &tiles[0], count, {pool, plan.threads},
+                [&](Range some, Range range, Index worker) {
+                  step.stage(call, {&tiles[some.begin], some.end - some.begin, range,
+                                    &scratch[worker], nullptr, pass.turned, pass.sums});
+                });
     }
+  }
+}
+
+// The same for a single tile, which every thread reads for itself: fetching it from another core's
+// cache, and waiting for that core first, takes longer.
+void one_tile_by_outputs(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
+                         Index pool) {
+  struct alignas(64) Own {
+    TileBuffers buffers;
+    bool has_read = false;
+    Tile tile;
+  };
+  const std::vector<Scratch> scratch = scratch_for_shares(call, plan, pass, workspace);
+  const std::unique_ptr<Own[]> own(new Own[plan.threads]);
+  own[0].buffers = take_tile_buffers(workspace, call, pass.backward);
+  for (Index i = 1; i < plan.threads; ++i) {
+    own[i].buffers = with_own_tokens(own[0].buffers, workspace, call, pass.backward);
+  }
+
+  Tile whole;
+  TileWalk(call, plan.tasks.front()).next(whole);
+  const Step* const read = pass.steps.begin();
+  for (const Step* step = read + 1; step != pass.steps.end(); ++step) {
+    if (!step->stage) continue;
+    share_out(*step, &whole, 1, {pool, plan.threads}, [&](Range, Range range, Index worker) {
+      Own& mine = own[worker];
+      const Work work = {&mine.tile, 1, range, &scratch[worker], nullptr, pass.turned, pass.sums};
+      if (!std::exchange(mine.has_read, true)) {
+        TileWalk(call, plan.tasks.front()).next(mine.tile);
+        mine.tile.buffers = mine.buffers;
+        read->stage(call, work);
+      }
+      step->stage(call, work);
+    });
   }
 }
 
@@ -112,7 +149,11 @@ Index cached_hops(const Call& call) {
 void run_pass(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
               Index pool) {
   if (plan.tasks.empty()) return;
-  (plan.cut == Cut::kByTokens ? by_tokens : by_outputs)(call, plan, pass, workspace, pool);
+  if (plan.cut == Cut::kByTokens) return by_tokens(call, plan, pass, workspace, pool);
+  if (plan.tasks.front().count <= kTile && plan.threads * (call.d + call.dv) <= kOwnTokenWidths) {
+    return one_tile_by_outputs(call, plan, pass, workspace, pool);
+  }
+  by_outputs(call, plan, pass, workspace, pool);
 }
 
 }  // namespace sase

@@ -22,7 +22,7 @@ struct Step {
 };
 
 struct Pass {
-  std::initializer_list<Step> steps;
+  std::initializer_list<Step> steps;  // the first reads the tokens
   bool backward;
   const TurnedWeights* turned;
   const Gradients* sums;  // one for each task
