@@ -49,10 +49,13 @@ struct Keep {
   Index stride;
 };
 
-// Rows that will be read next. A product fetches them into the cache, a little with every step.
+struct Bytes {
+  const char *begin, *end;
+};
+
+// Memory that will be read next. A product fetches it into the cache, a little with every step.
 struct Ahead {
-  const void *const *row, *const *end;
-  Index bytes, done;  // of each row, and of the present one
+  Bytes *next, *last;
 };
 
 constexpr float kOne = 1.f;

@@ -16,14 +16,19 @@ struct Extent {
   Index first_column = 0;  // a multiple of kLanes; columns before it are left alone
 };
 
-// Gives the block as much of the next row as it has steps for.
+// Gives the block as much of what lies ahead as it has steps for.
 SASE_INLINE void take_lines(Block& block, Ahead& ahead) {
   block.lines = 0;
-  if (ahead.row == ahead.end) return;
-  block.ahead = static_cast<const char*>(*ahead.row) + ahead.done;
-  block.lines = least(block.depth / kStepsPerLine, ceil_div(ahead.bytes - ahead.done, kLineBytes));
-  ahead.done += block.lines * kLineBytes;
-  if (ahead.done >= ahead.bytes) ++ahead.row, ahead.done = 0;
+  if (ahead.next == ahead.last) return;
+  Bytes& bytes = *ahead.next;
+  const Index all = ceil_div(bytes.end - bytes.begin, kLineBytes);
+  block.ahead = bytes.begin;
+  block.lines = least(block.depth / kStepsPerLine, all);
+  if (block.lines == all) {
+    ++ahead.next;
+  } else {
+    bytes.begin += block.lines * kLineBytes;
+  }
 }
 
 // C [rows, columns] = keep C + A [rows, depth] B [depth, columns]. B is read in whole vectors.

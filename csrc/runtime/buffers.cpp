@@ -14,10 +14,10 @@ void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const bool projects = !(backward && call.out.hidden);
   const bool values_turned = channels_first(call.in.values.data ? call.in.values : call.in.h);
   b.x = take(room(call.d, true));
-  b.xt = take(room(call.d, projects || channels_first(call.in.h)));
+  b.xt = take(room(call.d, projects || !own_values || channels_first(call.in.h)));
   b.gt = take(room(call.da, projects && call.in.gate.data));
   b.v = take(room(call.dv, own_values));
-  b.vt = take(room(call.dv, backward || (own_values && values_turned)));
+  b.vt = take(room(call.dv, own_values && (backward || values_turned)));
 }
 
 template <class Take>

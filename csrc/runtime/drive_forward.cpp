@@ -69,7 +69,7 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
       }
     });
   }
-  if (call.out.hidden) {
+  if (call.out.hidden && call.hidden_is_seen) {
     const Index used = round_up(padding.tokens, kGroup);
     const Index all = round_up(call.batch * call.n, kGroup);
     float* unused = call.out.hidden + used * call.units;

@@ -8,9 +8,13 @@ namespace {
 constexpr Index kLongestPiece = 8192;      // bounds float32 drift; pieces merge in float64
 constexpr Index kLeastWork = 1 << 18;      // multiply-adds that pay for waking a thread
 constexpr Index kActivationWork = 24;      // what a tanh and its transpose cost, in multiply-adds
-constexpr Index kCopiedFloats = 16 << 20;  // what all the tasks' copies may take
-constexpr Index kBalanceFloats = 1 << 20;  // and what those cut only for balance may take
-constexpr Index kLargeWeight = 1 << 15;  // a weight that takes longer to read than threads to meet
+constexpr Index kCopiedFloats = 16 << 20;  // what all the threads' own memory may take
+constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balance may take
+
+// Sizes of weights in floats, from which a cut by outputs wins. They were measured between cores
+// that share no cache, where such a cut costs the most.
+constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
+constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 
 // The position just after `count` real tokens from `position` on.
 Index skip(const Call& call, Index batch, Index position, Index count) {
@@ -24,14 +28,16 @@ Index skip(const Call& call, Index batch, Index position, Index count) {
 // Equal ranges of tokens.
 Plan cut_into(const Call& call, const Padding& padding, Cut cut, Index threads, Index tasks) {
   Plan plan{cut, threads, {}, {}};
-  const Index groups = ceil_div(padding.tokens, kGroup);
+  // A narrow last panel is slow, so tasks that are long enough end with whole ones.
+  const Index group = padding.tokens >= 4 * kTile * tasks ? kPanelMultiple : kGroup;
+  const Index groups = ceil_div(padding.tokens, group);
   tasks = std::min(tasks, groups);
   // Every piece ends at the end of a sequence, of a task or of kLongestPiece tokens.
   plan.pieces.reserve(call.sequences + tasks + padding.tokens / kLongestPiece);
 
   Index sequence = -1, left = 0, position = 0, token = 0;
   for (Index task = 1; task <= tasks; ++task) {
-    const Index end = std::min(padding.tokens, groups * task / tasks * kGroup);
+    const Index end = std::min(padding.tokens, groups * task / tasks * group);
     plan.tasks.push_back({plan.pieces.data() + plan.pieces.size(), token, end - token});
     while (token < end) {
       while (left == 0) {
@@ -49,10 +55,11 @@ Plan cut_into(const Call& call, const Padding& padding, Cut cut, Index threads, 
   return plan;
 }
 
-// Whether each thread would go through all of a large weight for fewer than this many tokens.
+// Whether each thread would go through all of the weights for too few tokens.
 bool is_short(const Call& call, const Padding& padding, Index threads, Index tokens_each) {
-  const bool large = projection_work(call) + hop_work(call) >= kLargeWeight;
-  return threads > 1 && large && padding.tokens < threads * tokens_each;
+  const Index weights = projection_work(call) + hop_work(call);
+  if (weights >= kHugeWeights) tokens_each = 128;
+  return threads > 1 && weights >= kLargeWeights && padding.tokens < threads * tokens_each;
 }
 
 }  // namespace
@@ -72,14 +79,18 @@ Plan plan_forward(const Call& call, const Padding& padding, Index threads) {
   const Index hops = hop_work(call) + gram;
   threads = useful_threads(padding.tokens * (projection_work(call) + hops), threads);
 
+  const Index own = partial + 2 * call.r * kRowStride;  // with a tile's S and A
+  // Only a sequence of several tiles reads its M again and again.
+  const bool many_hops = hops > kHugeWeights && padding.tokens > 2 * kTile * call.sequences;
   // G needs every hop at once, so one thread would do all of the pooling.
   const bool hops_can_be_cut = !gram || 4 * hops < projection_work(call);
-  if (hops_can_be_cut && (hops > kCachedFloats || is_short(call, padding, threads, kTile / 2))) {
+  if (hops_can_be_cut &&
+      (many_hops || (threads - 1) * own > kCopiedFloats || is_short(call, padding, threads, 32))) {
     return cut_into(call, padding, Cut::kByOutputs, threads, 1);
   }
 
   // Several tasks per thread let a fast core take over from a slow or interrupted one.
-  threads = std::min(threads, 2 + kCopiedFloats / partial);
+  threads = std::min(threads, 2 + kCopiedFloats / own);
   const Index most = std::min(padding.tokens / (4 * kTile), kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
   return cut_into(call, padding, Cut::kByTokens, threads, threads * each);
@@ -89,9 +100,10 @@ Plan plan_backward(const Call& call, const Padding& padding, Index threads) {
   const Index hops =
       hop_work(call) + (call.arriving.dgram || call.arriving.dpenalty ? call.r * call.r : 0);
   threads = useful_threads(2 * padding.tokens * (projection_work(call) + hops), threads);
-  const Index copied = (threads - 1) * (projection_work(call) + call.r * call.da);
-  if (hops > kCachedFloats || copied > kCopiedFloats ||
-      is_short(call, padding, threads, 2 * kTile)) {
+  // Weight gradients, and a tile's S, A and dA.
+  const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);
+  if (hops > kHugeWeights || (threads - 1) * own > kCopiedFloats ||
+      is_short(call, padding, threads, 64)) {
     return cut_into(call, padding, Cut::kByOutputs, threads, 1);
   }
   return cut_into(call, padding, Cut::kByTokens, threads, threads);

@@ -8,8 +8,6 @@
 
 namespace sase {
 
-constexpr Index kCachedFloats = 1 << 17;  // M and w2 beyond this no longer stay in a core's cache
-
 // Consecutive real tokens, numbered through the whole batch.
 struct Task {
   const Piece* pieces;

@@ -24,11 +24,11 @@ inline void read_for_backward(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
     const bool keeps_rows = call.grad.w1 || call.grad.gate_weight;
-    scorer.read_keys(!call.out.hidden, keeps_rows || !scorer.own_values);
     if (scorer.own_values) {
+      scorer.read_keys(!call.out.hidden, keeps_rows);
       scorer.v.read(tile, scorer.values(), call.dtype, false, true);
-    } else if (!channels_first(call.in.h)) {
-      scorer.v.turn(tile);
+    } else {  // the projection and dM h^T both take h transposed
+      scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
     }
   }
 }
@@ -145,7 +145,7 @@ inline void through_activations(const Call& call, const Tile& tile, Matrix u, Ra
 
 inline void hidden_gradient(const Call& call, const Work& work) {
   const Range units = work.range;
-  RowsAhead next(call, work.next);
+  NextTile next(call, work.next, true);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
 

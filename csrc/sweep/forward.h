@@ -69,7 +69,7 @@ inline void read(const Call& call, const Work& work) {
 
 // T = tanh(w1 h^T + b1)
 inline void project(const Call& call, const Work& work) {
-  RowsAhead next(call, work.next);
+  NextTile next(call, work.next, false);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
     scorer.project(work.range, &next.ahead);

@@ -31,8 +31,8 @@ struct Scorer {
         tile(tokens),
         own_values(c.in.values.data || c.input_drop),
         x{panels(tile.buffers.x, kTile), panels(tile.buffers.xt, c.d), c.d},
-        v{own_values ? panels(tile.buffers.v, kTile) : x.rows,
-          own_values || !channels_first(c.in.h) ? panels(tile.buffers.vt, c.dv) : x.turned, c.dv},
+        v(own_values ? BothWays{panels(tile.buffers.v, kTile), panels(tile.buffers.vt, c.dv), c.dv}
+                     : x),
         gt(panels(tile.buffers.gt, c.da)),
         u(panels(tile.buffers.u, c.units)),
         t(c.gated || c.hidden_drop ? panels(tile.buffers.t, c.da) : u) {}
@@ -121,9 +121,6 @@ struct Scorer {
   Index lanes() const { return round_up(tile.count, kLanes); }
 
  private:
-  // Few enough units that they are activated while they are still in the first-level cache.
-  static constexpr Index kUnitBlock = kRowMultiple;
-
   template <class Body>
   SASE_INLINE void each_branch(Range units, Body body) const {
     body(units);
@@ -139,18 +136,15 @@ struct Scorer {
   template <class Activation>
   void branch(Matrix to, Range units, const float* weight, const float* bias, Matrix given,
               Ahead* ahead, Activation activation) const {
-    for (Index first = units.begin; first < units.end; first += kUnitBlock) {
-      const Index last = least(first + kUnitBlock, units.end);
-      if (weight) {
-        multiply(to.from_row(first), kOverwrite, {weight + first * call.d, call.d, 1}, x.turned,
-                 {last - first, lanes(), call.d}, ahead);
-      }
-      for (Index j = 0; j < tile.count; j += kLanes) {
-        float *target = to.at(0, j), *source = weight ? target : given.at(0, j);
-        Index i = first;
-        for (; i + 4 <= last; i += 4) activate<4>(target, source, bias, i, activation);
-        for (; i < last; ++i) activate<1>(target, source, bias, i, activation);
-      }
+    if (weight) {
+      multiply(to.from_row(units.begin), kOverwrite, {weight + units.begin * call.d, call.d, 1},
+               x.turned, {size(units), lanes(), call.d}, ahead);
+    }
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      float *target = to.at(0, j), *source = weight ? target : given.at(0, j);
+      Index i = units.begin;
+      for (; i + 4 <= units.end; i += 4) activate<4>(target, source, bias, i, activation);
+      for (; i < units.end; ++i) activate<1>(target, source, bias, i, activation);
     }
   }
 

@@ -38,20 +38,27 @@ SASE_INLINE const typename Type::Element* token_in(const Tokens& tensor, const T
 template <class Type>
 SASE_INLINE void read_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Range rows) {
   using Element = typename Type::Element;
-  const Element* tokens[kTile];
-  for (Index j = 0; j < tile.count; ++j) tokens[j] = token_in<Type>(tensor, tile, j);
-  for (Index i = rows.begin; i < rows.end; ++i) {
-    const Index row = i * tensor.feature_stride;
+  const Index stride = tensor.feature_stride;
+  for (Index first = rows.begin; first < rows.end; first += kGroup) {  // a few rows at a time
+    const Index height = least(kGroup, rows.end - first);
     for (Index j = 0; j < tile.lanes; j += kLanes) {
-      const Index count = tile.count - j;
-      Element lanes[kLanes] = {};
-      const Element* from = lanes;
+      const Index count = least(tile.count - j, kLanes);
+      float* column = to.at(first - rows.begin, j);
       if (count > 0 && tile.unbroken[j / kGroup]) {
-        from = tokens[j] + row;
-      } else {
-        for (Index k = 0; k < least(count, kLanes); ++k) lanes[k] = tokens[j + k][row];
+        const Element* from = token_in<Type>(tensor, tile, j) + first * stride;
+        for (Index i = 0; i < height; ++i) {
+          store(column + i * to.row_stride, read_lanes<Type>(from + i * stride, 1, count));
+        }
+        continue;
       }
-      store(to.at(i - rows.begin, j), count > 0 ? read_lanes<Type>(from, 1, count) : Vec{});
+      Element square[kGroup][kLanes] = {};
+      for (Index k = 0; k < count; ++k) {
+        const Element* from = token_in<Type>(tensor, tile, j + k) + first * stride;
+        for (Index i = 0; i < height; ++i) square[i][k] = from[i * stride];
+      }
+      for (Index i = 0; i < height; ++i) {
+        store(column + i * to.row_stride, read_lanes<Type>(square[i], 1, kLanes));
+      }
     }
   }
 }
@@ -149,22 +156,32 @@ inline void write_tokens(void* tensor, const Call& call, Index width, const Tile
   });
 }
 
-// The rows of h that a tile will read, for a product to fetch meanwhile.
-class RowsAhead {
+// What a thread's next tile will read, for a product to fetch meanwhile.
+class NextTile {
  public:
-  Ahead ahead = {};
+  Ahead ahead = {runs_, runs_};
 
-  RowsAhead(const Call& call, const Tile* tile) {
-    if (!tile || call.in.h.feature_stride != 1) return;
+  NextTile(const Call& call, const Tile* tile, bool backward) {
+    if (!tile) return;
+    const Index bytes = call.d * element_bytes(call.dtype);
     with_dtype(call.dtype, [&](auto type) {
-      for (Index i = 0; i < tile->count; ++i)
-        rows_[i] = token_in<decltype(type)>(call.in.h, *tile, i);
+      for (Index i = 0; call.in.h.feature_stride == 1 && i < tile->count; ++i) {
+        add(token_in<decltype(type)>(call.in.h, *tile, i), bytes);
+      }
     });
-    ahead = {rows_, rows_ + tile->count, call.d * element_bytes(call.dtype), 0};
+    if (backward && call.out.hidden) {
+      add(call.out.hidden + tile->first * call.units, tile->lanes * call.units * sizeof(float));
+    }
   }
 
  private:
-  const void* rows_[kTile];
+  void add(const void* start, Index bytes) {
+    const char* begin = static_cast<const char*>(start);
+    if (ahead.last == runs_ || ahead.last[-1].end != begin) *ahead.last++ = {begin, begin};
+    ahead.last[-1].end += bytes;
+  }
+
+  Bytes runs_[kTile + 1];
 };
 
 }  // namespace

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     relu: bool
     input_drop: int
     hidden_drop: int
+    hidden_is_seen: bool
     dtype: int
     shift_dtype: int
 
@@ -80,7 +81,7 @@ def _dense(record: Any, names: list[str]) -> Any:
 
 
 class _Launch:
-    def __init__(self, x: Inputs, options: Options) -> None:
+    def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
         batch, n, d = x.h.shape
         self.settings = Settings(
             batch=batch,
@@ -94,6 +95,7 @@ class _Launch:
             relu=options.relu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
+            hidden_is_seen=not direct,
             dtype=_dtype_code(x.h.dtype),
             shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),
         )
@@ -109,5 +111,5 @@ class _Launch:
         extension.backward(self.settings, x, saved, arriving, grads, torch.get_num_threads())
 
 
-def launch_for(x: Inputs, options: Options) -> _Launch:
-    return _Launch(x, options)
+def launch_for(x: Inputs, options: Options, direct: bool) -> _Launch:
+    return _Launch(x, options, direct)

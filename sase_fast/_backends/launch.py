@@ -33,7 +33,8 @@ class Kernel(Protocol):
 
     def obstacle(self, device: torch.device) -> Obstacle | None: ...
     def hidden_layout(self, x: Inputs) -> tuple[tuple[int, ...], torch.dtype]: ...
-    def launch_for(self, x: Inputs, options: Options) -> Launch: ...
+    def launch_for(self, x: Inputs, options: Options, direct: bool) -> Launch:
+        """In a `direct` call only backward sees the hidden layer, so parts may be left unwritten."""
 
 
 def import_obstacle(error: ImportError) -> Obstacle:

@@ -36,7 +36,7 @@ def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
     return layout.hidden_shape(x), x.h.dtype
 
 
-def launch_for(x: Inputs, options: Options) -> Launch:
+def launch_for(x: Inputs, options: Options, direct: bool) -> Launch:
     from ..kernels import launch
 
     return launch.Launch(options)

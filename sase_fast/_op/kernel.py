@@ -25,9 +25,9 @@ class Ready(NamedTuple):
 _checked: Store[Ready] = Store()
 
 
-def make_ready(x: Inputs, options: Options) -> Ready:
+def make_ready(x: Inputs, options: Options, direct: bool) -> Ready:
     """For inputs that have passed a caller's checks."""
-    launch = _backends.KERNELS[options.backend].launch_for(x, options)
+    launch = _backends.KERNELS[options.backend].launch_for(x, options, direct)
     return Ready(launch=launch, options=options, shapes=shapes.output_shapes(x))
 
 
@@ -37,7 +37,7 @@ def _check_and_ready(x: Inputs, options: Options) -> Ready:
         raise ValueError(f"there is no kernel {options.backend!r}")
     if obstacle := backend.obstacle(x.h.device):
         raise ValueError(f"backend {options.backend!r} cannot run: {obstacle.reason}")
-    return make_ready(x, options)
+    return make_ready(x, options, direct=False)
 
 
 def for_forward(x: Inputs, options: Options) -> Ready | None:

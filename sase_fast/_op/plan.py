@@ -46,7 +46,7 @@ def made_ready(plan: Plan, x: Inputs) -> Plan:
     if plan.route.name != routes.FUSED or x.h.is_meta:
         return plan
     kept = _kept(plan, training=True) if _needs_gradients(x) else None
-    return plan._replace(ready=kernel.make_ready(x, plan.options), kept=kept)
+    return plan._replace(ready=kernel.make_ready(x, plan.options, direct=True), kept=kept)
 
 
 def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:

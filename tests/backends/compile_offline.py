@@ -52,7 +52,7 @@ def call(name, dtype="bfloat16", *flags):
         shift=empty(*lead, present=options),
     )
     chosen = Options("triton", relu=options, input_drop=1000 * options, hidden_drop=1000 * options)
-    planned = calls.make_ready(x, chosen)
+    planned = calls.make_ready(x, chosen, direct=True)
     calls.forward(planned, x, Wanted())
     penalty = options or "penalty" in flags
     wanted = Wanted(statistics=True, gram=penalty, scores=True, hidden=True)

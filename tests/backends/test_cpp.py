@@ -44,8 +44,8 @@ def test_threads_share_out_thousands_of_hops(backend):
         Case(
             batch=2, n=40, d=250, da=140, gated=True, layout="channels-first", dtype=torch.float16
         ),
-        Case(batch=5, n=500, d=110, da=60, r=800, padding="packed", bias=True, outputs="MAS"),
-        Case(batch=2, n=150, d=40, da=30, r=400, padding="lengths", outputs="MP", recompute=True),
+        Case(batch=3, n=900, d=300, da=60, r=1500, padding="packed", bias=True, outputs="MAS"),
+        Case(batch=2, n=150, d=40, da=30, r=700, padding="lengths", outputs="MP", recompute=True),
     ],
     ids=["sentence", "gated", "values", "channels-first", "hops-in-rounds", "hops-and-penalty"],
 )
@@ -58,7 +58,7 @@ def test_short_calls_and_many_hops(backend, threads, case):
 def test_many_hops_over_more_than_one_piece(backend):
     torch.set_num_threads(3)
     oracle.check(
-        Case(batch=1, n=8300, d=8, da=8, dv=900, r=150, outputs="M", frozen=("values",)), backend
+        Case(batch=1, n=8300, d=8, da=8, dv=2200, r=250, outputs="M", frozen=("values",)), backend
     )
 
 
