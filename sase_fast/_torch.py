@@ -99,7 +99,10 @@ def child(module: nn.Module, exact_type: type, name: str) -> Any:
     return getattr(module, name)
 
 
-def parameter(layer: nn.Module, name: str) -> Any:
-    if type(layer) is nn.Linear and name not in layer.__dict__ and name in layer._parameters:
-        return layer._parameters[name]
-    return getattr(layer, name)
+def parameters_if_bare(layer: nn.Module) -> dict[str, Any] | None:
+    """Those of an nn.Linear that nothing has been done to, as most layers are."""
+    if type(layer) is not nn.Linear or layer._forward_pre_hooks or has_later_hooks(layer):
+        return None
+    own, parameters = layer.__dict__, layer._parameters
+    changed = "forward" in own or "weight" in own or "bias" in own
+    return None if changed or "weight" not in parameters or "bias" not in parameters else parameters

@@ -17,7 +17,7 @@ _WEIGHT_HOOKS = (BasePruningMethod, WeightNorm, SpectralNorm)
 
 def _what_else_it_does(layer: nn.Module) -> str | None:
     kind = type(layer)
-    if kind is not nn.Linear and not (
+    if not (
         isinstance(layer, nn.Linear)
         and kind.forward is nn.Linear.forward
         and kind.__call__ is nn.Linear.__call__
@@ -53,13 +53,17 @@ def wrap(layer: Callable[[Tensor], Tensor], h: Tensor, cause: str) -> Wrapped:
 
 
 def read(name: str, layer: nn.Module, h: Tensor) -> Read:
+    bare = _torch.parameters_if_bare(layer)
+    if bare is not None and type(bare["weight"]) in _torch.PLAIN_TYPES:
+        return Read(bare["weight"], bare["bias"])
+
     cause = _what_else_it_does(layer)
     if cause is None:
         for hook in _torch.pre_hooks(layer):
             hook(layer, ())
-        weight, bias = _torch.parameter(layer, "weight"), _torch.parameter(layer, "bias")
+        weight, bias = layer.weight, layer.bias
         if type(weight) in _torch.PLAIN_TYPES:
-            return Read(weight, bias)
+            return Read(weight, bias)  # type: ignore[arg-type]
         cause = f"has a {type(weight).__name__} for its weight"
     if not callable(layer):
         raise TypeError(f"{name} is a {type(layer).__name__}, expected a layer")

@@ -151,14 +151,15 @@ class StructuredSelfAttention(nn.Module):
         scores: bool = False,
         partial: bool = False,
     ) -> Request:
-        if self.training:  # a schedule may have changed them
+        dropping = self.training and (self.input_dropout != 0 or self.hidden_dropout != 0)
+        if dropping:  # a schedule may have changed them
             checks.probability("input_dropout", self.input_dropout)
             checks.probability("hidden_dropout", self.hidden_dropout)
         return new_request(
             backend=self.backend,
             activation=self.activation,
-            input_dropout=self.input_dropout if self.training else 0.0,
-            hidden_dropout=self.hidden_dropout if self.training else 0.0,
+            input_dropout=self.input_dropout if dropping else 0.0,
+            hidden_dropout=self.hidden_dropout if dropping else 0.0,
             recompute=bool(self.recompute),
             attention=bool(attention),
             penalty=bool(penalty),

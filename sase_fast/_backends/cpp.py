@@ -9,7 +9,7 @@ from .._terms.inputs import Inputs, Options
 from .._terms.outputs import Arriving, Gradients, Outputs
 from .launch import Obstacle, import_obstacle
 
-__all__ = ["SPLITS", "extension", "hidden_layout", "launch_for", "obstacle"]
+__all__ = ["SPLITS", "extension", "hidden_layout", "launch_for", "obstacle", "why_split"]
 
 SPLITS = True
 _TOKENS = ("h", "values", "gate")
@@ -51,6 +51,21 @@ def obstacle(device: torch.device) -> Obstacle | None:
     if _missing is None and device.type != "cpu":
         return Obstacle(f"h is on {device}, expected the CPU", wrong_device=True)
     return _missing
+
+
+# Instructions that PyTorch's bfloat16 products use, at twice our rate or more, and ours do not.
+_BFLOAT16_UNITS = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+
+
+def why_split(x: Inputs) -> str | None:
+    """Measured with AVX512-BF16. With padding or strided features, copies eat the gain."""
+    if not _BFLOAT16_UNITS or x.h.dtype != torch.bfloat16 or x.w1 is None:
+        return None
+    da, d = x.w1.shape
+    mostly_projection = d * da >= 1 << 17 and 2 * x.r * (d + da) <= d * da
+    if not mostly_projection or x.mask is not None or x.lengths is not None or x.h.stride(-1) != 1:
+        return None
+    return "PyTorch multiplies bfloat16 faster on this CPU"
 
 
 def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:

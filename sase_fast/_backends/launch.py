@@ -32,9 +32,12 @@ class Kernel(Protocol):
     SPLITS: bool  # whether it has the split route
 
     def obstacle(self, device: torch.device) -> Obstacle | None: ...
+    def why_split(self, x: Inputs) -> str | None:
+        """Why the split route is the faster one for any B and n, if it is."""
+
     def hidden_layout(self, x: Inputs) -> tuple[tuple[int, ...], torch.dtype]: ...
     def launch_for(self, x: Inputs, options: Options, direct: bool) -> Launch:
-        """In a `direct` call only backward sees the hidden layer, so parts may be left unwritten."""
+        """In a `direct` call only backward sees the hidden layer, so parts may stay unwritten."""
 
 
 def import_obstacle(error: ImportError) -> Obstacle:

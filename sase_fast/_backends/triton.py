@@ -30,6 +30,10 @@ def obstacle(device: torch.device) -> Obstacle | None:
     return None
 
 
+def why_split(x: Inputs) -> str | None:
+    return None
+
+
 def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
     from ..kernels import layout
 

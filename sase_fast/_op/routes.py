@@ -4,7 +4,8 @@
     split   PyTorch makes the projection, and the kernel does the rest
     plain   PyTorch does everything
 
-The choice rests on dtypes, options and hardware, never on a timing, so a call repeats its bits.
+The choice rests on sizes, dtypes, options and hardware, never on a timing, so that the same call
+gives the same bits.
 """
 
 import warnings
@@ -122,4 +123,6 @@ def choose(backend: str, x: Inputs, layers: Layers) -> Route:
         return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")
     if forced == SPLIT and _backends.KERNELS[kernel].SPLITS:
         return Route(SPLIT, kernel, "this route was forced")
+    if forced is None and (faster := _backends.KERNELS[kernel].why_split(x)) is not None:
+        return Route(SPLIT, kernel, faster)
     return Route(FUSED, kernel, "the kernel can do all of it")

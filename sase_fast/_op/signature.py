@@ -60,7 +60,9 @@ def signature(record: Any) -> Signature | None:
 def any_size(x: Inputs, described: Signature) -> Signature:
     """The part of x's signature that the weights' checks and the route rest on: not B or n."""
     h, weights = x.h, _weights_of(Inputs._make(described))
-    return *weights, h.dtype, h.device, h.dim(), h.dim() and h.shape[-1], x.cu_seqlens is None
+    features = h.dim() and (h.shape[-1], h.stride(-1) == 1)
+    padding = x.mask is None, x.lengths is None, x.cu_seqlens is None
+    return weights, h.dtype, h.device, h.dim(), features, padding
 
 
 class Store(dict[Hashable, Value], Generic[Value]):

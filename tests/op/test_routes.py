@@ -12,6 +12,7 @@ from ways import Backend
 
 from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool
 from sase_fast._api import prepare
+from sase_fast._backends import cpp
 from sase_fast._op import routes
 
 ALL = {"return_attention": True, "return_penalty": True}
@@ -24,8 +25,8 @@ def _nothing_was_said_yet(monkeypatch):
     prepare._for_one_size.clear()
 
 
-def route_of(pool, h):
-    x, layers = pool._inputs(h)
+def route_of(pool, h, **padding):
+    x, layers = pool._inputs(h, **padding)
     return prepare.prepare(x, pool._request(), layers)[1].route
 
 
@@ -175,6 +176,19 @@ def test_other_causes_take_the_plain_route_quietly(change, reason):
         assert pool(h).shape == (2, 3, 6)
     assert route_of(pool, h).name == "plain"
     assert reason in route_of(pool, h).reason
+
+
+@pytest.mark.parametrize("units", [False, True])
+def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
+    monkeypatch.setattr(cpp, "_BFLOAT16_UNITS", units)
+    large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()
+    assert route_of(large, h).name == ("split" if units else "fused")
+    assert route_of(large, h, lengths=[9, 1]).name == "fused"
+    assert route_of(large, h.mT.contiguous().mT).name == "fused"
+    assert route_of(StructuredSelfAttention(512, 16, 2).bfloat16(), h).name == "fused"
+    assert route_of(StructuredSelfAttention(512, 256, 500).bfloat16(), h).name == "fused"
+    assert route_of(large.float(), h.float()).name == "fused"
+    oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
 
 
 def test_a_subclass_has_its_say_in_the_function():
