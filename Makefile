@@ -114,4 +114,7 @@ bench-record: $(VENV)/.dev
 	$(PROFILE) --workload all --peers all --train --json bench/results/cpu-train.json
 	$(PROFILE) --sweep 410,1300,4096,13000,40960 --plot docs/length.png --json bench/results/cpu-length.json
 	$(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
+	$(BIN)/python bench/short_calls.py bench/results/cpu-short.json
+	$(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
+	$(BIN)/python bench/drawn.py --dtype bfloat16 --count 40 --json bench/results/cpu-drawn-bfloat16.json
 	$(BIN)/python bench/tables.py

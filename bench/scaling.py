@@ -14,7 +14,7 @@ from sase_fast import StreamingPool, StructuredSelfAttention
 from sase_fast._profiler import memory, peers
 from sase_fast._profiler.measure import machine
 from sase_fast._profiler.timing import Contest, peak_step
-from sase_fast._profiler.workloads import WORKLOADS, make_problem
+from sase_fast._profiler.workloads import WORKLOADS, Workload, make_problem
 
 CPU, LONG = torch.device("cpu"), WORKLOADS["long"]
 
@@ -56,6 +56,23 @@ def length():
     }
     for name, step in steps.items():
         yield f"The same: extra memory, {name}", f"{memory.extra_bytes(step, CPU) / 2**20:.0f} MiB"
+
+
+def many_threads():
+    p, count, extra = (
+        problem(Workload("codes", 2, 900, 768, 512, 6000), True),
+        torch.get_num_threads(),
+        {},
+    )
+    for used in (2, 64):
+        torch.set_num_threads(used)
+        peers.fused(p)()
+        extra[used] = memory.extra_bytes(peers.fused(p), CPU) / 2**20
+    torch.set_num_threads(count)
+    name = (
+        "Training at B, n, d, da, r = 2, 900, 768, 512, 6,000: extra memory with 2 and 64 threads"
+    )
+    yield name, f"{extra[2]:.0f} MiB, {extra[64]:.0f} MiB"
 
 
 def hard_inputs():
@@ -105,7 +122,7 @@ def streaming():
 
 if __name__ == "__main__":
     rows = {}
-    for part in (threads, length, hard_inputs, sixteen_bits, streaming):
+    for part in (threads, length, many_threads, hard_inputs, sixteen_bits, streaming):
         for name, value in part():
             print(f"{name}: {value}", flush=True)
             rows[name] = value

@@ -13,8 +13,8 @@ from torch.nn.functional import linear
 
 from sase_fast import StructuredSelfAttention, attention_pool
 from sase_fast._op.signature import Store
+from sase_fast._profiler import timing
 from sase_fast._profiler.measure import machine
-from sase_fast._profiler.timing import Contest
 
 CPU = torch.device("cpu")
 BATCH, N, D, DA, R = 2, 8, 16, 16, 2
@@ -82,16 +82,16 @@ def shares_of_eager(options, train, afresh):
     count = 2 * Store.MOST if afresh else 1
     rooms = (torch.randn(BATCH, N * D + i) for i in range(count))
     tokens = [room[:, : N * D].view(BATCH, N, D).requires_grad_(train) for room in rooms]
-    contest = Contest(CPU)
+    contest = timing.Contest(CPU)
     for name, call in calls.items():
         contest.enter(name, step(call, pool, itertools.cycle(tokens), train))
-    for name in [*calls] * 7:
+    for name in [*calls] * 21:
         contest.sample(name)
     return [f"{contest.ratio(name, f'eager {name}'):.2f}" for name in ("function", "module")]
 
 
 def main(out=None):
-    rows = {}
+    timing.BURST, rows = 0.02, {}
     cases = {name: (options, False) for name, options in CASES.items()}
     cases["M, at a size that is new every time"] = {}, True
     for name, (options, afresh) in cases.items():

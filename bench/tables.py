@@ -49,6 +49,29 @@ def cell(runs, peer):
     return f"{ratio:.2f}×" if ratio >= 1 else f"**{ratio:.2f}×**"
 
 
+def drawn(*results):
+    rows = [["dtype", "Mode", "Cases", "Geometric mean", "Losses", "Worst", "Its B, n, d, da, r"]]
+    for result in results:
+        for mode in ("forward", "train"):
+            runs = [run for run in result["runs"] if run["mode"] == mode]
+            worst = min(runs, key=lambda run: run["ratio"])
+            losses = sum(run["ratio"] < 1 for run in runs)
+            counts = [str(len(runs)), cell(runs, "ratio"), str(losses)]
+            rows.append(
+                [result["setting"]["dtype"], mode, *counts, cell([worst], "ratio"), worst["case"]]
+            )
+    return table(rows)
+
+
+def short_calls(result):
+    header = ["Call", "Function", "Module", "Function, training", "Module, training"]
+    marked = {
+        name: [f"**{x}**" if float(x) > 1 else x for x in row]
+        for name, row in result["rows"].items()
+    }
+    return table([header, *([name, *row] for name, row in marked.items())])
+
+
 def read(name):
     return json.loads((RESULTS / f"{name}.json").read_bytes())
 
@@ -64,6 +87,8 @@ def page():
     forward = read("cpu-forward")
     blocks = {
         "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
+        "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16")),
+        "short": short_calls(read("cpu-short")),
         "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
     }
     if (RESULTS / "gpu.json").exists() and (gpu := read("gpu"))["runs"] and not gpu["rehearsal"]:

@@ -101,7 +101,7 @@ class StreamingPool:
     def _summed_in_float32(self, x: Inputs, layers: Layers, h: Tensor) -> tuple[Inputs, Layers]:
         for name in WEIGHTS:
             if (weight := getattr(x, name)) is not None:
-                x = x._replace(**{name: self._through_sink(name, weight)})  # type: ignore[arg-type]
+                x = x._replace(**{name: self._through_sink(name, weight)})
         for name, wrapped in layers._asdict().items():
             layer = getattr(self._module, name)
             own = {

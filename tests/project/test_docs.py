@@ -54,6 +54,12 @@ def test_the_streaming_example(tmp_path, python):
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "m.npy")), expected)
 
 
+def test_the_drawn_sizes_run(python):
+    done = python(ROOT / "bench/drawn.py", "--seed=5", "--count=2", "--rounds=1")
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"(?m)^ +[56] (forward|train) ", done.stdout)) == 4
+
+
 def test_the_benchmarks_run_and_the_check_sees_a_regression(tmp_path, python):
     options = "--shrink", "--rounds=1", "-k", "ragged or gated", "--benchmark-json=now.json"
     done = python("-m", "pytest", ROOT / "bench", *options)
