@@ -8,8 +8,8 @@ BASELINE ?= .benchmarks/baseline.json
 NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 STRICT := -Wall -Wextra -Wshadow -Werror
 
-.PHONY: demo test lint format stage sanitize test-clang test-torch test-aarch64 test-wide gpu-check \
-	bench bench-save bench-check bench-record
+.PHONY: demo test lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
+	test-stand-in gpu-scan gpu-model gpu-host gpu-check bench bench-save bench-check bench-record
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -91,6 +91,20 @@ test-aarch64: $(VENV)/.dev
 test-wide: $(VENV)/.dev
 	mkdir -p build && $(CXX) $(REPLAY) -O1 -Wno-psabi -DSASE_VECTOR_BYTES=64 -o build/replay-wide
 	$(PYTEST) -q tests --backends generic --replay=build/replay-wide
+
+# The public API on a stand-in GPU, which compiles and starts every kernel and runs none.
+STAND_IN := PYTHONPATH=tests/support:bench $(BIN)/python
+test-stand-in: $(VENV)/.dev
+	$(STAND_IN) -m pytest -q -n $(WORKERS) --confcutdir tests/on_stand_in tests/on_stand_in $(ARGS)
+
+gpu-scan: $(VENV)/.dev
+	$(STAND_IN) tests/support/scan.py $(ARGS)
+
+gpu-model: $(VENV)/.dev
+	$(STAND_IN) bench/gpu_model.py
+
+gpu-host: $(VENV)/.dev
+	$(STAND_IN) bench/gpu_host.py
 
 # Uses the machine's own Python, torch and Triton, and installs nothing.
 gpu-check: stage

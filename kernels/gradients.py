@@ -1,151 +1,140 @@
 """The backward kernels. Each program has a tile of tokens and a block of columns to itself."""
 
-import triton
 import triton.language as tl
 
 from .maths import dot, dropout_factors, narrow
-from .scorer import gated, load_attention, load_hidden, load_keys, score_offsets, store_hidden
-from .tokens import jit_any_size, load_rows, locate, store_rows, tile, token_pointers
-
-
-@triton.jit
-def _assignment(
-    mask: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Neighbouring programs share a tile, and so find it in the cache."""
-    BLOCKS: tl.constexpr = (WIDTH + STEP - 1) // STEP
-    part = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    sequence, batch, start, end = locate(part, offsets, sequences, n, TOKENS)
-    positions, rows, real, any_real = tile(mask, batch, start, end, n, TOKENS)
-    columns = tl.program_id(0) % BLOCKS * STEP + tl.arange(0, STEP)
-    return sequence, batch, positions, rows, real, any_real, columns
+from .scorer import by_hop, gated, load_exponentials, load_hidden, store_hidden
+from .tokens import any_of, jit_any_size, load_rows, own_tile, store_rows, token_pointers
 
 
 @jit_any_size
 def score_gradient_kernel(
     v: tl.tensor, v_batch: tl.tensor, v_token: tl.tensor,
-    mask: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
+    mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
     scores: tl.tensor, maximum: tl.tensor, total: tl.tensor,
-    dm: tl.tensor, q: tl.tensor, delta: tl.tensor, dscores: tl.tensor,
-    attention: tl.tensor, ds: tl.tensor,
-    R: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr,
-    TOKENS: tl.constexpr, DEPTH: tl.constexpr, HOPS: tl.constexpr,
+    dm: tl.tensor, q: tl.tensor, delta: tl.tensor, dscores: tl.tensor, dattention: tl.tensor,
+    attention: tl.tensor, ds: tl.tensor, real_rows: tl.tensor,
+    R: tl.constexpr, R_ROW: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr,
+    TOKENS: tl.constexpr, DEPTH: tl.constexpr, HOPS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes Aᵀ, and dSᵀ = Aᵀ ∘ (h dMᵀ + Aᵀ Q − δ) plus the gradient that arrives on S."""
+    """Writes Aᵀ, and dSᵀ = Aᵀ ∘ (h dMᵀ + Aᵀ Q + dAᵀ − δ) plus the gradient that arrives on S."""
     dtype: tl.constexpr = v.dtype.element_ty
-    PADDED: tl.constexpr = (R + 15) // 16 * 16
-    sequence, batch, positions, rows, real, any_real, hops = _assignment(
-        mask, offsets, sequences, n, TOKENS, R, HOPS
+    sequence, batch, positions, rows, owned, real, hops = own_tile(
+        mask, lengths, offsets, sequences, n, TOKENS, R, HOPS
     )
-    if any_real:
-        own = sequence * R + hops
-        a = load_attention(scores, maximum, total, sequence, batch, positions, real, hops, n, R)
-        if attention is not None:
-            store_rows(attention + rows * PADDED, real, hops, PADDED, narrow(a, dtype))
+    if real_rows is not None and tl.min(hops) == 0:
+        tl.store(real_rows + rows, real, owned)
+    if any_of(real):
+        own, inside = sequence * R + hops, real[:, None] & (hops < R)[None, :]
+        da = tl.zeros((TOKENS, HOPS), tl.float32)
         if ds is not None:
             values = token_pointers(v, v_batch, v_token, batch, positions, DV)
-            da = tl.zeros((TOKENS, HOPS), tl.float32)
             for k in range(0, DV, DEPTH):
                 columns = k + tl.arange(0, DEPTH)
                 dm_block = load_rows(dm + own * DV, hops < R, columns, DV)
                 da = dot(load_rows(values, real, columns, DV), dm_block.T, da, PRECISION)
             if q is not None:
-                for k in tl.range(0, R, HOPS, num_stages=1):  # prefetching would not fit sm_86
-                    others = k + tl.arange(0, HOPS)
-                    b = load_attention(
+                for k in tl.range(0, R, HOP_DEPTH, num_stages=1):  # its operand is computed
+                    others = k + tl.arange(0, HOP_DEPTH)
+                    _e, b = load_exponentials(
                         scores, maximum, total, sequence, batch, positions, real, others, n, R
                     )
-                    q_block = narrow(load_rows(q + own * R, hops < R, others, R), dtype)
+                    q_block = load_rows(q + own * R, hops < R, others, R)
                     da = dot(narrow(b, dtype), q_block.T, da, PRECISION)
+
+        _, a = load_exponentials(
+            scores, maximum, total, sequence, batch, positions, real, hops, n, R
+        )
+        if attention is not None:
+            store_rows(attention + rows * R_ROW, real, hops, R_ROW, narrow(a, dtype))
+        if ds is not None:
+            if dattention is not None:
+                arriving = tl.load(by_hop(dattention, batch, positions, hops, n, R), inside, 0.0)
+                da += tl.where(a == 0, 0.0, arriving.to(tl.float32))
             grad = a * (da - tl.load(delta + own, hops < R, 0.0)[None, :])
             if dscores is not None:
-                inside = real[:, None] & (hops < R)[None, :]
-                grad += tl.load(dscores + score_offsets(batch, positions, hops, n, R), inside, 0.0)
-            store_rows(ds + rows * PADDED, real, hops, PADDED, narrow(grad, dtype))
+                grad += tl.load(by_hop(dscores, batch, positions, hops, n, R), inside, 0.0)
+            store_rows(ds + rows * R_ROW, real, hops, R_ROW, narrow(grad, dtype))
 
 
 @jit_any_size
 def hidden_gradient_kernel(
-    w2: tl.tensor, wg: tl.tensor,
-    mask: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
-    seeds: tl.tensor, hidden_drop: tl.tensor,
-    hidden: tl.tensor, ds: tl.tensor, t: tl.tensor, dz: tl.tensor,
-    DA: tl.constexpr, R: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
-    TOKENS: tl.constexpr, UNITS: tl.constexpr, HOPS: tl.constexpr,
+    w2: tl.tensor,
+    mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
+    seeds: tl.tensor, hidden_drop: tl.tensor, hidden: tl.tensor, ds: tl.tensor,
+    t: tl.tensor, dz: tl.tensor, dprojection: tl.tensor, dgate: tl.tensor,
+    DA: tl.constexpr, DA_ROW: tl.constexpr, R: tl.constexpr, R_ROW: tl.constexpr,
+    GATED: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
+    TOKENS: tl.constexpr, UNITS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes dT = dSᵀ w2 back through dropout, gate and activation to dZ. Writes T if asked."""
+    """Takes dT = dSᵀ w2 back through dropout, gate and activation. Writes T if asked.
+
+    The result goes to the workspace `dz`, or on the split route to the caller's two gradients.
+    """
     dtype: tl.constexpr = w2.dtype.element_ty
-    PADDED: tl.constexpr = (DA + 15) // 16 * 16
-    PADDED_R: tl.constexpr = (R + 15) // 16 * 16
-    _, _, _, rows, real, any_real, units = _assignment(
-        mask, offsets, sequences, n, TOKENS, DA, UNITS
+    _, _, _, rows, owned, real, units = own_tile(
+        mask, lengths, offsets, sequences, n, TOKENS, DA, UNITS
     )
-    if any_real:
-        u, gate = load_hidden(hidden, rows, real, units, wg, PADDED)
-        if t is not None:
-            product = gated(u, gate, rows, units, wg, seeds, hidden_drop)
-            store_rows(t + rows * PADDED, real, units, PADDED, narrow(product, dtype))
-        if dz is not None:
-            dt = tl.zeros((TOKENS, UNITS), tl.float32)
-            for k in range(0, R, HOPS):
-                hops = k + tl.arange(0, HOPS)
+    first = tl.zeros((TOKENS, UNITS), dtype)
+    second = first
+    if any_of(real):
+        dt = tl.zeros((TOKENS, UNITS), tl.float32)
+        if dz is not None or dprojection is not None or dgate is not None:
+            for k in range(0, R, HOP_DEPTH):
+                hops = k + tl.arange(0, HOP_DEPTH)
                 w = load_rows(w2 + hops * DA, hops < R, units, DA)
-                dt = dot(load_rows(ds + rows * PADDED_R, real, hops, PADDED_R), w, dt, PRECISION)
-            du, value = gated(dt, gate, rows, units, wg, seeds, hidden_drop), u.to(tl.float32)
-            first = tl.where(value <= 0, 0.0, du) if RELU else du * (1 - value * value)
-            second = narrow(du * value * (1 - gate.to(tl.float32)), dtype)
-            store_hidden(dz, rows, real, units, narrow(first, dtype), second, wg, PADDED)
+                dt = dot(load_rows(ds + rows * R_ROW, real, hops, R_ROW), w, dt, PRECISION)
+        u, opened = load_hidden(hidden, rows, real, units, GATED, DA_ROW)
+        if t is not None:
+            product = gated(u, opened, rows, units, seeds, hidden_drop, GATED)
+            store_rows(t + rows * DA_ROW, real, units, DA_ROW, narrow(product, dtype))
+        du = gated(dt, opened, rows, units, seeds, hidden_drop, GATED)
+        du, value = tl.where(real[:, None], du, 0.0), u.to(tl.float32)
+        first = narrow(tl.where(value <= 0, 0.0, du) if RELU else du * (1 - value * value), dtype)
+        second = narrow(du * value * (1 - opened.to(tl.float32)), dtype)
+        if dz is not None:
+            store_hidden(dz, rows, real, units, first, second, GATED, DA_ROW)
+    if dprojection is not None:
+        store_rows(dprojection + rows * DA, owned, units, DA, first)
+    if dgate is not None:
+        store_rows(dgate + rows * DA, owned, units, DA, second)
 
 
 @jit_any_size
 def input_gradient_kernel(
     w1: tl.tensor, wg: tl.tensor,
-    mask: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
+    mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
     seeds: tl.tensor, input_drop: tl.tensor,
     dz: tl.tensor, attention: tl.tensor, dm: tl.tensor, dx: tl.tensor,
-    WIDTH: tl.constexpr, DA: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr,
-    TOKENS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, HOPS: tl.constexpr,
+    WIDTH: tl.constexpr, DA: tl.constexpr, DA_ROW: tl.constexpr,
+    R: tl.constexpr, R_ROW: tl.constexpr, GATED: tl.constexpr, PRECISION: tl.constexpr,
+    TOKENS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """dh = dZ w1 + Aᵀ dM. With separate values it runs once for each term."""
-    PADDED: tl.constexpr = (DA + 15) // 16 * 16
-    PADDED_R: tl.constexpr = (R + 15) // 16 * 16
-    sequence, _, _, rows, real, any_real, columns = _assignment(
-        mask, offsets, sequences, n, TOKENS, WIDTH, COLUMNS
+    dtype: tl.constexpr = dx.dtype.element_ty
+    sequence, _, _, rows, owned, real, columns = own_tile(
+        mask, lengths, offsets, sequences, n, TOKENS, WIDTH, COLUMNS
     )
-    if any_real:
+    if any_of(real):
         grad = tl.zeros((TOKENS, COLUMNS), tl.float32)
         if dz is not None:
             for k in range(0, DA, DEPTH):
                 units = k + tl.arange(0, DEPTH)
-                first, second = load_hidden(dz, rows, real, units, wg, PADDED)
+                first, second = load_hidden(dz, rows, real, units, GATED, DA_ROW)
                 w = load_rows(w1 + units * WIDTH, units < DA, columns, WIDTH)
                 grad = dot(first, w, grad, PRECISION)
-                if wg is not None:
+                if GATED:
                     w = load_rows(wg + units * WIDTH, units < DA, columns, WIDTH)
                     grad = dot(second, w, grad, PRECISION)
             if input_drop is not None:
                 grad *= dropout_factors(seeds, input_drop, rows, columns)
         if attention is not None:
-            for k in range(0, R, HOPS):
-                hops = k + tl.arange(0, HOPS)
-                a = load_rows(attention + rows * PADDED_R, real, hops, PADDED_R)
+            for k in range(0, R, HOP_DEPTH):
+                hops = k + tl.arange(0, HOP_DEPTH)
+                a = load_rows(attention + rows * R_ROW, real, hops, R_ROW)
                 dm_block = load_rows(dm + (sequence * R + hops) * WIDTH, hops < R, columns, WIDTH)
                 grad = dot(a, dm_block, grad, PRECISION)
-        store_rows(dx + rows * WIDTH, real, columns, WIDTH, narrow(grad, dx.dtype.element_ty))
-
-
-@jit_any_size
-def keys_kernel(
-    h: tl.tensor, h_batch: tl.tensor, h_token: tl.tensor,
-    mask: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
-    seeds: tl.tensor, input_drop: tl.tensor, keys: tl.tensor,
-    D: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """The scorer's copy of h for cuBLAS, which would multiply a NaN in the padding by zero."""
-    _, batch, positions, rows, real, _, columns = _assignment(
-        mask, offsets, sequences, n, TOKENS, D, DEPTH
-    )
-    tokens = token_pointers(h, h_batch, h_token, batch, positions, D)
-    x = load_keys(tokens, rows, real, columns, seeds, input_drop, D)
-    store_rows(keys + rows * D, real if mask is None else positions < n, columns, D, x)
+        grad = tl.where(real[:, None], grad, 0.0)  # a NaN in dM or a weight would reach padding
+        store_rows(dx + rows * WIDTH, owned, columns, WIDTH, narrow(grad, dtype))
+    else:
+        store_rows(dx + rows * WIDTH, owned, columns, WIDTH, tl.zeros((TOKENS, COLUMNS), dtype))

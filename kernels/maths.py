@@ -18,11 +18,35 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _as_tf32(x: tl.tensor) -> tl.tensor:
+    """Rounds to nearest. A matrix instruction would drop the low bits, which biases every sum."""
+    if INTERPRETED:
+        bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+        y = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    else:
+        y = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return y
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a b, summed in float32."""
-    if INTERPRETED:  # it cannot multiply bfloat16
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
+    """total + a b, summed in float32. PRECISION is one of Triton's, or "scalar"."""
+    if PRECISION == "scalar":
+        # Triton would turn a sum over the middle axis into a TF32 dot.
+        total += tl.sum(a.T[:, :, None] * b[:, None, :], 0)
+    else:
+        if INTERPRETED:  # it cannot multiply bfloat16
+            a, b = a.to(tl.float32), b.to(tl.float32)
+        if PRECISION == "tf32":
+            a, b = _as_tf32(a), _as_tf32(b)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def loop_bound(count: tl.tensor) -> tl.tensor:
+    """For a `range`: only those loops prefetch, and the interpreter's cannot take a tensor."""
+    return count.handle.data.item() if INTERPRETED else count
 
 
 @triton.jit

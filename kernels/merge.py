@@ -9,13 +9,11 @@ import triton.language as tl
 from .maths import MINUS_INF, nonzero, shares
 from .tokens import first_part, jit_any_size, load_rows
 
-PARTS = tl.constexpr(16)  # read at a time
-
 
 @triton.jit
 def _load(
     part_max: tl.tensor, part_sum: tl.tensor, first: tl.tensor, last: tl.tensor,
-    hops: tl.tensor, R: tl.constexpr,
+    hops: tl.tensor, R: tl.constexpr, PARTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Max and sum, [PARTS, hops]. Parts past the last look empty."""
     ids = first + tl.arange(0, PARTS)
@@ -26,12 +24,12 @@ def _load(
 @triton.jit
 def _statistics(
     part_max: tl.tensor, part_sum: tl.tensor, first: tl.tensor, last: tl.tensor,
-    hops: tl.tensor, R: tl.constexpr,
+    hops: tl.tensor, R: tl.constexpr, PARTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     maximum = tl.full(hops.shape, MINUS_INF, tl.float32)
     total = tl.zeros(hops.shape, tl.float32)
     while first < last:
-        maxima, sums = _load(part_max, part_sum, first, last, hops, R)
+        maxima, sums = _load(part_max, part_sum, first, last, hops, R, PARTS)
         peak = tl.maximum(maximum, tl.max(maxima, 0))
         total = shares(maximum, total, peak) + tl.sum(shares(maxima, sums, peak[None, :]), 0)
         maximum = peak
@@ -42,9 +40,9 @@ def _statistics(
 @triton.jit
 def _weights(
     part_max: tl.tensor, part_sum: tl.tensor, first: tl.tensor, last: tl.tensor,
-    hops: tl.tensor, peak: tl.tensor, whole: tl.tensor, R: tl.constexpr,
+    hops: tl.tensor, peak: tl.tensor, whole: tl.tensor, R: tl.constexpr, PARTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    maxima, sums = _load(part_max, part_sum, first, last, hops, R)
+    maxima, sums = _load(part_max, part_sum, first, last, hops, R, PARTS)
     return shares(maxima, sums, peak[None, :]) / nonzero(whole)[None, :]
 
 
@@ -52,40 +50,40 @@ def _weights(
 def merge_kernel(
     part_m: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor, part_gram: tl.tensor,
     m: tl.tensor, maximum: tl.tensor, total: tl.tensor, gram: tl.tensor,
-    offsets: tl.tensor, n: tl.tensor, chunk: tl.tensor, parts: tl.tensor,
-    R: tl.constexpr, DV: tl.constexpr, COLUMNS: tl.constexpr, HOPS: tl.constexpr,
+    offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor, chunk: tl.tensor, parts: tl.tensor,
+    R: tl.constexpr, DV: tl.constexpr,
+    PARTS: tl.constexpr, COLUMNS: tl.constexpr, HOPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block of one row of M. A row's first block also writes max, sum and its row of G."""
-    BLOCKS: tl.constexpr = (DV + COLUMNS - 1) // COLUMNS
+    BLOCKS: tl.constexpr = 1 if part_m is None else (DV + COLUMNS - 1) // COLUMNS
     row, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
     sequence, hop = row // R, row % R + tl.arange(0, 1)
-    first = first_part(sequence, offsets, n, chunk)
-    last = tl.minimum(first_part(sequence + 1, offsets, n, chunk), parts)
-    peak, whole = _statistics(part_max, part_sum, first, last, hop, R)
+    first = first_part(sequence, offsets, sequences, n, chunk)
+    last = tl.minimum(first_part(sequence + 1, offsets, sequences, n, chunk), parts)
+    peak, whole = _statistics(part_max, part_sum, first, last, hop, R, 256)
 
-    columns = block * COLUMNS + tl.arange(0, COLUMNS)
-    m_row, at = tl.zeros((COLUMNS,), tl.float32), first
-    while at < last:
-        ids, w = (
-            at + tl.arange(0, PARTS),
-            _weights(part_max, part_sum, at, last, hop, peak, whole, R),
-        )
-        m_row += tl.sum(w * load_rows(part_m + (ids * R + hop) * DV, ids < last, columns, DV), 0)
-        at += PARTS
-    tl.store(m + row * DV + columns, m_row, columns < DV)
+    if part_m is not None:
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        terms, at = tl.zeros((PARTS, COLUMNS), tl.float32), first
+        while at < last:
+            ids = at + tl.arange(0, PARTS)
+            w = _weights(part_max, part_sum, at, last, hop, peak, whole, R, PARTS)
+            terms += w * load_rows(part_m + (ids * R + hop) * DV, ids < last, columns, DV)
+            at += PARTS
+        tl.store(m + row * DV + columns, tl.sum(terms, 0), columns < DV)
 
     if block == 0:
         tl.store(maximum + sequence * R + hop, peak)
         tl.store(total + sequence * R + hop, whole)
-        if part_gram is not None:
-            hops = tl.arange(0, HOPS)
-            peaks, wholes = _statistics(part_max, part_sum, first, last, hops, R)
-            g_row = tl.zeros((HOPS,), tl.float32)
-            while first < last:
-                rows = first + tl.arange(0, PARTS)
-                g = load_rows(part_gram + (rows * R + hop) * R, rows < last, hops, R)
-                g *= _weights(part_max, part_sum, first, last, hop, peak, whole, R)
-                g *= _weights(part_max, part_sum, first, last, hops, peaks, wholes, R)
-                g_row += tl.sum(g, 0)
-                first += PARTS
-            tl.store(gram + row * R + hops, g_row, hops < R)
+    if part_gram is not None and block == 0:
+        hops = tl.arange(0, HOPS)
+        peaks, wholes = _statistics(part_max, part_sum, first, last, hops, R, PARTS)
+        g_row = tl.zeros((HOPS,), tl.float32)
+        while first < last:
+            rows = first + tl.arange(0, PARTS)
+            g = load_rows(part_gram + (rows * R + hop) * R, rows < last, hops, R)
+            g *= _weights(part_max, part_sum, first, last, hop, peak, whole, R, PARTS)
+            g *= _weights(part_max, part_sum, first, last, hops, peaks, wholes, R, PARTS)
+            g_row += tl.sum(g, 0)
+            first += PARTS
+        tl.store(gram + row * R + hops, g_row, hops < R)

@@ -14,6 +14,8 @@ from ._terms.partial import Partial, shares, weighted
 
 __all__ = ["sequence_parallel_pool"]
 
+_FAILED = -1
+
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
@@ -35,11 +37,28 @@ def _from_each_rank(t: Tensor, group: Any) -> Tensor:
     return _SumOverRanks.apply(torch.stack(rows), group)  # type: ignore[no-any-return]
 
 
-def _require_agreement(part: Partial, group: Any) -> None:
-    """Collectives of unequal sizes abort or hang, so all ranks learn of a mismatch first."""
+def _device_of(group: Any) -> torch.device:
+    """One that the group can send from, which a refused h may not tell."""
+    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], torch.accelerator.current_device_index())
+
+
+def _agree(part: Partial | None, device: torch.device, group: Any) -> None:
+    """Collectives of unequal sizes abort or hang, so all ranks learn of a mismatch first.
+
+    A rank that has failed takes part too, with no partial result, and then raises its own error.
+    """
     names = "B", "hops", "width", "return_penalty", "need for gradients", "bytes per number"
-    mine = *part.m.shape, part.gram is not None, part.m.requires_grad, part.m.itemsize
-    columns = _from_each_rank(torch.tensor(mine, device=part.m.device), group).t().tolist()
+    mine: tuple[int, ...] = (_FAILED,) * len(names)
+    if part is not None:
+        mine = *part.m.shape, part.gram is not None, part.m.requires_grad, part.m.itemsize
+    columns = _from_each_rank(torch.tensor(mine, device=device), group).t().tolist()
+    if part is None:
+        return
+    if failed := [rank for rank, size in enumerate(columns[0]) if size == _FAILED]:
+        raise RuntimeError(f"the pooling failed on the group's ranks {failed}; see their errors")
     for name, values in zip(names, columns, strict=True):
         if len(set(values)) > 1:
             raise ValueError(f"{name} is {values} by rank, expected the same on every rank")
@@ -62,13 +81,18 @@ def sequence_parallel_pool(
     of the weight gradients over ranks, which DDP takes, is the single-process gradient, and the
     gradient of ``h`` is the number of ranks times its single-process value.
     """
-    require_module(module)
     if dist.get_rank(group) < 0:
         raise ValueError("this process is not a member of group")
-    given, layers = module._inputs(h, mask)
-    x, plan = prepare(given, module._request(penalty=return_penalty, partial=True), layers)
-    part = Partial.of(run(plan, x, layers))
-    _require_agreement(part, group)
+    part, device = None, _device_of(group)
+    try:
+        require_module(module)
+        if device.type == (home := next(module.parameters(), h).device).type:
+            device = home  # the caller need not have made it the current one
+        given, layers = module._inputs(h, mask)
+        x, plan = prepare(given, module._request(penalty=return_penalty, partial=True), layers)
+        part = Partial.of(run(plan, x, layers))
+    finally:
+        _agree(part, device, group)
 
     statistics = _from_each_rank(torch.stack([part.max, part.sum]), group)
     peak, total, by_rank = shares(*statistics.unbind(1))

@@ -8,6 +8,8 @@ import pytest
 import torch
 import ways
 
+collect_ignore = ["on_stand_in"]  # it needs a process without the interpreter
+
 if ways.TRITON and not ways.GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter.speed_up()

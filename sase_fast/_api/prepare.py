@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._backends import trial
 from .._backends.plain import autocast_dtype
 from .._op import routes
 from .._op.plan import Plan, made_ready
@@ -58,6 +59,7 @@ def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
         relu=request.activation == "relu",
         input_drop=round(request.input_dropout * WHOLE),
         hidden_drop=round(request.hidden_dropout * WHOLE),
+        auto=request.backend == "auto",
     )
     wanted = Wanted(
         statistics=request.partial,
@@ -112,7 +114,8 @@ def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tupl
         return _completed(given, plan.options, direct=False, checked=False), plan
 
     causes = None if layers is NO_LAYERS else tuple(layer and layer.cause for layer in layers)
-    setting = request, causes, torch.is_grad_enabled(), _torch.forward_mode(), routes.forced
+    modes = torch.is_grad_enabled(), _torch.forward_mode()
+    setting = request, causes, modes, routes.forced, len(trial.failures)
     try:
         found = _for_one_size.get((described, setting))
     except TypeError:  # an option that cannot be hashed

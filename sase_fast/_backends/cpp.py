@@ -9,9 +9,8 @@ from .._terms.inputs import Inputs, Options
 from .._terms.outputs import Arriving, Gradients, Outputs
 from .launch import Obstacle, import_obstacle
 
-__all__ = ["SPLITS", "extension", "hidden_layout", "launch_for", "obstacle", "why_split"]
+__all__ = ["extension", "hidden_layout", "launch_for", "obstacle", "why_plain", "why_split"]
 
-SPLITS = True
 _TOKENS = ("h", "values", "gate")
 _GROUP = 16  # the hidden layer is saved in groups of this many tokens: kGroup in csrc
 
@@ -68,6 +67,10 @@ def why_split(x: Inputs) -> str | None:
     return "PyTorch multiplies bfloat16 faster on this CPU"
 
 
+def why_plain(x: Inputs) -> str | None:
+    return None
+
+
 def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
     groups = (x.h.shape[0] * x.h.shape[1] + _GROUP - 1) // _GROUP
     return (groups * _GROUP, 2 * x.da if x.gated else x.da), torch.float32
@@ -96,6 +99,8 @@ def _dense(record: Any, names: list[str]) -> Any:
 
 
 class _Launch:
+    ROUNDS_GRADIENTS = False
+
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
         batch, n, d = x.h.shape
         self.settings = Settings(

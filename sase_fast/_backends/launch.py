@@ -12,6 +12,8 @@ from .._terms.outputs import Arriving, Gradients, Outputs
 class Launch(Protocol):
     """A kernel, ready for inputs of one signature. It holds no tensor."""
 
+    ROUNDS_GRADIENTS: bool  # whether it can write a weight's gradient in 16 bits
+
     def forward(self, x: Inputs, out: Outputs) -> None:
         """Fills every output that is present."""
 
@@ -29,11 +31,12 @@ class Obstacle(NamedTuple):
 class Kernel(Protocol):
     """The modules cpp and triton. Both can be imported whether or not their kernel can."""
 
-    SPLITS: bool  # whether it has the split route
-
     def obstacle(self, device: torch.device) -> Obstacle | None: ...
     def why_split(self, x: Inputs) -> str | None:
         """Why the split route is the faster one for any B and n, if it is."""
+
+    def why_plain(self, x: Inputs) -> str | None:
+        """Likewise for the plain route, which only a caller who named no kernel gets."""
 
     def hidden_layout(self, x: Inputs) -> tuple[tuple[int, ...], torch.dtype]: ...
     def launch_for(self, x: Inputs, options: Options, direct: bool) -> Launch:

@@ -3,7 +3,7 @@
 It gives the reference wide sums, dropout, padding and the layers that have to be called.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,8 +14,8 @@ from torch.nn.functional import linear
 from .. import _torch
 from .._terms import partial
 from .._terms.dropout import Stream, dropout
-from .._terms.inputs import Inputs, Layers, Options, Wrapped
-from .._terms.outputs import Outputs, Wanted
+from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, Wrapped
+from .._terms.outputs import Arriving, Outputs, Wanted
 from . import reference
 
 
@@ -80,7 +80,9 @@ def _project(
 
 def split(x: Inputs, options: Options, layers: Layers) -> tuple[Inputs, Options]:
     """A kernel's share of the call: the projection in h's place, and h as the values."""
-    z, gate = _project(_zeroed(x.h, real_tokens(x)), x, options, layers)
+    # The kernel does not read padding, so a NaN there can only reach a layer or its gradient.
+    exposed = layers != NO_LAYERS or torch.is_grad_enabled() or _torch.observed()
+    z, gate = _project(_zeroed(x.h, real_tokens(x)) if exposed else x.h, x, options, layers)
     rest = x._replace(
         h=z, gate=gate, values=x.pooled, w1=None, b1=None, gate_weight=None, gate_bias=None
     )
@@ -135,3 +137,36 @@ def pool(
         attention=None if a is None else a.to(x.h.dtype).contiguous(),
         penalty=partial.penalty(whole.gram) if wanted.penalty and whole.gram is not None else None,
     )
+
+
+def gradients(
+    x: Inputs, options: Options, maximum: Tensor | None, arriving: Arriving, needed: Sequence[str]
+) -> dict[str, Tensor]:
+    """A backward that can itself be differentiated."""
+    arrived = zip(Arriving._fields, arriving, strict=True)
+    given = {name.removeprefix("d"): t for name, t in arrived if t is not None}
+    given["m"] = given["m"].to(torch.promote_types(x.h.dtype, torch.float32))
+    wanted = Wanted(**{name: name in given for name in Wanted._fields})
+
+    def outputs(free: dict[str, Any]) -> dict[str, Tensor]:
+        out = pool(x._replace(**free), options, wanted, NO_LAYERS, maximum)
+        return {name: getattr(out, name) for name in given}
+
+    free = {name: getattr(x, name) for name in needed}
+    # A tensor from a finished torch.func transform no longer tracks gradients by itself.
+    if any(map(_torch.is_transformed, free.values())) or _torch.transforming():
+        return torch.func.vjp(outputs, free)[1](given)[0]  # type: ignore[no-any-return]
+
+    # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
+        reached = {name: t for name, t in outputs(free).items() if t.requires_grad}
+        found = torch.autograd.grad(
+            list(reached.values()),
+            list(free.values()),
+            [given[name] for name in reached],
+            create_graph=again,
+            materialize_grads=True,
+        )
+    return dict(zip(free, found, strict=True))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._backends import plain
-from .._terms.inputs import NO_LAYERS, Inputs, Options
+from .._terms.inputs import Inputs, Options
 from .._terms.outputs import DIFFERENTIABLE, Arriving, Gradients, Outputs, Wanted
 from . import kernel
 from .library import LIBRARY, by_name, pick
@@ -34,37 +34,6 @@ def _for_the_caller(out: Outputs, x: Inputs) -> Outputs:
     return out._replace(m=out.m.clone(), scores=None if out.scores is None else out.scores.clone())
 
 
-def _through_reference(
-    x: Inputs, options: Options, maximum: Tensor | None, arriving: Arriving, needed: Sequence[str]
-) -> dict[str, Tensor]:
-    """A backward that can itself be differentiated."""
-    given = {name.removeprefix("d"): t for name, t in by_name(arriving).items() if t is not None}
-    wanted = pick(Wanted, dict.fromkeys(given, True))
-
-    def outputs(free: dict[str, Any]) -> dict[str, Tensor]:
-        out = plain.pool(x._replace(**free), options, wanted, NO_LAYERS, maximum)
-        return {name: getattr(out, name) for name in given}
-
-    free = {name: getattr(x, name) for name in needed}
-    # A tensor from a finished torch.func transform no longer tracks gradients by itself.
-    if any(map(_torch.is_transformed, free.values())) or _torch.transforming():
-        return torch.func.vjp(outputs, free)[1](given)[0]  # type: ignore[no-any-return]
-
-    # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
-        reached = {name: t for name, t in outputs(free).items() if t.requires_grad}
-        found = torch.autograd.grad(
-            list(reached.values()),
-            list(free.values()),
-            [given[name] for name in reached],
-            create_graph=again,
-            materialize_grads=True,
-        )
-    return dict(zip(free, found, strict=True))
-
-
 def _through_kernel(
     x: Inputs, options: Options, saved: Outputs, arriving: Arriving, needed: Sequence[str]
 ) -> dict[str, Tensor]:
@@ -72,7 +41,7 @@ def _through_kernel(
         t is not None and _torch.is_lazy_zero(t) for t in arriving
     )
     if direct and (ready := kernel.for_backward(x, options, saved, arriving)) is not None:
-        grads = kernel.backward(ready, x, saved, arriving, needed)
+        grads = kernel.backward(ready, x, saved, arriving, needed, direct=True)
     else:
         named = by_name(x, options, saved, arriving)
         named["needed"] = [name in needed for name in DIFFERENTIABLE]
@@ -101,7 +70,7 @@ def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | 
         if not torch.compiler.is_compiling():
             require_allocated(x)
             require_allocated(arriving)
-        grads = _through_reference(x, ctx.options, saved.max, arriving, needed)
+        grads = plain.gradients(x, ctx.options, saved.max, arriving, needed)
     else:
         grads = _through_kernel(x, ctx.options, saved, arriving, needed)
     return tuple([grads.get(name) for name in needs])
@@ -159,7 +128,10 @@ class _Direct(torch.autograd.Function):
         _save(ctx, x, ready.options, out)
         if wanted.statistics:
             ctx.mark_non_differentiable(out.max)
-        return tuple(_for_the_caller(out.only(wanted), x))
+        out = _for_the_caller(out.only(wanted), x)
+        if x.h.dtype != torch.float32 and not wanted.statistics:
+            out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
+        return tuple(out)
 
     @staticmethod
     def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:

@@ -31,21 +31,21 @@ def make_ready(x: Inputs, options: Options, direct: bool) -> Ready:
     return Ready(launch=launch, options=options, shapes=shapes.output_shapes(x))
 
 
-def _check_and_ready(x: Inputs, options: Options) -> Ready:
+def _check_and_ready(x: Inputs, options: Options, direct: bool) -> Ready:
     shapes.check_kernel_inputs(x, options)
     if (backend := _backends.KERNELS.get(options.backend)) is None:
         raise ValueError(f"there is no kernel {options.backend!r}")
     if obstacle := backend.obstacle(x.h.device):
         raise ValueError(f"backend {options.backend!r} cannot run: {obstacle.reason}")
-    return make_ready(x, options, direct=False)
+    return make_ready(x, options, direct)
 
 
-def for_forward(x: Inputs, options: Options) -> Ready | None:
+def for_forward(x: Inputs, options: Options, direct: bool) -> Ready | None:
     """For inputs that nothing vouches for, such as a graph's. None if they are not readable."""
     if (described := signature(x)) is None or x.h.is_meta:
         return None
-    key = described, options
-    return _checked.get(key) or _checked.keep(key, _check_and_ready(x, options))
+    key = described, options, direct
+    return _checked.get(key) or _checked.keep(key, _check_and_ready(x, options, direct))
 
 
 def for_backward(x: Inputs, options: Options, saved: Outputs, arriving: Arriving) -> Ready | None:
@@ -55,7 +55,7 @@ def for_backward(x: Inputs, options: Options, saved: Outputs, arriving: Arriving
         return None
     key = *described, options
     if (found := _checked.get(key)) is None:
-        found = _check_and_ready(x, options)
+        found = _check_and_ready(x, options, direct=False)
         hidden_layout = _backends.KERNELS[options.backend].hidden_layout(x)
         shapes.check_backward(x, saved, arriving, *hidden_layout)
         _checked.keep(key, found)
@@ -93,11 +93,12 @@ def new_outputs(
     )
 
 
-def new_gradients(x: Inputs, needed: Collection[str]) -> Gradients:
+def new_gradients(x: Inputs, needed: Collection[str], rounded: bool = False) -> Gradients:
+    """The weights' are float32, or if `rounded` of their own dtype."""
     grads: dict[str, Tensor] = {}
     for name in needed:
         t = getattr(x, name)
-        widen = name in WEIGHTS and t.dtype != torch.float32
+        widen = not rounded and name in WEIGHTS and t.dtype != torch.float32
         grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else _empty(t, t.shape)
     return Gradients(**grads)
 
@@ -109,8 +110,14 @@ def forward(ready: Ready, x: Inputs, wanted: Wanted) -> Outputs:
 
 
 def backward(
-    ready: Ready, x: Inputs, saved: Outputs, arriving: Arriving, needed: Collection[str]
+    ready: Ready,
+    x: Inputs,
+    saved: Outputs,
+    arriving: Arriving,
+    needed: Collection[str],
+    direct: bool,
 ) -> Gradients:
-    grads = new_gradients(x, needed)
+    """The op returns float32 for the weights. A direct call saves their casts where it can."""
+    grads = new_gradients(x, needed, rounded=direct and ready.launch.ROUNDS_GRADIENTS)
     ready.launch.backward(x, saved, arriving, grads)
     return grads

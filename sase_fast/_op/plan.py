@@ -59,7 +59,7 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
         if plan.route.name == routes.SPLIT:
             x, options = plain.split(x, options, layers)
         training = _needs_gradients(x)
-        ready = None if _torch.observed() else kernel.for_forward(x, options)
+        ready = None if _torch.observed() else kernel.for_forward(x, options, direct=True)
         if ready is None:  # a graph that is recorded without gradients may be asked for them later
             return autograd.through_op(x, options, plan.wanted, _kept(plan, training))
         kept = _kept(plan, training) if training else None

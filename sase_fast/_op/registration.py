@@ -16,7 +16,7 @@ _INPUTS = (
     "Tensor h, Tensor? w1, Tensor w2, Tensor? b1, Tensor? b2, Tensor? gate_weight, "
     "Tensor? gate_bias, Tensor? values, Tensor? gate, Tensor? mask, Tensor? lengths, "
     "Tensor? cu_seqlens, Tensor? seeds, Tensor? shift, "
-    "str backend, bool relu, int input_drop, int hidden_drop"
+    "str backend, bool relu, int input_drop, int hidden_drop, bool auto"
 )
 # Returns the fields of Outputs. Those not asked for have shape [0].
 POOL = Op(
@@ -63,7 +63,7 @@ def _dense(record: type[Record], named: Named) -> Record:
 
 def _pool(named: Named) -> tuple[Tensor, ...]:
     x, options = _dense(Inputs, named), pick(Options, named)
-    ready = _readable(kernel.for_forward(x, options))
+    ready = _readable(kernel.for_forward(x, options, direct=False))
     return _returned(x, kernel.forward(ready, x, wanted_of(named)))
 
 
@@ -79,7 +79,7 @@ def _needed(named: Named) -> list[str]:
 def _pool_backward(named: Named) -> tuple[Tensor, ...]:
     x, saved, arriving = _dense(Inputs, named), _dense(Outputs, named), _dense(Arriving, named)
     ready = _readable(kernel.for_backward(x, pick(Options, named), saved, arriving))
-    return _returned(x, kernel.backward(ready, x, saved, arriving, _needed(named)))
+    return _returned(x, kernel.backward(ready, x, saved, arriving, _needed(named), direct=False))
 
 
 def _pool_backward_fake(named: Named) -> tuple[Tensor, ...]:

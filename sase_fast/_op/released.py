@@ -34,7 +34,7 @@ _POOL_BACKWARD = Op(
 
 def _renamed(op: Op, args: tuple[Any, ...]) -> dict[str, Any]:
     named = {_RENAMED.get(name, name): value for name, value in op.named(args).items()}
-    return named | {"gate": None, "lengths": None}
+    return named | {"gate": None, "lengths": None, "auto": False}
 
 
 def _pool(*args: Any) -> tuple[Tensor | None, ...]:

@@ -78,10 +78,9 @@ def _bar(kernel: str, x: Inputs, layers: Layers) -> _Bar | None:
     if not x.h.is_meta and (obstacle := _obstacle(kernel, x.h.device)) is not None:
         reason, wrong_device = obstacle
         return _Bar(reason, ValueError if wrong_device else RuntimeError, mendable=True)
-    unread = layers.ws2 or (None if _backends.KERNELS[kernel].SPLITS else layers.ws1 or layers.gate)
-    if unread is not None:
+    if layers.ws2 is not None:
         mend = "merge any adapter into its weight, remove its hooks, and leave it unquantised"
-        reason = f"{unread.cause}, and the kernel reads that layer and cannot call it; {mend}"
+        reason = f"{layers.ws2.cause}, and the kernel reads that layer and cannot call it; {mend}"
         return _Bar(reason, TypeError, mendable=True)
     return None
 
@@ -119,9 +118,12 @@ def choose(backend: str, x: Inputs, layers: Layers) -> Route:
             _warn_once(f"sase-fast is using plain PyTorch, which is slower, as {reason}")
         return Route(PLAIN, "reference", reason)
 
+    free = backend == "auto" and forced is None
+    if free and (better := _backends.KERNELS[kernel].why_plain(x)) is not None:
+        return Route(PLAIN, "reference", better)
     if (wrapped := layers.ws1 or layers.gate) is not None:
         return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")
-    if forced == SPLIT and _backends.KERNELS[kernel].SPLITS:
+    if forced == SPLIT:
         return Route(SPLIT, kernel, "this route was forced")
     if forced is None and (faster := _backends.KERNELS[kernel].why_split(x)) is not None:
         return Route(SPLIT, kernel, faster)

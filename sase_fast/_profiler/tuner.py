@@ -1,83 +1,131 @@
-"""A search for better rows of the tile table, one field at a time."""
+"""A search for a card's tiles, one field at a time, and for its routes' thresholds."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from unittest.mock import patch
 
 import torch
-from triton.runtime.errors import OutOfResources
+from triton.errors import TritonError
 
-from ..kernels import launch, tiles
+from .._op import routes
+from ..kernels import tiles
+from ..kernels.launch.card import Card, card_of, untuned
+from ..kernels.launch.tuning import Tuning
 from . import peers
 from .timing import Contest
 from .workloads import Workload, make_problem
 
-CHOICES = {
-    "tokens": (32, 64, 128, 256),
-    "depth": (16, 32, 64, 128),
-    "units": (32, 64, 128, 256),
-    "columns": (32, 64, 128),
-    "warps": (4, 8),
-    "stages": (2, 3, 4),
-}
+Say = Callable[[str], None]
+
 WORTHWHILE = 1.02  # a smaller gain is noise
+# The rows of the table, each with a dtype and a mode in which it does most of the work.
+ROWS = {
+    "long": (torch.bfloat16, False),
+    "short": (torch.bfloat16, False),
+    "backward": (torch.bfloat16, True),
+    "product": (torch.bfloat16, True),
+    "float32 sweep": (torch.float32, False),
+    "float32 product": (torch.float32, True),
+}
+# Ladders of sizes, on which one route is expected to overtake another.
+WIDTHS = [
+    Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)
+]
+HOPS = [Workload("hops", 8, 2048, 768, 384, r) for r in (1, 4, 8, 16, 32, 64, 256, 1024, 4096)]
 
 
-def _gain(
-    rows: dict[str, tiles.Tiles], kind: str, other: tiles.Tiles, step: peers.Step, contest: Contest
-) -> float:
-    """How many times faster `other` is than the current row; 0 if it does not fit or disagrees."""
-
-    def changed() -> object:
-        current, rows[kind] = rows[kind], other
-        try:
-            return step()
-        finally:
-            rows[kind] = current
-
+def _gain(current: peers.Step, other: peers.Step, device: torch.device) -> float:
+    """How many times faster `other` is; 0 if it does not compile, fit or agree."""
+    expected = current()
     try:
-        results = [r if isinstance(r, tuple) else (r,) for r in (step(), changed())]
-    except OutOfResources:
+        got = other()
+    except TritonError:
         return 0.0
-    # Training returns M and then dw1.
-    for old, new in zip(results[0][:2], results[1], strict=False):
-        if not (old - new).abs().max() <= 0.03 * old.abs().max():
+    results = [r if isinstance(r, tuple) else (r,) for r in (expected, got)]
+    for old, new in zip(*results, strict=True):
+        # Not the biases' gradients: b2's is rounding alone.
+        if old.dim() > 1 and not (old - new).abs().max() <= 0.03 * old.abs().max():
             return 0.0
-    contest.enter("current", step)
-    contest.enter("other", changed)
+    contest = Contest(device)
+    contest.enter("current", current)
+    contest.enter("other", other)
     for name in ("current", "other") * 3:
         contest.sample(name)
     return contest.ratio("current", "other")
 
 
-def table(
-    workloads: Sequence[Workload], device: torch.device, say: Callable[[str], None]
-) -> Iterator[str]:
-    capability, processors = launch.hardware(device)
-    family = tiles.family(capability)
-    rows = tiles.TABLE[family]
-    yield f'"{family}": {{'
-    with patch.dict(rows):
-        for kind in rows:
-            dtype, train = (
-                torch.float32 if kind == "float32" else torch.bfloat16,
-                kind == "backward",
-            )
-            steps = [
-                peers.fused(make_problem(w, device, dtype, train), "triton")
-                for w in workloads
-                if tiles.kind(dtype.itemsize, train, w.batch * w.n, w.batch, processors) == kind
-            ]
-            gained = 1.0
-            for field, choices in CHOICES.items() if steps else ():
-                for value in choices:
-                    if (other := rows[kind]._replace(**{field: value})) == rows[kind]:
-                        continue
-                    gains = [_gain(rows, kind, other, step, Contest(device)) for step in steps]
-                    gain = statistics.geometric_mean(gains) if all(gains) else 0.0
-                    say(f"{kind}: {field}={value} {f'{gain:.2f}×' if gain else 'is unusable'}")
-                    if gain > WORTHWHILE:
-                        rows[kind], gained = other, gained * gain
-            note = f"{gained:.2f}× the shipped row" if steps else "no workload uses this row"
-            yield f'    "{kind}": Tiles{tuple(rows[kind])},  # {note}'
-    yield "},"
+def _with_row(card: Card, kind: str, row: tiles.Tiles, step: peers.Step) -> peers.Step:
+    def changed() -> object:
+        current, card.tiles[kind] = card.tiles[kind], row
+        try:
+            return step()
+        finally:
+            card.tiles[kind] = current
+
+    return changed
+
+
+def _on_route(route: str, step: peers.Step) -> peers.Step:
+    def forced() -> object:
+        with routes.force(route):
+            return step()
+
+    return forced
+
+
+def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> Iterator[peers.Step]:
+    (dtype, train), processors = ROWS[kind], card_of(device).processors
+    float32 = dtype == torch.float32
+    for w in workloads:
+        layer = tiles.Layer(w.d, w.da, w.r, w.d, float32, split=float32, gated=w.gated, relu=False)
+        if kind in tiles.kinds(layer, w.batch * w.n, w.batch, processors).values():
+            step = peers.fused(make_problem(w, device, dtype, train), "triton")
+            yield _on_route(routes.SPLIT if float32 else routes.FUSED, step)
+
+
+def _tune_row(kind: str, steps: list[peers.Step], device: torch.device, say: Say) -> None:
+    card = card_of(device)
+    for field, choices in tiles.CHOICES.items():
+        for value in choices:
+            if (other := card.tiles[kind]._replace(**{field: value})) == card.tiles[kind]:
+                continue
+            gains = [_gain(step, _with_row(card, kind, other, step), device) for step in steps]
+            gain = statistics.geometric_mean(gains) if all(gains) else 0.0
+            say(f"{kind}: {field}={value} {f'{gain:.2f}×' if gain else 'is unusable'}")
+            if gain > WORTHWHILE:
+                card.tiles[kind] = other
+
+
+def _last_win(
+    ladder: dict[int, Workload], dtype: torch.dtype, rival: str, device: torch.device, say: Say
+) -> int:
+    """The last size at which the usual route holds against its rival, forward and training."""
+    usual, held = routes.SPLIT if dtype == torch.float32 else routes.FUSED, 0
+    for size, w in ladder.items():
+        gains = []
+        for train in (False, True):
+            problem = make_problem(w, device, dtype, train)
+            other = peers.fused(problem, "reference" if rival == routes.PLAIN else "triton")
+            mine = _on_route(usual, peers.fused(problem, "triton"))
+            gains.append(_gain(mine, _on_route(rival, other), device))
+        say(f"{w.name} {size}: {rival} is {gains[0]:.2f}× {usual}, and in training {gains[1]:.2f}×")
+        if gains[0] * gains[1] > WORTHWHILE**2:
+            return held
+        held = size
+    return tiles.NO_LIMIT
+
+
+def search(workloads: Sequence[Workload], device: torch.device, say: Say) -> Tuning:
+    """Starts from the shipped table, and leaves the running process as it was."""
+    card = card_of(device)
+    with patch.dict(card.tiles, untuned(device).tiles):
+        for kind in ROWS:
+            if steps := list(_steps(kind, workloads, device)):
+                _tune_row(kind, steps, device, say)
+        widths = {tiles.projection_width(w.d, w.da): w for w in WIDTHS}
+        hops = {w.r: w for w in HOPS}
+        thresholds = tiles.Thresholds(
+            most_fused_width=_last_win(widths, torch.bfloat16, routes.SPLIT, device, say),
+            most_float32_hops=_last_win(hops, torch.float32, routes.PLAIN, device, say),
+        )
+        return Tuning(dict(card.tiles), thresholds)

@@ -66,6 +66,7 @@ class Options(NamedTuple):
     relu: bool = False
     input_drop: int = 0  # rates in units of 2^-24
     hidden_drop: int = 0
+    auto: bool = False  # the caller named no backend, so PyTorch may stand in for the kernel
 
 
 class Wrapped(NamedTuple):

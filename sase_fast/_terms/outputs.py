@@ -47,7 +47,7 @@ class Outputs(NamedTuple):
 class Arriving(NamedTuple):
     """The gradients of the outputs."""
 
-    dm: Tensor
+    dm: Tensor  # in float32, or in h's dtype
     dsum: Tensor | None = None
     dgram: Tensor | None = None
     dscores: Tensor | None = None

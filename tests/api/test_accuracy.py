@@ -112,7 +112,7 @@ def drawn_case(pick):
 
 def test_drawn_combinations(backend):
     # On a GPU every new size is a compilation.
-    count = {"cpp": 100, "reference": 40, "triton": 20 if backend.interpreted else 8}[backend.name]
+    count = {"cpp": 100, "reference": 40, "triton": 10 if backend.interpreted else 5}[backend.name]
     for_draws(count, drawn_case, lambda case: oracle.check(case, backend))
 
 

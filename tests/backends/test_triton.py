@@ -1,119 +1,130 @@
-"""What the launcher would compile for real GPUs, and behaviour particular to the Triton kernels."""
+"""Behaviour particular to the Triton kernels, in the interpreter or on a GPU."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
+import oracle
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from oracle import Case
 
 from sase_fast._op import routes
 from sase_fast._op.autograd import through_op
-from sase_fast._profiler.workloads import HEADLINE, Workload
 from sase_fast._terms.inputs import NO_LAYERS, Inputs, Options
 from sase_fast._terms.outputs import Wanted
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-only_triton = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+fused = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+both_routes = pytest.mark.parametrize("kernel", ["triton", "triton-split"], indirect=True)
 
 
-def compiled(capability, cases, folder):
-    """In a process of its own, since the interpreter cannot be switched off once it is on."""
-    script = Path(__file__).with_name("compile_offline.py")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, str(capability), *cases]
-    lines = subprocess.check_output(command, env=environment, cwd=folder, text=True).splitlines()
-    kernels = [json.loads(line) for line in lines]
-    assert {kernel["case"] for kernel in kernels} == set(cases)
-    assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability] or k["atomic"]] == []
-    return kernels
+@pytest.fixture
+def card(kernel):
+    from sase_fast.kernels.launch.card import card_of
+
+    return card_of(kernel.tensor(0).device)
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_headline_workloads_compile_cleanly(capability, tmp_path):
-    cases = [*HEADLINE, "xlong", "ragged,float16,penalty"]
-    kernels = compiled(capability, cases, tmp_path)
-    assert [k for k in kernels if k["spilled"] or not k["wide"]] == []
-    products = [k for k in kernels if k["kernel"] not in ("merge_kernel", "keys_kernel")]
-    assert {k["matrix"] for k in products} == {"wgmma" if capability == 90 else "mma"}
-    (slide, _) = (k for k in kernels if (k["case"], k["kernel"]) == ("slide", "pool_kernel"))
-    assert 132 <= slide["programs"] <= 4 * 132  # fills the chip, with a bounded workspace
-
-
-# sm_80 has the tiles of sm_86 and more shared memory.
-@pytest.mark.parametrize("capability", [86, 90])
-def test_the_largest_configurations_fit(capability, tmp_path):
-    cases = ["xlong,float16,options,hops", "labels,bfloat16,penalty", "gated,float32,tf32,hops"]
-    kernels = compiled(capability, [*cases, "speech,float32"], tmp_path)
-    sweeps = {k["case"]: k["matrix"] for k in kernels if k["kernel"] == "pool_kernel"}
-    assert sweeps["gated,float32,tf32,hops"] is not None
-    assert sweeps["speech,float32"] is None  # TF32 only where torch allows it
-
-
-def test_new_sizes_compile_nothing(tmp_path):
-    cases = ["ragged", "ragged,bfloat16,resized"]
-    kernels = compiled(90, cases, tmp_path)
-    first, second = ({k["hash"] for k in kernels if k["case"] == case} for case in cases)
-    assert first == second
-
-
-def test_an_old_gpu_gets_one_warning_and_the_reference(monkeypatch):
-    from sase_fast.kernels import launch
-
-    monkeypatch.setattr(launch, "hardware", lambda _: (75, 40))
-    with FakeTensorMode():
-        x = Inputs(h=torch.empty(2, 3, device="cuda:99"))
-    with pytest.warns(RuntimeWarning, match="sm_75") as seen:
-        assert [routes.choose("auto", x, NO_LAYERS).name for _ in range(2)] == ["plain"] * 2
-    assert len(seen) == 1
-    with pytest.raises(RuntimeError, match="sm_80 or later"):
-        routes.choose("triton", x, NO_LAYERS)
-
-
-@only_triton
+@fused
 @pytest.mark.parametrize("offsets", [[-5, 3, 900], [7, 2, 9], [2**40, -(2**40), 4], [0, 4, 6]])
 def test_unchecked_offsets_are_clamped(kernel, offsets):
     pool, fenced = kernel.module(6, 5, 3), kernel.randn(2009, 6) * torch.nan
     fenced[1000:1009] = 1
     h = fenced[1000:1009].requires_grad_()
     x, _ = pool._inputs(h[None], cu_seqlens=kernel.tensor(offsets))
-    m = through_op(x, Options("triton"), Wanted(), Wanted(scores=True, hidden=True)).m
-    assert m.isfinite().all()
-    assert torch.autograd.grad(m.sum(), h)[0].isfinite().all()
+    wanted = Wanted(attention=True)
+    out = through_op(x, Options("triton"), wanted, wanted._replace(scores=True, hidden=True))
+    grads = torch.autograd.grad(out.m.sum(), [h, *pool.parameters()])
+    assert all(t.isfinite().all() for t in (out.m, out.attention, *grads))
 
 
-@only_triton
+@fused
 def test_the_tests_poison_the_workspaces(kernel, monkeypatch):
-    from sase_fast.kernels import launch
+    from sase_fast.kernels.launch.start import Starter
 
-    start, fresh = launch._start, {}
+    start, fresh = Starter.__call__, {}
 
-    def look(function, programs, arguments):
-        for name in arguments.keys() & {"part_m", "ds", "dz"}:
+    def look(self, programs, arguments):
+        for name in {"part_m", "ds", "dz", "part_product"} & {*self.kernel.arg_names}:
             fresh.setdefault(name, bool(arguments[name].isnan().all()))
-        start(function, programs, arguments)
+        start(self, programs, arguments)
 
-    monkeypatch.setattr(launch, "_start", look)
+    monkeypatch.setattr(Starter, "__call__", look)
     kernel.module(6, 5, 3)(kernel.randn(1, 300, 6)).sum().backward()
-    assert fresh == {"part_m": True, "ds": True, "dz": True}
+    assert fresh == {"part_m": True, "ds": True, "dz": True, "part_product": True}
 
 
-@only_triton
-def test_the_tuner_prints_a_table_and_changes_nothing(kernel, monkeypatch):
-    from sase_fast.kernels import tiles
+@both_routes
+@pytest.mark.parametrize("padding", ["mask", "packed"])
+def test_many_hops_in_many_parts(kernel, card, padding, monkeypatch):
+    monkeypatch.setattr(card, "processors", max(card.processors, 8))
+    sizes = {"batch": 2, "n": 141, "d": 11, "da": 7, "r": 66}
+    oracle.check(Case(**sizes, dtype=torch.float16, padding=padding, gated=True), kernel)
 
-    from sase_fast._profiler import timing, tuner
 
-    monkeypatch.setattr(tuner, "CHOICES", {"tokens": (32,)})
-    monkeypatch.setattr(tuner, "WORTHWHILE", 0)
-    monkeypatch.setattr(timing, "BURST", 1e-6)
-    shipped = repr(tiles.TABLE)
-    lines = tuner.table([Workload("tiny", 1, 20, 8, 8, 2)], torch.device(kernel.device), print)
-    (rows,) = eval("{" + "\n".join(lines) + "}", {"Tiles": tiles.Tiles}).values()
-    assert [kind for kind, row in rows.items() if row.tokens != 32] == ["long"]
-    assert repr(tiles.TABLE) == shipped
+@fused
+def test_wide_weights_on_a_short_call_are_staged(kernel, monkeypatch):
+    from sase_fast.kernels.launch import forward
+
+    monkeypatch.setattr(forward, "MOST_SHORT_WEIGHTS", 0)
+    for options in ({}, {"gated": True, "hidden_dropout": 0.5, "recompute": True}):
+        oracle.check(Case(batch=2, dtype=torch.bfloat16, padding="mask", **options), kernel)
+
+
+@fused
+def test_a_weights_gradient_is_summed_in_float32_and_rounded_once(kernel):
+    """Two halves of the tokens nearly cancel. Any partial sum in bfloat16 would lose the rest."""
+    h = kernel.randn(1, 1, 16).bfloat16().expand(1, 601, 16)
+    w1 = torch.zeros_like(h[0, :16]).requires_grad_()  # so tanh's slope is 1, and dz = dS w2
+    s = kernel.pool(h, w1, torch.ones_like(h[0, :1]), return_scores=True)[1]
+    ds = kernel.tensor([1.0] * 301 + [-1.0] * 300).to(s).view_as(s)
+    assert torch.equal(torch.autograd.grad(s, w1, ds)[0], h[0, :16])
+
+
+@pytest.fixture
+def tf32():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
+@both_routes
+@pytest.mark.usefixtures("tf32")
+def test_tf32_operands_are_rounded_to_nearest(kernel):
+    """TF32 has 10 bits after the point. With equal scores, M is the mean of the rounded values."""
+    h = kernel.tensor([1 + 3 / 4096, 1 + 1 / 4096, -1 - 3 / 4096, 3.0]).expand(1, 32, 4)
+    m = kernel.pool(h, 0 * kernel.randn(4, 4), kernel.randn(8, 4))
+    assert m.tolist() == [[[1 + 1 / 1024, 1, -1 - 1 / 1024, 3]] * 8]
+
+
+@both_routes
+def test_tf32_results_are_as_good_as_float16s(kernel, request):
+    """Both keep 10 bits. The flag is read on each call, and moves every result."""
+    case = Case(n=100, r=9, padding="mask", bias=True, gated=True)
+    exact = oracle.check(case, kernel)
+    request.getfixturevalue("tf32")
+    got, truth = oracle.run(case, kernel), oracle.limits(case, kernel.device)[0]
+    allowed = oracle.limits(replace(case, dtype=torch.float16), kernel.device)[1]
+    assert not oracle.violations(got, truth, allowed)
+    assert not any(torch.equal(got[name], exact[name]) for name in ("M", "dh", "dw2"))
+
+
+@fused
+def test_routes_follow_the_cards_thresholds(kernel, card, monkeypatch):
+    from sase_fast import _backends
+
+    def route(backend, dtype, d, da, r):
+        h, w1, w2 = (kernel.randn(*shape, dtype=dtype) for shape in [(1, 2, d), (da, d), (r, da)])
+        with routes.force(None):
+            return routes.choose(backend, Inputs(h=h, w1=w1, w2=w2), NO_LAYERS).name
+
+    monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
+    limits = card.thresholds._replace(most_fused_width=10, most_float32_hops=3)
+    monkeypatch.setattr(card, "thresholds", limits)
+    assert route("auto", torch.float32, 8, 8, 3) == "split"
+    assert route("auto", torch.float32, 8, 8, 4) == "plain"
+    assert route("triton", torch.float32, 8, 8, 4) == "split"
+    assert route("auto", torch.bfloat16, 40, 20, 4) == "fused"
+    assert route("auto", torch.bfloat16, 44, 22, 4) == "split"
+    kernel.module(4, 4, 1)(kernel.randn(2, 4))

@@ -87,6 +87,17 @@ def _sequence_parallel(rank, world):
         sequence_parallel_pool(alone.pool, h[: rank + 1])
     with pytest.raises(TypeError, match="DistributedDataParallel"):
         sequence_parallel_pool(model, h)
+    refused = [
+        ((alone.pool, h[:, :, :5]), ValueError, "expected"),
+        ((alone.pool, h, mask.float()), TypeError, "mask is"),
+        ((alone.pool, None), TypeError, "h is"),
+        ((model, h), TypeError, "DistributedDataParallel"),
+    ]
+    for wrong, error, message in refused:  # on rank 1 alone, and the group stays usable
+        if rank != 1:
+            wrong, error, message = (alone.pool, h), RuntimeError, r"failed on .* ranks \[1\]"
+        with pytest.raises(error, match=message):
+            sequence_parallel_pool(*wrong)
     group = dist.new_group([1, 2])
     if rank:
         assert_close(alone(my_h, mask[:, mine], True, group), alone(h[:, 7:], mask[:, 7:]))

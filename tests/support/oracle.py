@@ -173,7 +173,7 @@ def violations(got, truth, allowed):
     return {name: (e, allowed[name]) for name, e in errors.items() if not e <= allowed[name]}
 
 
-def _product(case, x, mask, backend):
+def product(case, x, mask, backend):
     """Below the public function, which has no input dropout, and the module, which owns weights."""
     x, called = dict(x), {}
     for name in case.called:
@@ -219,7 +219,7 @@ def run(case, backend):
         t = LAYOUTS[case.layout](t) if t.dim() > 1 else t
         x[name] = t.requires_grad_(name not in case.frozen)
     torch.manual_seed(case.seed)
-    results = _product(case, x, mask, backend)
+    results = product(case, x, mask, backend)
     out = dict(zip(case.outputs, results if len(case.outputs) > 1 else [results], strict=True))
     for name, t in out.items():
         assert t.is_contiguous()

@@ -22,8 +22,8 @@ def on_both_routes(*names):
 
 
 CPP = on_both_routes(*INSTRUCTION_SETS)
-EVERY = ["reference", *CPP, "triton"]
-KERNELS = [*on_both_routes("cpp"), "triton"]
+EVERY = ["reference", *CPP, *on_both_routes("triton")]
+KERNELS = on_both_routes("cpp", "triton")
 
 
 @dataclass
@@ -54,11 +54,11 @@ class Backend:
 def _poisoned(function):
     """All memory that it allocates starts as NaN, so whatever a kernel fails to write shows."""
 
-    def wrapper(*args):
+    def wrapper(*args, **options):
         before = torch.are_deterministic_algorithms_enabled()
         torch.use_deterministic_algorithms(True, warn_only=True)  # which makes empty() fill
         try:
-            return function(*args)
+            return function(*args, **options)
         finally:
             torch.use_deterministic_algorithms(before)
 

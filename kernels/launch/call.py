@@ -1,0 +1,112 @@
+"""One call's arguments by name, and the grids over its tokens. Each kernel takes those it names."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._terms.inputs import Inputs, Options
+from .. import tiles
+from .card import Card
+from .start import Arguments, Starter
+
+
+def blocks(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def dense(t: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Contiguous and aligned, as every binary assumes. It is copied only if it is not."""
+    if t is None:
+        return None
+    if dtype is not None and t.dtype != dtype:
+        t = t.to(dtype)
+    if t.is_contiguous() and t.data_ptr() % 16 == 0:
+        return t
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def token_rows(t: Tensor) -> tuple[Tensor, int, int]:
+    """A [B, n, width] tensor and its strides as token_pointers takes them, copied if need be."""
+    (batch, n, width), (by_batch, by_token, by_feature) = t.shape, t.stride()
+    by_batch, by_token = by_batch if batch > 1 else 0, by_token if n > 1 else 0
+    unit = math.gcd(width, 8)
+    if (by_feature != 1 and width > 1) or by_batch % unit or by_token % unit or t.data_ptr() % 16:
+        t, by_batch, by_token = t.clone(memory_format=torch.contiguous_format), n * width, width
+    return t, by_batch // unit, by_token // unit
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+class Setup(NamedTuple):
+    """What is the same for every call of one signature."""
+
+    options: Options
+    layer: tiles.Layer
+    card: Card
+    kinds: dict[str, str]  # of tiles, for each kind of work
+    processors: int  # that the work is cut up for: the card's, but for a trial
+
+
+class Call:
+    def __init__(self, x: Inputs, setup: Setup) -> None:
+        options, layer, card = setup.options, setup.layer, setup.card
+        self.x, self.layer, self.card = x, layer, card
+        self.kinds, self.processors = setup.kinds, setup.processors
+        self.batch, self.n, _ = x.h.shape
+        self.sequences, self.tf32 = x.sequences, layer.float32 and allows_tf32()
+        self.t_is_hidden = not layer.gated and not options.hidden_drop
+        dtype = x.h.dtype
+        h, h_batch, h_token = keys = token_rows(x.h)
+        v, v_batch, v_token = keys if x.values is None else token_rows(x.values)
+        self.inputs: Arguments = {
+            "device": card.index,
+            "h": h,
+            "h_batch": h_batch,
+            "h_token": h_token,
+            "v": v,
+            "v_batch": v_batch,
+            "v_token": v_token,
+            "w1": dense(x.w1, dtype),
+            "w2": dense(x.w2, dtype),
+            "b1": dense(x.b1, dtype),
+            "b2": dense(x.b2, dtype),
+            "wg": dense(x.gate_weight, dtype),
+            "bg": dense(x.gate_bias, dtype),
+            "gate": dense(x.gate),
+            "mask": dense(x.mask),
+            "lengths": dense(x.lengths),
+            "offsets": dense(x.cu_seqlens),
+            "seeds": dense(x.seeds),
+            "shift": dense(x.shift),
+            "input_drop": options.input_drop or None,
+            "hidden_drop": options.hidden_drop or None,
+            "n": self.n,
+            "sequences": self.sequences,
+        }
+
+    def row(self, work: str) -> tiles.Tiles:
+        return self.card.tiles[self.kinds[work]]
+
+    def arguments(self, work: str) -> Arguments:
+        """A new dict, for "forward", "backward" or "product"."""
+        return self.inputs | tiles.settings(self.layer, self.row(work), self.tf32, work)
+
+    def parts(self, chunk: int) -> int:
+        if self.x.cu_seqlens is None:
+            return self.batch * blocks(self.n, chunk)
+        return self.n // chunk + self.sequences
+
+    def start_tiles(self, kernel: Starter, width: str, step: str, a: Arguments) -> None:
+        """A program for each tile of tokens and each block of an axis, as own_tile expects."""
+        kernel(self.parts(a["TOKENS"]) * blocks(a[width], a[step]), a)
+
+    def by_token(self, width: int) -> Tensor:
+        """A workspace [B, n, width]. Only real tokens' rows are written, and only those read."""
+        return self.x.h.new_empty((self.batch, self.n, width))
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.x.h.new_empty(shape, dtype=torch.float32)

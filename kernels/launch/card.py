@@ -1,0 +1,47 @@
+"""What the launcher knows of a GPU, as Triton's active driver tells it."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from .. import maths, tiles
+from . import tuning
+
+
+@dataclass
+class Card:
+    name: str
+    index: int
+    capability: int
+    processors: int
+    tiles: dict[str, tiles.Tiles]
+    thresholds: tiles.Thresholds
+
+
+def served_device_type() -> str:
+    """The first use of the driver builds a small C module, and may raise anything."""
+    return str(triton.runtime.driver.active.get_active_torch_device().type)
+
+
+def untuned(device: torch.device) -> Card:
+    if maths.INTERPRETED:  # it has no driver, and stands for a very small Hopper
+        name, index, capability, processors = "interpreter", 0, 90, 1
+    else:
+        driver, on_cuda = triton.runtime.driver.active, device.type == "cuda"
+        with torch.cuda.device(device if on_cuda else -1):
+            index, capability = driver.get_current_device(), driver.get_current_target().arch
+        processors = driver.utils.get_device_properties(index)["multiprocessor_count"]
+        name = torch.cuda.get_device_name(index) if on_cuda else f"sm_{capability}"
+    rows, thresholds = tiles.table_for(capability), tiles.thresholds_for(capability)
+    return Card(name, index, capability, processors, rows, thresholds)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    """With what `sase-fast tune --save` stored for it. The tuner changes it in place."""
+    card = untuned(device)
+    if (stored := tuning.load(card.name)) is not None:
+        card.tiles, card.thresholds = stored
+    return card

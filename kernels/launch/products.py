@@ -1,0 +1,92 @@
+"""Launching yᵀ x over the tokens: for each sequence, or over the whole batch for a layer."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .. import products, tiles
+from .call import Call, blocks, token_rows
+from .start import Arguments, Starter
+
+PRODUCT, SUM = Starter(products.product_kernel), Starter(products.sum_kernel)
+
+
+class Results(NamedTuple):
+    """Those that are wanted. With a gate, y has its columns in a second half."""
+
+    product: Tensor | None = None
+    sums: Tensor | None = None  # of y's columns
+    gate_product: Tensor | None = None
+    gate_sums: Tensor | None = None
+
+
+def _arguments(call: Call, y: Tensor, y_width: int, x: Tensor, x_width: int) -> Arguments:
+    a, row = call.arguments("product"), call.row("product")
+    a["x"], a["x_batch"], a["x_token"] = token_rows(x)
+    a |= {"y": y, "Y_WIDTH": y_width, "Y_ROW": y.shape[2], "X_WIDTH": x_width, "X_ROW": x.shape[2]}
+    a["Y_STEP"] = tiles.within(row.units, y_width, least=min(16, a["HOPS"]))
+    a["X_STEP"] = tiles.within(row.columns, x_width)
+    return a
+
+
+def _blocks(a: Arguments) -> int:
+    return blocks(a["Y_WIDTH"], a["Y_STEP"]) * blocks(a["X_WIDTH"], a["X_STEP"])
+
+
+def _wanted_parts(call: Call, a: Arguments) -> int:
+    """Enough to fill the chip once with large blocks, or several times with small ones."""
+    each = max(1, min(4, 128 * 256 // (a["Y_STEP"] * a["X_STEP"])))
+    return max(1, each * call.processors // _blocks(a))
+
+
+def _in_parts(call: Call, a: Arguments, parts: int, rows: int, results: Results) -> None:
+    y_width, x_width = a["Y_WIDTH"], a["X_WIDTH"]
+    product = results.product is not None or results.gate_product is not None
+    sums = results.sums is not None or results.gate_sums is not None
+    a["part_product"] = call.floats(parts, y_width, x_width) if product else None
+    a["part_sums"] = call.floats(parts, y_width) if sums else None
+    PRODUCT(parts * _blocks(a), a)
+    size = y_width * x_width
+    a |= results._asdict() | tiles.summing(size, size, call.card.processors)
+    SUM(a["sequences"] * blocks(size, a["COLUMNS"]), a | {"ROWS": rows, "parts": parts})
+
+
+def for_each_sequence(
+    call: Call, y: Tensor, x: Tensor, result: Tensor, y_divisors: Tensor, x_divisors: Tensor | None
+) -> None:
+    """Fills result [sequences, y's width, x's width]. A divisor is for one column of a sequence."""
+    _, y_width, x_width = result.shape
+    a = _arguments(call, y, y_width, x, x_width)
+    a |= {"y_divisors": y_divisors, "x_divisors": x_divisors, "input_drop": None}
+    wanted = _wanted_parts(call, a)
+    if wanted < 2 * call.sequences:
+        a |= {"chunk": call.n + 1, "part_product": result, "part_sums": None}
+        PRODUCT(call.sequences * _blocks(a), a)
+    else:
+        a["chunk"] = a["DEPTH"] * blocks(call.parts(a["DEPTH"]), wanted)
+        _in_parts(call, a, call.parts(a["chunk"]), y_width, Results(product=result))
+
+
+def for_a_layer(
+    call: Call,
+    dy: Tensor,
+    inputs: Tensor,
+    real_rows: Tensor | None,
+    results: Results,
+    *,
+    first: bool,
+) -> None:
+    """The gradients of the first or second layer, from those of its outputs and from its inputs."""
+    layer, tokens = call.layer, call.batch * call.n
+    rows, width = (layer.da, layer.d) if first else (layer.r, layer.da)
+    if results.product is None and results.gate_product is None:
+        width = 1  # a bias alone needs one block
+    # The batch is taken as one sequence.
+    x = inputs.reshape(1, tokens, inputs.shape[2])
+    a = _arguments(call, dy, dy.shape[2] if first else rows, x, width)
+    a |= {"mask": real_rows, "lengths": None, "offsets": None, "sequences": 1, "n": tokens}
+    a |= {"y_divisors": None, "x_divisors": None, "input_drop": a["input_drop"] if first else None}
+    if a["input_drop"] is not None:  # the draws for a wide block would spill
+        a["X_STEP"] = min(a["X_STEP"], 64)
+    a["chunk"] = a["DEPTH"] * blocks(blocks(tokens, a["DEPTH"]), _wanted_parts(call, a))
+    _in_parts(call, a, blocks(tokens, a["chunk"]), rows, results)

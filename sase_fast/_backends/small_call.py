@@ -1,0 +1,155 @@
+"""A small call that runs a real one's binaries, compared with the reference in float64 on the CPU.
+
+It reads only the real tensors' dtypes and widths, and has a generator of its own.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._terms import shapes
+from .._terms.dropout import WHOLE
+from .._terms.inputs import NO_LAYERS, WEIGHTS, Inputs, Options
+from .._terms.outputs import Arriving, Gradients, Outputs, Wanted
+from . import plain
+
+if TYPE_CHECKING:
+    from ..kernels.launch import Launch
+
+Record = TypeVar("Record", Inputs, Outputs, Arriving, Gradients)
+
+# Of an error's norm to the truth's: several times what rounding gives. Wrong code gives about 1.
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# Few programs that walk several tiles each, and then a program for every tile.
+_PROCESSORS = (1, 1 << 20)
+
+
+def _present(record: Any) -> dict[str, Tensor]:
+    return {name: t for name, t in record._asdict().items() if t is not None}
+
+
+def reference_outputs(x: Inputs, options: Options, like: Outputs) -> Outputs:
+    wanted = Wanted(**{name: name in _present(like) for name in Wanted._fields})
+    with torch.no_grad():
+        return plain.pool(x, options, wanted, NO_LAYERS)
+
+
+def reference_gradients(
+    x: Inputs, options: Options, saved: Outputs, arriving: Arriving, like: Gradients
+) -> dict[str, Tensor]:
+    with torch.inference_mode(False), torch.no_grad():  # also inside an op, which has no autograd
+        free = {name: getattr(x, name).detach().requires_grad_() for name in _present(like)}
+        return plain.gradients(x._replace(**free), options, saved.max, arriving, list(free))
+
+
+def _exact(record: Record) -> Record:
+    """The scores are rounded to the shift's dtype, so that stays."""
+    tensors: dict[str, Any] = {
+        name: t.cpu().double() if t.is_floating_point() and name != "shift" else t.cpu()
+        for name, t in _present(record).items()
+    }
+    return type(record)(**tensors)
+
+
+def _unwritten(like: Record, shape: dict[str, Any]) -> Record:
+    tensors: dict[str, Any] = {
+        name: t.new_full(shape[name], torch.nan) for name, t in _present(like).items()
+    }
+    return type(like)(**tensors)
+
+
+class _SmallCall:
+    def __init__(self, launch: "Launch", like: Inputs) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self.x = self._inputs(like, n=3 * launch.tile_tokens + 5)
+        self.exact = _exact(self.x)
+        # Rates are no part of a binary. At one half, dropout rounds nothing.
+        rates: dict[str, Any] = {
+            name: WHOLE // 2 if getattr(launch.options, name) else 0
+            for name in ("input_drop", "hidden_drop")
+        }
+        self.options = launch.options._replace(**rates)
+        self.launches = [launch.with_the_same_binaries(self.options, p) for p in _PROCESSORS]
+        self.tolerance = TOLERANCE[torch.float16 if launch.tf32 else like.h.dtype]
+        if like.shift is not None:
+            self.tolerance = max(self.tolerance, TOLERANCE[like.shift.dtype])
+
+    def normal(self, like: Tensor, shape: Any, spread: float = 1.0) -> Tensor:
+        """On a coarse grid, so that projections are exact and no ReLU's side is in doubt."""
+        drawn = torch.randn(shape, generator=self.generator, device="cpu", dtype=torch.float32)
+        step = 2.0 ** (round(spread * 2**20).bit_length() - 24)
+        return ((drawn * spread / step).round() * step).to(like)
+
+    def _inputs(self, like: Inputs, n: int) -> Inputs:
+        lead = (2, n) if like.cu_seqlens is None else (1, 2 * n)
+        whole_numbers = {
+            "mask": [[i % 7 != 3 for i in range(n)], [i > n // 2 for i in range(n)]],
+            "lengths": [n, n // 3],
+            "cu_seqlens": [0, n // 3, 2 * n],
+            "seeds": [1, 2, 3],
+        }
+        small: dict[str, Any] = {}
+        for name, t in _present(like).items():
+            if name in whole_numbers:
+                small[name] = t.new_tensor(whole_numbers[name])
+            elif name in WEIGHTS:  # they may be wider than h, and are rounded to it
+                small[name] = self.normal(t, t.shape, t.shape[-1] ** -0.5)
+            else:
+                small[name] = self.normal(t, (*lead, *t.shape[2:]))
+        return Inputs(**small)
+
+    def outputs(self, like: Outputs) -> Iterator[tuple["Launch", Outputs]]:
+        shape = shapes.output_shapes(self.x)
+        if like.hidden is not None:
+            shape["hidden"] = (self.x.h.shape[0] * self.x.h.shape[1], like.hidden.shape[1])
+        for launch in self.launches:
+            out = _unwritten(like, shape)
+            launch.forward(self.x, out)
+            yield launch, out
+
+    def mismatch(self, got: Any, truth: dict[str, Tensor], prefix: str = "") -> str | None:
+        for name, t in _present(got).items():
+            if name not in truth:
+                continue
+            mine, right = t.cpu().double(), truth[name].double()
+            error = torch.where(mine == right, 0, mine - right).norm()  # scores hold −inf
+            # A result whose terms cancel, as b2's gradient does, is not held to its own size.
+            size = right.nan_to_num(neginf=0).norm().clamp(min=self._floor(name, right))
+            if not error <= self.tolerance * size:
+                return f"{prefix}{name} differs from the reference"
+        return None
+
+    def _floor(self, name: str, right: Tensor) -> float:
+        return float(right.numel()) ** 0.5 * (0.3 if name in WEIGHTS or name == "max" else 0.0)
+
+
+def forward_fault(launch: "Launch", x: Inputs, out: Outputs) -> str | None:
+    call = _SmallCall(launch, x)
+    truth = _present(reference_outputs(call.exact, call.options, out))
+    faults = (call.mismatch(got, truth) for _, got in call.outputs(out))
+    return next(filter(None, faults), None)
+
+
+def backward_fault(
+    launch: "Launch", x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients
+) -> str | None:
+    call = _SmallCall(launch, x)
+    shape, n = shapes.output_shapes(call.x), call.x.h.shape[1]
+    # So that no gradient hides the others: dA is averaged over the tokens, and dS and dℓ are not.
+    spread = {"dm": shape["m"][2] ** -0.5, "dscores": 1 / n, "dsum": 1 / n}
+    drawn: dict[str, Any] = {
+        name: call.normal(t, shape[name.removeprefix("d")], spread.get(name, 1.0))
+        for name, t in _present(arriving).items()
+    }
+    small, truth = Arriving(**drawn), None
+    for small_launch, out in call.outputs(saved):
+        got = _unwritten(grads, {name: t.shape for name, t in _present(call.x).items()})
+        small_launch.backward(call.x, out, small, got)
+        truth = truth or reference_gradients(
+            call.exact, call.options, _exact(out), _exact(small), grads
+        )
+        if (fault := call.mismatch(got, truth, "the gradient of ")) is not None:
+            return fault
+    return None

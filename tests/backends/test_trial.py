@@ -1,0 +1,149 @@
+"""The first use of a GPU's binaries under backend="auto". The interpreter plays the GPU."""
+
+import warnings
+from dataclasses import replace
+
+import oracle
+import pytest
+import torch
+from oracle import Case
+from torch.testing import assert_close
+
+from sase_fast import _backends
+from sase_fast._api import prepare
+from sase_fast._backends import small_call, trial
+from sase_fast._op import kernel as calls
+
+triton = pytest.importorskip("triton")
+
+fused = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+SMALL = Case(batch=2, n=9, d=6, da=5, r=3, dtype=torch.bfloat16, padding="mask", outputs="MP")
+
+
+@pytest.fixture
+def auto(kernel, monkeypatch):
+    """A backend like `kernel`, that names no kernel and has had no first use."""
+    monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
+    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(trial, "failures", {})
+    for store in (prepare._for_any_size, prepare._for_one_size, calls._checked):
+        store.clear()
+    yield replace(kernel, name="auto")
+    for store in (prepare._for_any_size, prepare._for_one_size, calls._checked):
+        store.clear()
+
+
+@pytest.fixture
+def small_calls(monkeypatch):
+    made, make = [], small_call._SmallCall
+    monkeypatch.setattr(small_call, "_SmallCall", lambda *args: made.append(1) or make(*args))
+    return made
+
+
+def spoil(monkeypatch, name, fault):
+    from sase_fast.kernels.launch.start import Starter
+
+    start = Starter.__call__
+
+    def spoiled(self, programs, arguments):
+        start(self, programs, arguments)
+        if self.kernel.__name__ == name:
+            fault(arguments)
+
+    monkeypatch.setattr(Starter, "__call__", spoiled)
+
+
+def raising(error):
+    def fault(_):
+        raise error
+
+    return fault
+
+
+EVERYTHING = replace(
+    SMALL, dv=4, bias=True, gated=True, relu=True, input_dropout=1.0, hidden_dropout=0.1
+)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        ("triton", replace(EVERYTHING, outputs="MAPS", padding="packed")),
+        ("triton-split", replace(SMALL, dtype=torch.float32, bias=True, padding="lengths")),
+    ],
+    indirect=["kernel"],
+)
+def test_sound_binaries_pass_once_and_in_silence(kernel, auto, small_calls, case):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "sase-fast")
+        first, state = oracle.run(case, auto), torch.get_rng_state()
+        oracle.run(replace(case, n=11), auto)
+    assert len(small_calls) == 2  # forward and backward
+    assert_close(first, oracle.run(case, kernel), rtol=0, atol=0)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+FAULTS = {
+    "m differs": ("pool_kernel", lambda a: a["part_m"][..., -1].neg_()),
+    "gram differs": ("merge_kernel", lambda a: a["gram"].mul_(1.5)),
+    "gradient of h differs": ("input_gradient_kernel", lambda a: a["dx"][:, 64:96].zero_()),
+    "gradient of w. differs": ("sum_kernel", lambda a: a["product"][0].zero_()),
+    "OutOfResources": ("pool_kernel", raising(triton.OutOfResources(2, 1, "shared memory"))),
+    "C compiler": ("delta_kernel", raising(RuntimeError("Failed to find C compiler."))),
+}
+
+
+@fused
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_fault_warns_once_and_the_results_are_right(kernel, auto, cause, monkeypatch):
+    spoil(monkeypatch, *FAULTS[cause])
+    with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{cause}") as seen:
+        oracle.check(SMALL, auto), oracle.check(replace(SMALL, n=12), auto)
+    assert sum("sase-fast" in str(warning.message) for warning in seen) == 1
+
+
+@fused
+@pytest.mark.parametrize("cause", ["m differs", "C compiler"])
+def test_so_it_is_inside_a_compiled_graph(kernel, auto, cause, monkeypatch):
+    spoil(monkeypatch, *FAULTS[cause])
+    torch.compiler.reset()
+    pool, h = auto.module(6, 5, 3), auto.randn(2, 9, 6, requires_grad=True)
+
+    def step(function):
+        m = function(h)
+        return m, *torch.autograd.grad(m.square().sum(), [h, *pool.parameters()])
+
+    with pytest.warns(RuntimeWarning, match=cause):
+        got = step(torch.compile(pool, backend="aot_eager", fullgraph=True))
+    pool.backend = "reference"
+    assert_close(got, step(pool))
+
+
+@fused
+def test_later_calls_take_the_plain_route(kernel, auto, monkeypatch):
+    from sase_fast._op import routes
+
+    spoil(monkeypatch, *FAULTS["OutOfResources"])
+    pool, h = auto.module(6, 5, 3).half(), auto.randn(2, 9, 6).half()
+    with routes.force(None):
+        with pytest.warns(RuntimeWarning):
+            pool(h)
+        route = prepare.prepare(pool._inputs(h)[0], pool._request())[1].route
+    assert route.name == "plain"
+    assert "failed its first use" in route.reason
+
+
+@fused
+def test_no_check_when_named_switched_off_or_capturing(kernel, auto, small_calls, monkeypatch):
+    oracle.inferred(SMALL, kernel)
+    with monkeypatch.context() as patched:
+        patched.setenv(trial.SWITCH, "0")
+        oracle.inferred(SMALL, auto)
+    with monkeypatch.context() as patched:
+        patched.setattr(trial, "_capturing", lambda _: True)
+        oracle.inferred(SMALL, auto)
+    assert not small_calls
+    with torch.inference_mode():
+        oracle.inferred(SMALL, auto)
+    assert len(small_calls) == 1
+    assert not trial.failures

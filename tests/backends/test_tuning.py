@@ -1,0 +1,82 @@
+"""`sase-fast tune`, and the file that it stores."""
+
+import json
+
+import pytest
+import torch
+from commands import succeeds
+
+from sase_fast._profiler import timing
+from sase_fast._profiler.workloads import WORKLOADS, Workload
+
+pytest.importorskip("triton")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    from sase_fast.kernels.launch import card
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    card.card_of.cache_clear()
+    yield card
+    card.card_of.cache_clear()
+
+
+def test_what_is_saved_is_what_later_runs_use(cards, monkeypatch, tmp_path):
+    from sase_fast.kernels import tiles
+
+    from sase_fast._profiler import tuner
+
+    tiny = Workload("tiny", 1, 20, 8, 8, 2)
+    monkeypatch.setitem(WORKLOADS, "tiny", tiny)
+    monkeypatch.setattr(tiles, "CHOICES", {"tokens": (32,)})
+    for name, value in {"WORTHWHILE": 0, "WIDTHS": [tiny], "HOPS": []}.items():
+        monkeypatch.setattr(tuner, name, value)
+    monkeypatch.setattr(tuner, "ROWS", {kind: tuner.ROWS[kind] for kind in ("long", "short")})
+    monkeypatch.setattr(timing, "BURST", 1e-6)
+    command = "tune", "--device", DEVICE.type, "--workload", "tiny"
+
+    assert '"short": Tiles(32,' in succeeds(*command)
+    assert not list(tmp_path.iterdir())
+    assert "saved in" in succeeds(*command, "--save")
+    assert cards.card_of(DEVICE) == cards.untuned(DEVICE)
+
+    cards.card_of.cache_clear()
+    tuned, shipped = cards.card_of(DEVICE), cards.untuned(DEVICE)
+    assert tuned.tiles == shipped.tiles | {"short": shipped.tiles["short"]._replace(tokens=32)}
+    assert tuned.thresholds == (0, tiles.NO_LIMIT)
+
+
+def edited(change):
+    def damage(data):
+        content = json.loads(data)
+        change(content)
+        return json.dumps(content).encode()
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:50], "line"),
+        (lambda data: b"", "line"),
+        (lambda data: b"\xff\xfe\xfd", "codec"),
+        (lambda data: b"[]", "list"),
+        (edited(lambda c: c.update(format=2)), "format is 2"),
+        (edited(lambda c: c.update(card="another")), "for 'another'"),
+        (edited(lambda c: c["tiles"].pop("long")), "no 'long'"),
+        (edited(lambda c: c["tiles"]["long"].update(tokens=100)), "tokens 100"),
+        (edited(lambda c: c["thresholds"].update(most_fused_width="9")), "whole number"),
+    ],
+)
+def test_a_damaged_file_warns_and_is_ignored(cards, damage, cause):
+    from sase_fast.kernels.launch import tuning
+
+    shipped = cards.untuned(DEVICE)
+    path = tuning.save(shipped.name, tuning.Tuning(shipped.tiles, type(shipped.thresholds)(1, 1)))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.warns(RuntimeWarning, match=f"ignores .*{path.name}: .*{cause}"):
+        assert cards.card_of(DEVICE) == shipped

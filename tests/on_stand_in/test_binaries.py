@@ -1,0 +1,133 @@
+"""What the public API compiles and starts for real GPUs. Run it as `make test-stand-in`."""
+
+from dataclasses import replace
+
+import machine_code
+import pytest
+import scan
+import stand_in
+import torch
+from oracle import Case
+from sase_fast.kernels import tiles
+from sase_fast.kernels.launch import backward, forward, products
+from sase_fast.kernels.launch.start import Starter
+from torch.testing import assert_close
+
+from sase_fast import StructuredSelfAttention, _backends
+from sase_fast._backends import trial
+from sase_fast._profiler.workloads import WORKLOADS
+
+PRODUCTS = ("pool", "hidden", "score_gradient", "hidden_gradient", "input_gradient", "product")
+
+
+@pytest.fixture(autouse=True)
+def _a_fresh_h100():
+    stand_in.install(90)
+    tiles.settings.cache_clear()
+    for module in (forward, backward, products):
+        for starter in filter(lambda value: isinstance(value, Starter), vars(module).values()):
+            starter._binaries.clear()
+
+
+def with_products(binaries):
+    return [b for b in binaries if b["kernel"].removesuffix("_kernel") in PRODUCTS]
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    [(90, name) for name in ("paper", "long", "ragged", "slide", "recsys", "speech")]
+    + [(80, "ragged"), (86, "slide")],
+)
+def test_headline_workloads_compile_cleanly(capability, name):
+    stand_in.install(capability)
+    binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name]))
+    assert [b for b in binaries if b["spilled"] or b["atomic"] or b["faults"]] == []
+    assert all(b["wide"] and b["matrix"] for b in with_products(binaries))
+    assert binaries[0]["matrix"] == ("wgmma" if capability == 90 else "mma")
+
+
+def test_one_long_bag_fills_the_chip_and_so_does_its_merge():
+    case = replace(scan.of_workload(WORKLOADS["slide"]), n=200_000, d=256)
+    pool, merge, *_ = scan.new_binaries(case)
+    assert 132 <= pool["programs"] <= 4 * 132  # with a bounded workspace
+    assert merge["programs"] == 256 // 32
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(("dtype", "r"), [(torch.float16, 64), (torch.bfloat16, 300)])
+def test_the_largest_configurations_fit(capability, dtype, r):
+    stand_in.install(capability)
+    case = Case(1, scan.LONG, 600, 350, r, 334, dtype, "packed", bias=True, gated=True)
+    assert [b for b in scan.new_binaries(case) if b["faults"]] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "tf32", "matrix"), [("long", False, True), ("long", True, True), ("slide", True, False)]
+)
+def test_float32_is_split_and_tf32_is_rounded(name, tf32, matrix):
+    binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name], torch.float32), tf32=tf32)
+    assert [b for b in binaries if b["spilled"] or b["faults"]] == []
+    kinds = {(b["matrix"] is not None, b["rounds_tf32"]) for b in with_products(binaries)}
+    assert kinds == {(matrix, matrix)}
+
+
+def test_new_sizes_and_odd_addresses_compile_nothing():
+    pool = StructuredSelfAttention(24, 16, 2, backend="triton").bfloat16()
+    memory = torch.zeros(100_000).bfloat16()
+
+    def step(batch, n, offset):
+        h = memory[offset : offset + batch * n * 24].view(batch, n, 24).requires_grad_()
+        before = stand_in.launches()
+        pool(h, lengths=[n] * batch).sum().backward()
+        assert stand_in.launches() - before == 10
+        return [len(s._binaries) for s in (forward.POOL, forward.MERGE, products.PRODUCT)]
+
+    assert step(2, 130, 0) == step(1, 256, 1) == step(7, 333, 8) == [1, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_drawn_sizes_and_options_have_no_known_fault(seed):
+    assert [b for b in scan.new_binaries(*scan.drawn(seed)) if b["faults"]] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "without_it", "case", "fault"),
+    [
+        ("COMPUTED_STAGES", 3, Case(1, 70, 256, 64, 5, input_dropout=0.1), machine_code.OVERWRITTEN),
+        ("WIDEST_WITHOUT_PREFETCH", 64, Case(1, 70, 64, 48, 5), machine_code.NEVER_WRITTEN),
+        ("WIDEST_WITHOUT_PREFETCH", 64, Case(1, 70, 605, 256, 32), machine_code.NEVER_WRITTEN),
+    ],
+)
+def test_the_scan_finds_the_fault_that_each_rule_avoids(rule, without_it, case, fault, monkeypatch):
+    def faults():
+        tiles.settings.cache_clear()
+        found = scan.new_binaries(replace(case, dtype=torch.bfloat16, outputs="M"))
+        return [text.partition(":")[0] for binary in found for text in binary["faults"]]
+
+    assert faults() == []
+    if not scan.HAS_THE_FAULTS:
+        pytest.skip("the faults are those of Triton 3.6")
+    monkeypatch.setattr(tiles, rule, without_it)
+    assert fault in faults()
+
+
+def test_a_card_that_computes_nothing_is_caught_at_first_use(monkeypatch):
+    monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
+    monkeypatch.setattr(trial, "failures", {})
+    pool, h = StructuredSelfAttention(8, 8, 2), torch.randn(2, 9, 8)
+    with pytest.warns(RuntimeWarning, match="m differs from the reference"):
+        m = pool(h)
+    pool.backend = "reference"
+    assert_close(m, pool(h))
+
+
+def test_an_old_gpu_gets_one_warning_and_the_reference(monkeypatch):
+    stand_in.install(75)
+    monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
+    pool, h = StructuredSelfAttention(8, 8, 2), torch.randn(2, 9, 8)
+    with pytest.warns(RuntimeWarning, match="sm_75") as seen:
+        pool(h), pool(h[0])
+    assert len(seen) == 1
+    pool.backend = "triton"
+    with pytest.raises(RuntimeError, match="sm_80 or later"):
+        pool(h)
