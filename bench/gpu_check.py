@@ -1,113 +1,127 @@
-"""Tests and times the Triton kernels on a CUDA machine. Run it as `make gpu-check`.
+"""Checks and times the Triton kernels on a CUDA machine. Run it as `make gpu-check`.
 
-Each part is a process with a deadline of its own, so one that fails or hangs hides no other.
+What matters most comes first, and the result is rewritten after every job, so a run that is cut
+short still tells all that it found.
 """
 
 import argparse
-import atexit
 import json
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
+import gpu_lanes
+import torch
+
+from sase_fast._files import replacing
+from sase_fast._profiler.workloads import HEADLINE, WORKLOADS
+
 ROOT = Path(__file__).resolve().parent.parent
-WORKLOADS = "xlong slide recsys long ragged paper speech single gated labels".split()  # noqa: SIM905
+JOB_SECONDS = 90
+FAULTS = ("failed", "crashed", "timed out")
+REHEARSED = {"rehearse crash": "crashed", "rehearse hang": "timed out", "rehearse error": "failed"}
 
 
-class Part:
-    def __init__(self, name: str, arguments: list[str], scratch: Path) -> None:
-        self.name, self.log, self.start = name, scratch / f"{name}.log", time.monotonic()
-        with self.log.open("w") as log:
-            # Started outside the checkout, whose source folder has no kernels package in it.
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", *arguments],
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                cwd=scratch,
-                start_new_session=True,
-            )
-        atexit.register(self.stop)
+def _size(run: dict) -> tuple[str, str, str]:
+    return run["workload"]["name"], run["dtype"], run["mode"]
 
-    def stop(self) -> None:
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
 
-    def finish(self, deadline: float) -> dict:
-        try:
-            code = self.process.wait(max(0, deadline - time.monotonic()))
-            status = "passed" if code in (0, 5) else "failed"  # 5: a shard with no tests
-        except subprocess.TimeoutExpired:
-            self.stop()
-            status = "timed out"
-        lines = self.log.read_text(errors="replace").splitlines()
-        shown = lines[-1:] if status == "passed" else lines[-40:]
-        print(f"{self.name}: {status}", *shown, sep="\n    ", flush=True)
-        return {"part": self.name, "status": status, "summary": lines[-1:] * (status == "passed")}
+class Check:
+    def __init__(self, out: Path, seconds: float, rehearsal: bool) -> None:
+        self.out, self.seconds, self.start = out, seconds, time.monotonic()
+        self.logs = out.with_name(f"{out.stem}-logs")
+        self.logs.mkdir(parents=True, exist_ok=True)
+        self.result = {"format": 1, "rehearsal": rehearsal, "machine": None, "runs": [], "jobs": []}
+        self.tests: list[str] = []
+
+    def report(self, event: dict) -> None:
+        self.tests = event.pop("tests", self.tests)
+        self.result["machine"] = event.pop("machine", self.result["machine"])
+        if run := event.pop("run", None):
+            self._withdraw(_size(run))
+            self.result["runs"].append(run)
+            ratios = (f"{name} {t['ratio']:.2f}x" for name, t in run["timings"].items())
+            print(*_size(run), *ratios, run["skipped"] or "", flush=True)
+        if event["status"] in FAULTS:
+            last_lines = event["detail"].splitlines()[-3:]
+            print(f"{event['job']}: {event['status']}", *last_lines, sep="\n    ", flush=True)
+        if event["status"] == "failed" and event["job"].startswith("timing"):
+            self._withdraw(tuple(event["job"].split()[1:4]))
+        self.result["jobs"].append(event)
+        with replacing(self.out) as file:
+            file.write(json.dumps(self.result, indent=1).encode() + b"\n")
+
+    def _withdraw(self, size: tuple[str, ...]) -> None:
+        self.result["runs"] = [run for run in self.result["runs"] if _size(run) != size]
+
+    def stage(self, name: str, jobs: list[str], lanes: int, until: float) -> None:
+        """`until` is the share of the whole time by which it has to end."""
+        dealt = [
+            gpu_lanes.Lane(f"{name}-{i}", jobs[i::lanes], self.logs, self.report)
+            for i in range(min(lanes, len(jobs)))
+        ]
+        before = len(self.result["jobs"])
+        gpu_lanes.run(dealt, JOB_SECONDS, self.start + until * self.seconds)
+        counts = Counter(job["status"] for job in self.result["jobs"][before:])
+        print(f"{name}, at {time.monotonic() - self.start:.0f} s: {dict(counts)}", flush=True)
+
+    def faults(self) -> dict[str, str]:
+        return {job["job"]: job["status"] for job in self.result["jobs"] if job["status"] in FAULTS}
+
+
+def _sizes(names: list[str]) -> list[str]:
+    dtypes, modes = ("bfloat16", "float32"), ("forward", "train")
+    return [f"{name} {dtype} {mode}" for dtype in dtypes for mode in modes for name in names]
+
+
+def whole(check: Check) -> bool:
+    # Compiling takes most of the time, so it is dealt out. A timing has the GPU to itself.
+    lanes = max(1, min(14, (os.cpu_count() or 1) - 2))
+    headline, every = _sizes(list(HEADLINE)), _sizes(list(WORKLOADS))
+    check.stage("check", ["collect", *(f"check {size}" for size in headline)], lanes, 0.2)
+    check.stage("first-timing", [f"timing {size} eager" for size in headline], 1, 0.35)
+    complete = len(check.result["runs"]) == len(headline) and bool(check.tests)
+    check.stage("suite", check.tests, lanes, 0.6)
+    check.stage("warm", [f"warm {size}" for size in every], lanes, 0.72)
+    check.stage("timing", [f"timing {size} peers" for size in every], 1, 1.0)
+    return complete and not check.faults()
+
+
+def rehearsal(check: Check) -> bool:
+    """It passes if each accident is reported as what it is, and costs no other job."""
+    sizes = _sizes(["recsys"])[::3]
+    jobs = ["collect", *REHEARSED, *(f"timing {size} eager" for size in sizes)]
+    check.stage("first-timing", jobs, 1, 0.7)
+    tests = [test for test in check.tests if "softmax_axis" in test or "test_gpu" in test]
+    check.stage("suite", tests, 1, 1.0)
+    statuses = {job["job"]: job["status"] for job in check.result["jobs"]}
+    timed = [" ".join(_size(run)) for run in check.result["runs"]]
+    suite = {statuses[test] for test in tests}
+    return check.faults() == REHEARSED and timed == sizes and suite == {"passed", "skipped"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "bench/results/gpu.json")
-    parser.add_argument("--seconds", type=float, default=460, help="for the whole check")
-    parser.add_argument("--rehearse", action="store_true", help="a little of each part, on the CPU")
+    parser.add_argument("--out", type=Path, help="by default bench/results/gpu.json")
+    parser.add_argument("--seconds", type=float, default=560, help="for the whole check")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with accidents")
     args = parser.parse_args()
-    start, rehearse = time.monotonic(), args.rehearse
-    if rehearse:
+    if args.rehearse:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    else:
-        import torch
+    elif not torch.cuda.is_available():
+        sys.exit("torch sees no CUDA device; `make gpu-check ARGS=--rehearse` needs none")
+    elif "TRITON_INTERPRET" in os.environ:
+        sys.exit("TRITON_INTERPRET is set, so nothing would run on the GPU")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers are stopped too
 
-        if not torch.cuda.is_available():
-            sys.exit("torch sees no CUDA device; `make gpu-check ARGS=--rehearse` needs none")
-
-    parts, result = [], {"format": 1, "rehearsal": rehearse, "machine": None, "runs": []}
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-
-        def wait_for(started: list[Part], share: float) -> None:
-            parts.extend(part.finish(start + share * args.seconds) for part in started)
-
-        def timing(name: str, workloads: list[str], mode: str, rounds: int) -> Part:
-            command = ["gpu_timing", mode, str(rounds), f"{name}.json", *workloads]
-            return Part(name, command + ["--rehearse"] * rehearse, scratch)
-
-        # Compilation takes most of the time, so the suite is dealt out to many processes.
-        shards = 1 if rehearse else max(1, min(12, (os.cpu_count() or 1) - 2))
-        suite = ["pytest", str(ROOT / "tests"), "-q", "--tb=short", "-p", "no:cacheprovider"]
-        suite += ["--backends", "triton", *(["-k", "gpu or softmax_axis"] if rehearse else [])]
-        wait_for(
-            [Part(f"suite-{i}", [*suite, f"--shard={i}/{shards}"], scratch) for i in range(shards)],
-            0.45,
-        )
-
-        # Fills the compilers' caches side by side; the timed parts then have the GPU to themselves.
-        os.environ["PYTHONPATH"] = (
-            os.environ.get("PYTHONPATH", "") + os.pathsep + str(ROOT / "bench")
-        )
-        workloads = WORKLOADS[2:3] if rehearse else WORKLOADS
-        if not rehearse:
-            wait_for([timing(f"compile-{name}", [name], "warm", 0) for name in workloads], 0.6)
-        for mode, share in (("forward", 0.8), ("train", 1.0)):
-            wait_for([timing(mode, workloads, mode, 1 if rehearse else 5)], share)
-            if (file := scratch / f"{mode}.json").exists():
-                measured = json.loads(file.read_text())
-                result["machine"] = measured["machine"]
-                result["runs"] += measured["runs"]
-
-    for run in result["runs"]:
-        ratios = ", ".join(f"{name} {t['ratio']:.2f}x" for name, t in run["timings"].items())
-        print(f"{run['workload']['name']:8}{run['mode']:8}{ratios}", run["skipped"] or "")
-    default = args.out == parser.get_default("out")
-    out = ROOT / "build/gpu-rehearsal.json" if rehearse and default else args.out
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(result | {"parts": parts}, indent=1) + "\n")
-    print(f"wrote {out} after {time.monotonic() - start:.0f} s")
-    return int(any(part["status"] != "passed" for part in parts))
+    usual = ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
+    check = Check((args.out or usual).resolve(), args.seconds, args.rehearse)
+    passed = rehearsal(check) if args.rehearse else whole(check)
+    print(f"{'passed' if passed else 'FAILED'}; see {check.out} and {check.logs}")
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,11 @@ def page():
         "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
     }
     if (RESULTS / "gpu.json").exists() and (gpu := read("gpu"))["runs"] and not gpu["rehearsal"]:
-        blocks["gpu"] = f"{setting(gpu)}\n\n{timings(gpu['runs'])}"
+        parts = []
+        for dtype in dict.fromkeys(run["dtype"] for run in gpu["runs"]):
+            runs = [run for run in gpu["runs"] if run["dtype"] == dtype]
+            parts += setting(gpu | {"runs": runs}), timings(runs)
+        blocks["gpu"] = "\n\n".join(parts)
     text = PAGE.read_text(encoding="utf-8")
     for name, block in blocks.items():
         text = re.sub(

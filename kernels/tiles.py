@@ -70,9 +70,9 @@ class Thresholds(NamedTuple):
 NO_LIMIT = 1 << 30
 # Estimates, from `make gpu-model`. "other" is for cards whose TF32 is no faster than their float32.
 THRESHOLDS = {
-    "sm_90": Thresholds(most_fused_width=512, most_float32_hops=1 << 14),
-    "sm_80": Thresholds(most_fused_width=512, most_float32_hops=1 << 14),
-    "other": Thresholds(most_fused_width=512, most_float32_hops=1 << 14),
+    "sm_90": Thresholds(most_fused_width=256, most_float32_hops=NO_LIMIT),
+    "sm_80": Thresholds(most_fused_width=192, most_float32_hops=NO_LIMIT),
+    "other": Thresholds(most_fused_width=64, most_float32_hops=16),
 }
 
 

@@ -46,6 +46,11 @@ def observed() -> bool:
     )
 
 
+def allows_tf32() -> bool:
+    """torch.backends.cuda.matmul.fp32_precision, without its two microseconds of look-up."""
+    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+
 def jit_tracing() -> bool:
     """torch.jit.is_tracing, without a part of torch that is being removed."""
     return not is_compiling() and _tracing()

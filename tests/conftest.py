@@ -18,7 +18,6 @@ if ways.TRITON and not ways.GPU:
 def pytest_addoption(parser):
     names = "reference, triton, cpp or an instruction set"
     parser.addoption("--backends", help=f"only the tests of some of these, as a list: {names}")
-    parser.addoption("--shard", default="0/1", help="i/n: every nth test, from the ith on")
     parser.addoption("--replay", help="a command that stands in for the generic C++ build")
 
 
@@ -32,8 +31,6 @@ def pytest_collection_modifyitems(config, items):
         chosen = set(names.split(","))
         chosen |= set(ways.INSTRUCTION_SETS) if "cpp" in chosen else set()
         items[:] = [item for item in items if _backend_of(item) in chosen]
-    first, step = map(int, config.getoption("--shard").split("/"))
-    items[:] = items[first::step]
 
 
 def pytest_ignore_collect(collection_path, config):

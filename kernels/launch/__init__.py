@@ -1,20 +1,20 @@
 """The launcher. Nothing in it reads a tensor's values, so nothing waits for the GPU."""
 
 import copy
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from ..._terms.inputs import Inputs, Options
 from ..._terms.outputs import Arriving, Gradients, Outputs
+from ..._torch import allows_tf32
 from .. import tiles
 from . import backward, forward
-from .call import Call, Setup, allows_tf32
+from .call import Call, Setup
 from .card import card_of
-
-_ALREADY_THERE = nullcontext()
+from .start import current_stream, watched
+from .tape import Recorder, Tape
 
 
 def layer_of(x: Inputs, options: Options) -> tiles.Layer:
@@ -48,6 +48,7 @@ class Launch:
         self.index = x.h.get_device()  # −1 for the CPU
         self.empty = tokens == 0 or x.sequences == 0
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
+        self.tapes: dict[Hashable, Tape | None] | None = {}
 
     @property
     def options(self) -> Options:
@@ -70,12 +71,27 @@ class Launch:
         """For any B and n above 0, cut up as for a card with that many multiprocessors."""
         other = copy.copy(self)
         other.setup = self.setup._replace(options=options, processors=processors)
+        other.tapes = None
         return other
 
-    def _on_its_device(self) -> AbstractContextManager[Any]:
-        if self.index < 0 or self.index == torch.cuda.current_device():
-            return _ALREADY_THERE
-        return torch.cuda.device(self.index)
+    def _run(self, work: Callable[..., None], x: Inputs, *records: Any) -> None:
+        if self.index >= 0 and self.index != torch.cuda.current_device():
+            with torch.cuda.device(self.index):
+                return self._run(work, x, *records)
+        card, tapes = self.setup.card, self.tapes
+        if tapes is None or card.being_tuned or watched():
+            return work(Call(x, self.setup, None), *records)
+
+        # The signature settles everything but the flag, and which results are wanted.
+        key = work, self.tf32, *[None if t is None else t.dtype for t in records[-1]]
+        given = [t for record in (x, *records) for t in record if t is not None]
+        if (tape := tapes.get(key)) is not None and tape.play(given, current_stream(card.index)):
+            return None
+        # A size that comes once is not worth recording.
+        recorder = Recorder() if key in tapes and tape is None else None
+        work(Call(x, self.setup, recorder), *records)
+        tapes[key] = tape if recorder is None else recorder.tape(given)
+        return None
 
     def forward(self, x: Inputs, out: Outputs) -> None:
         if self.empty:
@@ -83,8 +99,7 @@ class Launch:
             return
         if self.fills_hidden and out.hidden is not None:
             out.hidden.zero_()
-        with self._on_its_device():
-            forward.run(Call(x, self.setup), out)
+        self._run(forward.run, x, out)
 
     def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
         if self.empty:
@@ -92,5 +107,6 @@ class Launch:
                 if grad is not None:
                     grad.zero_()
             return
-        with self._on_its_device():
-            backward.run(Call(x, self.setup), saved, arriving, grads)
+        if not arriving.dm.is_contiguous() or arriving.dm.dtype != x.h.dtype:  # as from m.sum()
+            arriving = arriving._replace(dm=arriving.dm.to(x.h.dtype).contiguous())
+        self._run(backward.run, x, saved, arriving, grads)

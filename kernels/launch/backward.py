@@ -29,7 +29,7 @@ def _given(call: Call, saved: Outputs, arriving: Arriving) -> Arguments:
         "maximum": dense(saved.max),
         "total": dense(saved.sum),
         "gram": dense(saved.gram),
-        "dm": dense(arriving.dm, call.x.h.dtype),
+        "dm": dense(arriving.dm),
         "dsum": dense(arriving.dsum),
         "dgram": dense(arriving.dgram),
         "dscores": dense(arriving.dscores),
@@ -43,7 +43,7 @@ def _delta(call: Call, a: Arguments) -> None:
     r = a["R"]
     a["delta"] = call.floats(call.sequences, r)
     if _any(a["dgram"], a["dpenalty"]):
-        a["q"] = call.x.h.new_empty((call.sequences, r, r))
+        a["q"] = call.workspace((call.sequences, r, r))
     step = 2048 if a["dattention"] is not None else tiles.within(1024, a["DV"], least=128)
     DELTA(call.sequences * r, a | {"STEP": step, "num_warps": 4, "num_stages": 1})
 
@@ -56,7 +56,8 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
     wants_ds, wants_weights = wants_dz or _any(*second), _any(*first, *second)
     dpooled = grads.h if x.values is None else grads.values
 
-    a = call.arguments("backward") | _given(call, saved, arriving) | {"delta": None, "q": None}
+    a = call.arguments("backward") | _given(call, saved, arriving)
+    a["delta"] = a["q"] = None
     hidden = a["hidden"].view(call.batch, call.n, -1)
     if wants_ds:
         _delta(call, a)
@@ -65,7 +66,7 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
     a["ds"] = call.by_token(a["R_ROW"]) if wants_ds else None
     a["real_rows"] = real_rows = None
     if wants_weights and _any(x.lengths, x.cu_seqlens):
-        a["real_rows"] = real_rows = x.h.new_empty(call.batch * call.n, dtype=torch.bool)
+        a["real_rows"] = real_rows = call.workspace((call.batch, call.n), torch.bool)
     call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a)
 
     a["dz"] = call.by_token(hidden.shape[2]) if wants_dz and not split else None

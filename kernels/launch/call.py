@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._terms.inputs import Inputs, Options
+from ..._torch import allows_tf32
 from .. import tiles
 from .card import Card
 from .start import Arguments, Starter
+from .tape import Recorder
 
 
 def blocks(size: int, step: int) -> int:
@@ -37,10 +39,6 @@ def token_rows(t: Tensor) -> tuple[Tensor, int, int]:
     return t, by_batch // unit, by_token // unit
 
 
-def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
 class Setup(NamedTuple):
     """What is the same for every call of one signature."""
 
@@ -52,9 +50,9 @@ class Setup(NamedTuple):
 
 
 class Call:
-    def __init__(self, x: Inputs, setup: Setup) -> None:
+    def __init__(self, x: Inputs, setup: Setup, recorder: Recorder | None) -> None:
         options, layer, card = setup.options, setup.layer, setup.card
-        self.x, self.layer, self.card = x, layer, card
+        self.x, self.layer, self.card, self.recorder = x, layer, card, recorder
         self.kinds, self.processors = setup.kinds, setup.processors
         self.batch, self.n, _ = x.h.shape
         self.sequences, self.tf32 = x.sequences, layer.float32 and allows_tf32()
@@ -64,6 +62,7 @@ class Call:
         v, v_batch, v_token = keys if x.values is None else token_rows(x.values)
         self.inputs: Arguments = {
             "device": card.index,
+            "recorder": recorder,
             "h": h,
             "h_batch": h_batch,
             "h_token": h_token,
@@ -104,9 +103,15 @@ class Call:
         """A program for each tile of tokens and each block of an axis, as own_tile expects."""
         kernel(self.parts(a["TOKENS"]) * blocks(a[width], a[step]), a)
 
+    def workspace(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        t = self.x.h.new_empty(shape, dtype=dtype)
+        if self.recorder is not None:
+            self.recorder.workspaces.append(t)
+        return t
+
     def by_token(self, width: int) -> Tensor:
-        """A workspace [B, n, width]. Only real tokens' rows are written, and only those read."""
-        return self.x.h.new_empty((self.batch, self.n, width))
+        """[B, n, width]. Only real tokens' rows are written, and only those are read."""
+        return self.workspace((self.batch, self.n, width))
 
     def floats(self, *shape: int) -> Tensor:
-        return self.x.h.new_empty(shape, dtype=torch.float32)
+        return self.workspace(shape, torch.float32)

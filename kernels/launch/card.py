@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from .. import maths, tiles
+from .. import maths
+from ..tiles import Thresholds, Tiles, table_for, thresholds_for
 from . import tuning
 
 
@@ -16,8 +17,9 @@ class Card:
     index: int
     capability: int
     processors: int
-    tiles: dict[str, tiles.Tiles]
-    thresholds: tiles.Thresholds
+    tiles: dict[str, Tiles]
+    thresholds: Thresholds
+    being_tuned: bool = False  # the tiles then change from call to call
 
 
 def served_device_type() -> str:
@@ -34,7 +36,7 @@ def untuned(device: torch.device) -> Card:
             index, capability = driver.get_current_device(), driver.get_current_target().arch
         processors = driver.utils.get_device_properties(index)["multiprocessor_count"]
         name = torch.cuda.get_device_name(index) if on_cuda else f"sm_{capability}"
-    rows, thresholds = tiles.table_for(capability), tiles.thresholds_for(capability)
+    rows, thresholds = table_for(capability), thresholds_for(capability)
     return Card(name, index, capability, processors, rows, thresholds)
 
 

@@ -60,7 +60,7 @@ def _sweep(call: Call, a: Arguments) -> None:
 
 def rebuilt(call: Call, hidden_shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The scores and the hidden layer, for a backward that was not given them."""
-    scores, hidden = call.floats(call.batch, call.layer.r, call.n), call.x.h.new_empty(hidden_shape)
+    scores, hidden = call.floats(call.batch, call.layer.r, call.n), call.workspace(hidden_shape)
     a = call.arguments("forward") | dict.fromkeys(_PARTS) | {"scores": scores, "hidden": hidden}
     _stage_hidden(call, a)
     parts, hop_blocks = _chunks(call, a)
@@ -76,6 +76,8 @@ def _penalty(call: Call, a: Arguments, gram: Tensor, penalty: Tensor) -> None:
     PENALTY(call.sequences * hop_blocks, a | small | {"gram": gram, "penalty": terms})
     if hop_blocks > 1:
         torch.sum(terms, 1, out=penalty)
+        if call.recorder is not None:
+            call.recorder.only_kernels = False
 
 
 def run(call: Call, out: Outputs) -> None:

@@ -7,9 +7,30 @@ import triton
 from torch import Tensor
 
 from .. import maths
+from .tape import Runner
 
 Arguments = dict[str, Any]
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_INTERPRETED = bool(maths.INTERPRETED)
+
+
+def current_stream(device: int) -> int | None:
+    return None if _INTERPRETED else triton.runtime.driver.active.get_current_stream(device)
+
+
+def watched() -> bool:
+    """Whether a Triton profiler wants to hear of each launch, which a runner does not tell it."""
+    return bool(triton.knobs.runtime.launch_enter_hook.calls)
+
+
+def _runner(binary: Any, programs: int) -> Runner:
+    """As Inductor starts a binary: a third quicker than by indexing it."""
+    if _INTERPRETED:
+        return lambda _stream, values: binary[(programs,)](*values)
+    run, function, metadata = binary.run, binary.function, binary.packed_metadata
+    return lambda stream, values: run(
+        programs, 1, 1, stream, function, metadata, None, None, None, *values
+    )
 
 
 class Starter:
@@ -32,12 +53,13 @@ class Starter:
             for value in self._variables(arguments)
         ]
         key = self._constants(arguments), *types
+        values = self._in_order(arguments)
         if (binary := self._binaries.get(key)) is not None:
-            stream = triton.runtime.driver.active.get_current_stream(arguments["device"])
-            binary[programs, 1, 1](*self._in_order(arguments), stream=stream)
-            return
-        named = {name: arguments[name] for name in (*self.kernel.arg_names, *_COMPILER_OPTIONS)}
-        # Fusing products with sums is off by default from Triton 3.10.
-        binary = self.kernel[(programs,)](**named, enable_fp_fusion=True)
-        if not maths.INTERPRETED:
-            self._binaries[key] = binary
+            binary[programs, 1, 1](*values, stream=current_stream(arguments["device"]))
+        else:
+            options = {name: arguments[name] for name in _COMPILER_OPTIONS}
+            # Fusing products with sums is off by default from Triton 3.10.
+            binary = self.kernel[(programs,)](*values, **options, enable_fp_fusion=True)
+            binary = self.kernel if _INTERPRETED else self._binaries.setdefault(key, binary)
+        if (recorder := arguments["recorder"]) is not None:
+            recorder.launches.append((_runner(binary, programs), values))

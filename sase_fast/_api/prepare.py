@@ -131,6 +131,6 @@ def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tupl
         key, _plan_for_any_size(given, request, layers)
     )
     x = _completed(given, plan.options, direct=True, checked=False)
-    plan = made_ready(plan, x)
+    plan = made_ready(plan, x, layers)
     _for_one_size.keep((described, setting), _Planned(plan, as_given=x is given))
     return x, plan

@@ -14,9 +14,11 @@ from torch.nn.functional import linear
 from .. import _torch
 from .._terms import partial
 from .._terms.dropout import Stream, dropout
-from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, Wrapped
+from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, Wrapped, by_keywords
 from .._terms.outputs import Arriving, Outputs, Wanted
 from . import reference
+
+_new_inputs = by_keywords(Inputs)
 
 
 def autocast_dtype(h: Tensor) -> torch.dtype | None:
@@ -78,15 +80,37 @@ def _project(
     return z, _layer(layers.gate, x.gate_weight, x.gate_bias, x.h.dtype)(keys)
 
 
-def split(x: Inputs, options: Options, layers: Layers) -> tuple[Inputs, Options]:
-    """A kernel's share of the call: the projection in h's place, and h as the values."""
-    # The kernel does not read padding, so a NaN there can only reach a layer or its gradient.
-    exposed = layers != NO_LAYERS or torch.is_grad_enabled() or _torch.observed()
-    z, gate = _project(_zeroed(x.h, real_tokens(x)) if exposed else x.h, x, options, layers)
-    rest = x._replace(
-        h=z, gate=gate, values=x.pooled, w1=None, b1=None, gate_weight=None, gate_bias=None
+def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
+    """A kernel's share of a split call: the projection in h's place, and h as the values."""
+    return _new_inputs(
+        h=z,
+        w2=x.w2,
+        b2=x.b2,
+        values=x.pooled,
+        gate=gate,
+        mask=x.mask,
+        lengths=x.lengths,
+        cu_seqlens=x.cu_seqlens,
+        seeds=x.seeds,
+        shift=x.shift,
     )
-    return rest, options._replace(input_drop=0)
+
+
+def split(x: Inputs, options: Options, layers: Layers) -> Inputs:
+    """For any layers, and for a call that may be observed."""
+    return with_projection(x, *_project(_zeroed(x.h, real_tokens(x)), x, options, layers))
+
+
+def split_planned(x: Inputs, options: Options, training: bool) -> Inputs:
+    """The same for weights of h's dtype, in a direct call. The projections are contiguous."""
+    # The kernel does not read padding, so a NaN there could only reach a weight's gradient.
+    keys = _zeroed(x.h, real_tokens(x)) if training and x.padded else x.h
+    if options.input_drop:
+        keys = _dropper(x, options)(keys, Stream.INPUT)
+    assert x.w1 is not None
+    z = linear(keys, x.w1, x.b1).contiguous()
+    gate = None if x.gate_weight is None else linear(keys, x.gate_weight, x.gate_bias).contiguous()
+    return with_projection(x, z, gate)
 
 
 def _unpacked(s: Tensor, values: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 It reads only the real tensors' dtypes and widths, and has a generator of its own.
 """
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -122,7 +123,7 @@ class _SmallCall:
         return None
 
     def _floor(self, name: str, right: Tensor) -> float:
-        return float(right.numel()) ** 0.5 * (0.3 if name in WEIGHTS or name == "max" else 0.0)
+        return math.sqrt(right.numel()) * (0.3 if name in WEIGHTS or name == "max" else 0.0)
 
 
 def forward_fault(launch: "Launch", x: Inputs, out: Outputs) -> str | None:

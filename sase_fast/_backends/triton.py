@@ -1,5 +1,8 @@
 """Loading the Triton kernels, which are imported only when a call needs them, and their routes."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from .. import _torch
@@ -79,10 +82,15 @@ def why_plain(x: Inputs) -> str | None:
     return None
 
 
-def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
-    from ..kernels import layout
+@functools.cache
+def _hidden_shape() -> Callable[[Inputs], tuple[int, int]]:
+    from ..kernels import layout  # which takes microseconds, even when it is loaded
 
-    return layout.hidden_shape(x), x.h.dtype
+    return layout.hidden_shape
+
+
+def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
+    return _hidden_shape()(x), x.h.dtype
 
 
 def launch_for(x: Inputs, options: Options, direct: bool) -> Launch:

@@ -6,7 +6,7 @@ import torch
 
 from .. import _torch
 from .._backends import plain
-from .._terms.inputs import Inputs, Layers, Options
+from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options
 from .._terms.outputs import Outputs, Wanted
 from . import autograd, kernel, routes
 from . import released as released  # registers the ops that stored programs call
@@ -41,12 +41,16 @@ def _kept(plan: Plan, training: bool) -> Wanted:
     )
 
 
-def made_ready(plan: Plan, x: Inputs) -> Plan:
+def made_ready(plan: Plan, x: Inputs, layers: Layers) -> Plan:
     """For checked and readable inputs, in a call that nothing observes."""
-    if plan.route.name != routes.FUSED or x.h.is_meta:
+    if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
         return plan
-    kept = _kept(plan, training=True) if _needs_gradients(x) else None
-    return plan._replace(ready=kernel.make_ready(x, plan.options, direct=True), kept=kept)
+    kept, options = _kept(plan, training=True) if _needs_gradients(x) else None, plan.options
+    if plan.route.name == routes.SPLIT:
+        z = x.h.new_empty((*x.h.shape[:2], x.da))  # for its signature
+        x = plain.with_projection(x, z, z if x.gated else None)
+        options = options._replace(input_drop=0)
+    return plan._replace(ready=kernel.make_ready(x, options, direct=True), kept=kept)
 
 
 def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
@@ -57,12 +61,14 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
             return plain.pool(x, plan.options, plan.wanted, layers)
         options = plan.options
         if plan.route.name == routes.SPLIT:
-            x, options = plain.split(x, options, layers)
+            x, options = plain.split(x, options, layers), options._replace(input_drop=0)
         training = _needs_gradients(x)
         ready = None if _torch.observed() else kernel.for_forward(x, options, direct=True)
         if ready is None:  # a graph that is recorded without gradients may be asked for them later
             return autograd.through_op(x, options, plan.wanted, _kept(plan, training))
         kept = _kept(plan, training) if training else None
+    elif plan.route.name == routes.SPLIT:
+        x = plain.split_planned(x, plan.options, training=kept is not None)
     if kept is None:
         return kernel.forward(ready, x, plan.wanted)
     return autograd.direct(ready, x, plan.wanted, kept)

@@ -16,6 +16,8 @@ from .timing import Contest
 from .workloads import Workload, make_problem
 
 Say = Callable[[str], None]
+# How many times faster the second route is, for a workload, a dtype and whether to train.
+Gain = Callable[[Workload, torch.dtype, bool, str, str], float]
 
 WORTHWHILE = 1.02  # a smaller gain is noise
 # The rows of the table, each with a dtype and a mode in which it does most of the work.
@@ -28,9 +30,7 @@ ROWS = {
     "float32 product": (torch.float32, True),
 }
 # Ladders of sizes, on which one route is expected to overtake another.
-WIDTHS = [
-    Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)
-]
+WIDTHS = [Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)]
 HOPS = [Workload("hops", 8, 2048, 768, 384, r) for r in (1, 4, 8, 16, 32, 64, 256, 1024, 4096)]
 
 
@@ -97,35 +97,41 @@ def _tune_row(kind: str, steps: list[peers.Step], device: torch.device, say: Say
 
 
 def _last_win(
-    ladder: dict[int, Workload], dtype: torch.dtype, rival: str, device: torch.device, say: Say
+    ladder: dict[int, Workload], dtype: torch.dtype, usual: str, rival: str, gain: Gain, say: Say
 ) -> int:
     """The last size at which the usual route holds against its rival, forward and training."""
-    usual, held = routes.SPLIT if dtype == torch.float32 else routes.FUSED, 0
+    held = 0
     for size, w in ladder.items():
-        gains = []
-        for train in (False, True):
-            problem = make_problem(w, device, dtype, train)
-            other = peers.fused(problem, "reference" if rival == routes.PLAIN else "triton")
-            mine = _on_route(usual, peers.fused(problem, "triton"))
-            gains.append(_gain(mine, _on_route(rival, other), device))
-        say(f"{w.name} {size}: {rival} is {gains[0]:.2f}× {usual}, and in training {gains[1]:.2f}×")
-        if gains[0] * gains[1] > WORTHWHILE**2:
+        forward, training = (gain(w, dtype, train, usual, rival) for train in (False, True))
+        say(f"{w.name} {size}: {rival} is {forward:.2f}× {usual}, and in training {training:.2f}×")
+        if forward * training > WORTHWHILE**2:
             return held
         held = size
     return tiles.NO_LIMIT
 
 
+def thresholds(gain: Gain, say: Say) -> tiles.Thresholds:
+    """`gain` may measure, or estimate."""
+    widths = {tiles.projection_width(w.d, w.da): w for w in WIDTHS}
+    hops = {w.r: w for w in HOPS}
+    return tiles.Thresholds(
+        most_fused_width=_last_win(widths, torch.bfloat16, routes.FUSED, routes.SPLIT, gain, say),
+        most_float32_hops=_last_win(hops, torch.float32, routes.SPLIT, routes.PLAIN, gain, say),
+    )
+
+
 def search(workloads: Sequence[Workload], device: torch.device, say: Say) -> Tuning:
     """Starts from the shipped table, and leaves the running process as it was."""
+
+    def measured(w: Workload, dtype: torch.dtype, train: bool, usual: str, rival: str) -> float:
+        problem = make_problem(w, device, dtype, train)
+        other = peers.fused(problem, "reference" if rival == routes.PLAIN else "triton")
+        mine = peers.fused(problem, "triton")
+        return _gain(_on_route(usual, mine), _on_route(rival, other), device)
+
     card = card_of(device)
-    with patch.dict(card.tiles, untuned(device).tiles):
+    with patch.dict(card.tiles, untuned(device).tiles), patch.object(card, "being_tuned", True):
         for kind in ROWS:
             if steps := list(_steps(kind, workloads, device)):
                 _tune_row(kind, steps, device, say)
-        widths = {tiles.projection_width(w.d, w.da): w for w in WIDTHS}
-        hops = {w.r: w for w in HOPS}
-        thresholds = tiles.Thresholds(
-            most_fused_width=_last_win(widths, torch.bfloat16, routes.SPLIT, device, say),
-            most_float32_hops=_last_win(hops, torch.float32, routes.PLAIN, device, say),
-        )
-        return Tuning(dict(card.tiles), thresholds)
+        return Tuning(dict(card.tiles), thresholds(measured, say))

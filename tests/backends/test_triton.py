@@ -81,6 +81,27 @@ def test_a_weights_gradient_is_summed_in_float32_and_rounded_once(kernel):
     assert torch.equal(torch.autograd.grad(s, w1, ds)[0], h[0, :16])
 
 
+@both_routes
+@pytest.mark.parametrize(("padding", "r"), [("lengths", 3), ("packed", 66)])
+def test_a_repeated_signature_is_played_back(kernel, padding, r, monkeypatch):
+    from sase_fast.kernels.launch.tape import Tape
+
+    play, played = Tape.play, []
+    monkeypatch.setattr(Tape, "play", lambda *args: played.append(play(*args)) or played[-1])
+    case = Case(1, 70, 8, 8, r, dtype=torch.float16, padding=padding, gated=True, outputs="MA")
+    for seed in range(3):
+        oracle.check(replace(case, seed=seed), kernel)
+    assert played == [True, True]  # forward and backward
+
+
+@fused
+def test_a_tensor_given_twice_is_not_mistaken_later(kernel):
+    h, other, w1, w2 = (kernel.randn(*shape) for shape in [(3, 4), (3, 4), (4, 4), (2, 4)])
+    for _ in range(3):
+        m = kernel.pool(h, w1, w2, values=h)
+    assert not torch.allclose(kernel.pool(h, w1, w2, values=other), m)
+
+
 @pytest.fixture
 def tf32():
     matmul = torch.backends.cuda.matmul

@@ -62,7 +62,8 @@ def test_the_largest_configurations_fit(capability, dtype, r):
 
 
 @pytest.mark.parametrize(
-    ("name", "tf32", "matrix"), [("long", False, True), ("long", True, True), ("slide", True, False)]
+    ("name", "tf32", "matrix"),
+    [("long", False, True), ("long", True, True), ("slide", True, False)],
 )
 def test_float32_is_split_and_tf32_is_rounded(name, tf32, matrix):
     binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name], torch.float32), tf32=tf32)
@@ -93,7 +94,12 @@ def test_drawn_sizes_and_options_have_no_known_fault(seed):
 @pytest.mark.parametrize(
     ("rule", "without_it", "case", "fault"),
     [
-        ("COMPUTED_STAGES", 3, Case(1, 70, 256, 64, 5, input_dropout=0.1), machine_code.OVERWRITTEN),
+        (
+            "COMPUTED_STAGES",
+            3,
+            Case(1, 70, 256, 64, 5, input_dropout=0.1),
+            machine_code.OVERWRITTEN,
+        ),
         ("WIDEST_WITHOUT_PREFETCH", 64, Case(1, 70, 64, 48, 5), machine_code.NEVER_WRITTEN),
         ("WIDEST_WITHOUT_PREFETCH", 64, Case(1, 70, 605, 256, 32), machine_code.NEVER_WRITTEN),
     ],

@@ -89,7 +89,9 @@ def _overwritten_operands(code, after, writes):
         while todo:
             j, groups = state = todo.pop()
             later = code[j]
-            waited = later.op.startswith("WARPGROUP.DEPBAR") and groups > int(later.operands[-1], 16)
+            waited = later.op.startswith("WARPGROUP.DEPBAR") and groups > int(
+                later.operands[-1], 16
+            )
             if waited or state in seen:
                 continue
             seen.add(state)

@@ -1,0 +1,129 @@
+"""The worker of gpu_check.py. It needs neither typer nor rich.
+
+Usage: gpu_jobs.py EVENTS JOB...    A job is a function's name and its arguments, or a test's id.
+"""
+
+import json
+import os
+import sys
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from sase_fast._profiler import measure, peers
+from sase_fast._profiler.workloads import WORKLOADS, Problem, make_problem
+
+ROOT = Path(__file__).resolve().parent.parent
+REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda:0")
+PYTEST = ["-q", "--tb=short", "-p", "no:cacheprovider", "--backends", "triton"]
+
+
+def tell(**event: object) -> None:
+    with open(sys.argv[1], "a", encoding="utf-8") as file:
+        file.write(json.dumps(event) + "\n")
+
+
+def _problem(name: str, dtype: str, mode: str) -> Problem:
+    w = replace(WORKLOADS[name], batch=1, n=9, d=8, da=8) if REHEARSAL else WORKLOADS[name]
+    return make_problem(w, DEVICE, getattr(torch, dtype), train=mode == "train")
+
+
+def _require_accuracy(p: Problem) -> None:
+    """The accuracy rule on the very call that is timed, with max|truth| as every scale."""
+    floor = 1e-5 if p.h.dtype == torch.float32 else torch.finfo(p.h.dtype).eps
+    plain = measure.errors(p, peers.PEERS["eager"](p))
+    for name, error in measure.errors(p, peers.fused(p, "triton")).items():
+        if not error <= 2 * plain[name] + floor:
+            raise AssertionError(f"{name} is off by {error:.2g}, and eager's by {plain[name]:.2g}")
+
+
+def check(name: str, dtype: str, mode: str) -> dict:
+    _require_accuracy(_problem(name, dtype, mode))
+    return {}
+
+
+def warm(name: str, dtype: str, mode: str) -> dict:
+    p = _problem(name, dtype, mode)
+    peers.fused(p, "triton")(), peers.PEERS["compile"](p)()
+    return {}
+
+
+def timing(name: str, dtype: str, mode: str, against: str) -> dict:
+    p = _problem(name, dtype, mode)
+    _require_accuracy(p)
+    names = peers.ON_GPU if against == "peers" else ["eager"]
+    run = measure.measure(p, names, 1 if REHEARSAL else 3, "triton")
+    return {"run": run, "machine": measure.machine(DEVICE)}
+
+
+def collect() -> dict:
+    class Collector:
+        def pytest_collection_finish(self, session: pytest.Session) -> None:
+            self.tests = [item.nodeid for item in session.items]
+
+    collector = Collector()
+    code = pytest.main([str(ROOT / "tests"), "--collect-only", *PYTEST], [collector])
+    assert code == 0, "the tests cannot be collected"
+    return {"tests": collector.tests}
+
+
+def rehearse(accident: str) -> dict:
+    if accident == "crash":
+        os.abort()
+    if accident == "hang":
+        tell(limit=1)
+        time.sleep(3600)
+    right = peers.attention_pool
+    with patch.object(peers, "attention_pool", lambda *a, **k: 1.001 * right(*a, **k)):
+        return timing("slide", "float32", "forward", "eager")
+
+
+class Reporter:
+    """Tells of each test as it ends, and leaves once the CUDA context is spoilt."""
+
+    def pytest_runtest_logstart(self) -> None:
+        self.status, self.detail = "passed", ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.passed and self.status != "failed":
+            self.status, self.detail = report.outcome, report.longreprtext[-3000:]
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        tell(job=nodeid, status=self.status, detail=self.detail)
+        if self.status == "failed":
+            print(nodeid, self.detail, sep="\n")
+            try:
+                torch.zeros(1, device=DEVICE).item()
+            except RuntimeError:
+                os._exit(0)
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        by_id = {item.nodeid: item for item in items}
+        items[:] = [by_id[job] for job in sys.argv[2:]]  # the lane blames a crash on the next one
+
+
+def main(jobs: list[str]) -> None:
+    if "::" in jobs[0]:
+        files = dict.fromkeys(str(ROOT / job.partition("::")[0]) for job in jobs)
+        pytest.main([*files, *PYTEST], [Reporter()])
+        return
+    for job in jobs:
+        name, *arguments = job.split()
+        try:
+            tell(job=job, status="passed", **JOBS[name](*arguments))
+        except Exception:
+            traceback.print_exc()
+            tell(job=job, status="failed", detail=traceback.format_exc()[-3000:])
+            os._exit(0)  # a CUDA error would stick to every later job
+
+
+JOBS = {job.__name__: job for job in (check, warm, timing, collect, rehearse)}
+
+if __name__ == "__main__":
+    main(sys.argv[2:])
