@@ -24,6 +24,7 @@ class Lane:
     def _start_worker(self) -> None:
         self.events.write_bytes(b"")
         self.seen, self.since, self.limit = 0, time.monotonic(), None
+        self.log_start = self.log.stat().st_size
         worker = Path(__file__).with_name("gpu_jobs.py")
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
@@ -64,7 +65,7 @@ class Lane:
         self.stop()
         # A worker leaves by itself, with 0, after a failure that may have spoilt its process.
         if self.jobs and (code != 0 or self.seen == 0):
-            tail = self.log.read_text("utf-8", "replace").splitlines()[-15:]
+            tail = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()[-15:]
             status = "timed out" if code is None else "crashed"
             self.finish(self.jobs[0], {"status": status, "detail": "\n".join(tail)})
 
