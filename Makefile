@@ -95,7 +95,8 @@ test-wide: $(VENV)/.dev
 # The public API on a stand-in GPU, which compiles and starts every kernel and runs none.
 STAND_IN := PYTHONPATH=tests/support:bench $(BIN)/python
 test-stand-in: $(VENV)/.dev
-	$(STAND_IN) -m pytest -q -n $(WORKERS) --confcutdir tests/on_stand_in tests/on_stand_in $(ARGS)
+	$(STAND_IN) -m pytest -q -n $(WORKERS) --dist worksteal \
+		--confcutdir tests/on_stand_in tests/on_stand_in $(ARGS)
 
 gpu-scan: $(VENV)/.dev
 	$(STAND_IN) tests/support/scan.py $(ARGS)

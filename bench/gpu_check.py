@@ -20,7 +20,7 @@ from sase_fast._files import replacing
 from sase_fast._profiler.workloads import HEADLINE, WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
-JOB_SECONDS = 90
+JOB_SECONDS = 60
 FAULTS = ("failed", "crashed", "timed out")
 REHEARSED = {"rehearse crash": "crashed", "rehearse hang": "timed out", "rehearse error": "failed"}
 
@@ -45,7 +45,7 @@ class Check:
             self.result["runs"].append(run)
             ratios = (f"{name} {t['ratio']:.2f}x" for name, t in run["timings"].items())
             print(*_size(run), *ratios, run["skipped"] or "", flush=True)
-        if event["status"] in FAULTS:
+        if event["status"] in (*FAULTS, "cut off"):
             last_lines = event["detail"].splitlines()[-3:]
             print(f"{event['job']}: {event['status']}", *last_lines, sep="\n    ", flush=True)
         if event["status"] == "failed" and event["job"].startswith("timing"):
@@ -83,8 +83,9 @@ def whole(check: Check) -> bool:
     headline, every = _sizes(list(HEADLINE)), _sizes(list(WORKLOADS))
     check.stage("check", ["collect", *(f"check {size}" for size in headline)], lanes, 0.2)
     check.stage("first-timing", [f"timing {size} eager" for size in headline], 1, 0.35)
-    complete = len(check.result["runs"]) == len(headline) and bool(check.tests)
     check.stage("suite", check.tests, lanes, 0.6)
+    complete = all(job["status"] in ("passed", "skipped") for job in check.result["jobs"])
+    # These two take what time is left, so a job that they do not reach is no failure.
     check.stage("warm", [f"warm {size}" for size in every], lanes, 0.72)
     check.stage("timing", [f"timing {size} peers" for size in every], 1, 1.0)
     return complete and not check.faults()
@@ -120,7 +121,7 @@ def main() -> int:
     usual = ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
     check = Check((args.out or usual).resolve(), args.seconds, args.rehearse)
     passed = rehearsal(check) if args.rehearse else whole(check)
-    print(f"{'passed' if passed else 'FAILED'}; see {check.out} and {check.logs}")
+    print(f"{'passed' if passed else 'FAILED or incomplete'}; see {check.out} and {check.logs}")
     return int(not passed)
 
 

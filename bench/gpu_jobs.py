@@ -35,7 +35,7 @@ def _problem(name: str, dtype: str, mode: str) -> Problem:
 
 
 def _require_accuracy(p: Problem) -> None:
-    """The accuracy rule on the very call that is timed, with max|truth| as every scale."""
+    """The accuracy rule for the call that is timed, with max|truth| as every scale."""
     floor = 1e-5 if p.h.dtype == torch.float32 else torch.finfo(p.h.dtype).eps
     plain = measure.errors(p, peers.PEERS["eager"](p))
     for name, error in measure.errors(p, peers.fused(p, "triton")).items():
@@ -56,9 +56,11 @@ def warm(name: str, dtype: str, mode: str) -> dict:
 
 def timing(name: str, dtype: str, mode: str, against: str) -> dict:
     p = _problem(name, dtype, mode)
-    _require_accuracy(p)
     names = peers.ON_GPU if against == "peers" else ["eager"]
     run = measure.measure(p, names, 1 if REHEARSAL else 3, "triton")
+    # The timed calls were played back from a recording. New values show up a stale result.
+    p.h.detach().neg_()
+    _require_accuracy(p)
     return {"run": run, "machine": measure.machine(DEVICE)}
 
 

@@ -65,9 +65,13 @@ class Lane:
         self.stop()
         # A worker leaves by itself, with 0, after a failure that may have spoilt its process.
         if self.jobs and (code != 0 or self.seen == 0):
-            tail = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()[-15:]
-            status = "timed out" if code is None else "crashed"
-            self.finish(self.jobs[0], {"status": status, "detail": "\n".join(tail)})
+            self.blame("timed out" if code is None else "crashed")
+
+    def blame(self, status: str) -> None:
+        """The job that the worker was in when it stopped."""
+        tail = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()[-15:]
+        seconds = round(time.monotonic() - self.since)
+        self.finish(self.jobs[0], {"status": status, "seconds": seconds, "detail": "\n".join(tail)})
 
 
 def run(lanes: list[Lane], limit: float, deadline: float) -> None:
@@ -82,5 +86,7 @@ def run(lanes: list[Lane], limit: float, deadline: float) -> None:
             if lane.process is not None:
                 lane.stop()
                 lane.read_events()
+                if lane.jobs:
+                    lane.blame("cut off")
             for job in list(lane.jobs):
                 lane.finish(job, {"status": "not reached"})

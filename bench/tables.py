@@ -24,12 +24,16 @@ def timings(runs):
         headline = []
         for run in (run for run in runs if run["mode"] == mode):
             ratios = {name: t["ratio"] for name, t in run["timings"].items() if name != OURS}
-            ratios["fastest"], name = min(ratios.values()), run["workload"]["name"]
+            name = run["workload"]["name"]
+            if len(ratios) > 1:  # a run against eager alone does not know the fastest
+                ratios["fastest"] = min(ratios.values())
             headline += [ratios] * (name in HEADLINE)
             cells = [cell([ratios], peer) for peer in (*names, "fastest")]
             seconds = run["timings"][OURS]["seconds"]
             time = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2}f}"
             rows.append([name, mode, time, f"{run['share_of_peak']:.0%}", *cells])
+        if len(headline) < len(HEADLINE):
+            continue
         rows.append(
             [
                 "*headline mean*",
@@ -83,6 +87,12 @@ def setting(result):
     return f"Measured in {run['dtype']} with {facts}{cpu}."
 
 
+def may_be_published(gpu):
+    """Not if a test went wrong on that card."""
+    tests = {job["status"] for job in gpu.get("jobs", []) if "::" in job["job"]}
+    return gpu["runs"] and not gpu["rehearsal"] and not tests & {"failed", "crashed", "timed out"}
+
+
 def page():
     forward = read("cpu-forward")
     blocks = {
@@ -91,7 +101,7 @@ def page():
         "short": short_calls(read("cpu-short")),
         "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
     }
-    if (RESULTS / "gpu.json").exists() and (gpu := read("gpu"))["runs"] and not gpu["rehearsal"]:
+    if (RESULTS / "gpu.json").exists() and may_be_published(gpu := read("gpu")):
         parts = []
         for dtype in dict.fromkeys(run["dtype"] for run in gpu["runs"]):
             runs = [run for run in gpu["runs"] if run["dtype"] == dtype]

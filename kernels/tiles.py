@@ -170,6 +170,6 @@ def settings(layer: Layer, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
         "COMPUTED_STAGES": row.stages if precision in ("tf32x3", "scalar") else COMPUTED_STAGES,
         "num_warps": row.warps,
         "num_stages": stages,
-        # Left to choose, ptxas lets the sweep spill a little to fit one more block.
-        "maxnreg": 255 if work == "forward" else None,
+        # Left to choose, ptxas spills a little to fit one more block.
+        "maxnreg": None if work == "backward" else 255,
     }

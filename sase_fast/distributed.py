@@ -50,10 +50,12 @@ def _agree(part: Partial | None, device: torch.device, group: Any) -> None:
 
     A rank that has failed takes part too, with no partial result, and then raises its own error.
     """
-    names = "B", "hops", "width", "return_penalty", "need for gradients", "bytes per number"
-    mine: tuple[int, ...] = (_FAILED,) * len(names)
+    names = ["B", "hops", "width", "return_penalty", "need for gradients"]
+    names += ["bytes per number", "use of the CPU"]
+    mine = [_FAILED] * len(names)
     if part is not None:
-        mine = *part.m.shape, part.gram is not None, part.m.requires_grad, part.m.itemsize
+        m = part.m
+        mine = [*m.shape, part.gram is not None, m.requires_grad, m.itemsize, m.is_cpu]
     columns = _from_each_rank(torch.tensor(mine, device=device), group).t().tolist()
     if part is None:
         return

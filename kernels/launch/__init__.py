@@ -48,7 +48,8 @@ class Launch:
         self.index = x.h.get_device()  # −1 for the CPU
         self.empty = tokens == 0 or x.sequences == 0
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
-        self.tapes: dict[Hashable, Tape | None] | None = {}
+        self.tapes: dict[Hashable, Tape | None] = {}  # None where a call cannot be recorded
+        self.used = False  # a size that comes once is not worth recording
 
     @property
     def options(self) -> Options:
@@ -71,7 +72,7 @@ class Launch:
         """For any B and n above 0, cut up as for a card with that many multiprocessors."""
         other = copy.copy(self)
         other.setup = self.setup._replace(options=options, processors=processors)
-        other.tapes = None
+        other.tapes, other.used = {}, True
         return other
 
     def _run(self, work: Callable[..., None], x: Inputs, *records: Any) -> None:
@@ -79,7 +80,7 @@ class Launch:
             with torch.cuda.device(self.index):
                 return self._run(work, x, *records)
         card, tapes = self.setup.card, self.tapes
-        if tapes is None or card.being_tuned or watched():
+        if card.being_tuned or watched():
             return work(Call(x, self.setup, None), *records)
 
         # The signature settles everything but the flag, and which results are wanted.
@@ -87,10 +88,11 @@ class Launch:
         given = [t for record in (x, *records) for t in record if t is not None]
         if (tape := tapes.get(key)) is not None and tape.play(given, current_stream(card.index)):
             return None
-        # A size that comes once is not worth recording.
-        recorder = Recorder() if key in tapes and tape is None else None
+        recorder = Recorder() if self.used and key not in tapes else None
         work(Call(x, self.setup, recorder), *records)
-        tapes[key] = tape if recorder is None else recorder.tape(given)
+        self.used = True
+        if recorder is not None:
+            tapes[key] = recorder.tape(given)
         return None
 
     def forward(self, x: Inputs, out: Outputs) -> None:

@@ -1,17 +1,18 @@
 """A small call that runs a real one's binaries, compared with the reference in float64 on the CPU.
 
-It reads only the real tensors' dtypes and widths, and has a generator of its own.
+It reads only the real tensors' dtypes and widths, and draws its numbers from a hash, not from
+torch's generator.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._terms import shapes
-from .._terms.dropout import WHOLE
+from .._terms.dropout import WHOLE, mix
 from .._terms.inputs import NO_LAYERS, WEIGHTS, Inputs, Options
 from .._terms.outputs import Arriving, Gradients, Outputs, Wanted
 from . import plain
@@ -23,8 +24,21 @@ Record = TypeVar("Record", Inputs, Outputs, Arriving, Gradients)
 
 # Of an error's norm to the truth's: several times what rounding gives. Wrong code gives about 1.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-# Few programs that walk several tiles each, and then a program for every tile.
-_PROCESSORS = (1, 1 << 20)
+# Results that may be near zero as their terms cancel, with the size of a term.
+_CANCELLING = {"b2": 0.3, "max": 0.3}
+
+
+class LaunchError(Exception):
+    """The kernel raised. Its cause has the error."""
+
+
+def _launched(run: Callable[..., None], *records: Any) -> None:
+    try:
+        run(*records)
+    except torch.OutOfMemoryError:  # which says nothing about the binaries
+        raise
+    except Exception as error:
+        raise LaunchError from error
 
 
 def _present(record: Any) -> dict[str, Tensor]:
@@ -63,7 +77,7 @@ def _unwritten(like: Record, shape: dict[str, Any]) -> Record:
 
 class _SmallCall:
     def __init__(self, launch: "Launch", like: Inputs) -> None:
-        self.generator = torch.Generator().manual_seed(0)
+        self.drawn = 0
         self.x = self._inputs(like, n=3 * launch.tile_tokens + 5)
         self.exact = _exact(self.x)
         # Rates are no part of a binary. At one half, dropout rounds nothing.
@@ -72,14 +86,18 @@ class _SmallCall:
             for name in ("input_drop", "hidden_drop")
         }
         self.options = launch.options._replace(**rates)
-        self.launches = [launch.with_the_same_binaries(self.options, p) for p in _PROCESSORS]
+        # Few programs that walk several tiles each; a program for every tile; that played back.
+        few, many = (launch.with_the_same_binaries(self.options, count) for count in (1, 1 << 20))
+        self.launches = few, many, many
         self.tolerance = TOLERANCE[torch.float16 if launch.tf32 else like.h.dtype]
         if like.shift is not None:
             self.tolerance = max(self.tolerance, TOLERANCE[like.shift.dtype])
 
-    def normal(self, like: Tensor, shape: Any, spread: float = 1.0) -> Tensor:
+    def draw(self, like: Tensor, shape: Any, spread: float = 1.0) -> Tensor:
         """On a coarse grid, so that projections are exact and no ReLU's side is in doubt."""
-        drawn = torch.randn(shape, generator=self.generator, device="cpu", dtype=torch.float32)
+        first, self.drawn = self.drawn, self.drawn + math.prod(shape)
+        bits = mix(mix(torch.arange(first, self.drawn, device="cpu"))).view(shape)
+        drawn = (bits.double() / 2**32 - 0.5) * math.sqrt(12)  # uniform, with a variance of 1
         step = 2.0 ** (round(spread * 2**20).bit_length() - 24)
         return ((drawn * spread / step).round() * step).to(like)
 
@@ -96,9 +114,9 @@ class _SmallCall:
             if name in whole_numbers:
                 small[name] = t.new_tensor(whole_numbers[name])
             elif name in WEIGHTS:  # they may be wider than h, and are rounded to it
-                small[name] = self.normal(t, t.shape, t.shape[-1] ** -0.5)
+                small[name] = self.draw(t, t.shape, t.shape[-1] ** -0.5)
             else:
-                small[name] = self.normal(t, (*lead, *t.shape[2:]))
+                small[name] = self.draw(t, (*lead, *t.shape[2:]))
         return Inputs(**small)
 
     def outputs(self, like: Outputs) -> Iterator[tuple["Launch", Outputs]]:
@@ -107,7 +125,7 @@ class _SmallCall:
             shape["hidden"] = (self.x.h.shape[0] * self.x.h.shape[1], like.hidden.shape[1])
         for launch in self.launches:
             out = _unwritten(like, shape)
-            launch.forward(self.x, out)
+            _launched(launch.forward, self.x, out)
             yield launch, out
 
     def mismatch(self, got: Any, truth: dict[str, Tensor], prefix: str = "") -> str | None:
@@ -116,14 +134,12 @@ class _SmallCall:
                 continue
             mine, right = t.cpu().double(), truth[name].double()
             error = torch.where(mine == right, 0, mine - right).norm()  # scores hold −inf
-            # A result whose terms cancel, as b2's gradient does, is not held to its own size.
-            size = right.nan_to_num(neginf=0).norm().clamp(min=self._floor(name, right))
-            if not error <= self.tolerance * size:
+            floor = _CANCELLING.get(name, 0.0) * math.sqrt(right.numel())
+            size = right.nan_to_num(neginf=0).norm().clamp(min=floor)
+            chance = 1 + 16 / right.numel() ** 2  # one or two numbers can be small by accident
+            if not error <= self.tolerance * chance * size:
                 return f"{prefix}{name} differs from the reference"
         return None
-
-    def _floor(self, name: str, right: Tensor) -> float:
-        return math.sqrt(right.numel()) * (0.3 if name in WEIGHTS or name == "max" else 0.0)
 
 
 def forward_fault(launch: "Launch", x: Inputs, out: Outputs) -> str | None:
@@ -141,13 +157,13 @@ def backward_fault(
     # So that no gradient hides the others: dA is averaged over the tokens, and dS and dℓ are not.
     spread = {"dm": shape["m"][2] ** -0.5, "dscores": 1 / n, "dsum": 1 / n}
     drawn: dict[str, Any] = {
-        name: call.normal(t, shape[name.removeprefix("d")], spread.get(name, 1.0))
+        name: call.draw(t, shape[name.removeprefix("d")], spread.get(name, 1.0))
         for name, t in _present(arriving).items()
     }
     small, truth = Arriving(**drawn), None
     for small_launch, out in call.outputs(saved):
         got = _unwritten(grads, {name: t.shape for name, t in _present(call.x).items()})
-        small_launch.backward(call.x, out, small, got)
+        _launched(small_launch.backward, call.x, out, small, got)
         truth = truth or reference_gradients(
             call.exact, call.options, _exact(out), _exact(small), grads
         )

@@ -32,7 +32,7 @@ def failure_of(x: Inputs) -> str | None:
     return failures.get(_layer(x)) if failures else None
 
 
-def summary(error: Exception) -> str:
+def summary(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[-1].strip():.200}"
 
@@ -67,10 +67,8 @@ class OnTrial:
         with torch.inference_mode(False), torch.no_grad():
             try:
                 found = fault()
-            except torch.OutOfMemoryError:  # which says nothing about the binaries
-                raise
-            except Exception as error:
-                found = f"it does not compile or start ({summary(error)})"
+            except small_call.LaunchError as error:
+                found = f"it does not compile or start ({summary(error.__cause__ or error)})"
         if found is None:
             _passed.add(key)
             return True

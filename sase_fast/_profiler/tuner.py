@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from unittest.mock import patch
 
 import torch
-from triton.errors import TritonError
 
 from .._op import routes
 from ..kernels import tiles
@@ -29,6 +28,11 @@ ROWS = {
     "float32 sweep": (torch.float32, False),
     "float32 product": (torch.float32, True),
 }
+# Every row has to serve these too, as they need the most shared memory.
+LARGEST = [
+    Workload("largest", batch, 2048, 600, 350, r, gated=True, bias=True)
+    for batch, r in ((1, 64), (16, 64), (4, 300))
+]
 # Ladders of sizes, on which one route is expected to overtake another.
 WIDTHS = [Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)]
 HOPS = [Workload("hops", 8, 2048, 768, 384, r) for r in (1, 4, 8, 16, 32, 64, 256, 1024, 4096)]
@@ -39,7 +43,7 @@ def _gain(current: peers.Step, other: peers.Step, device: torch.device) -> float
     expected = current()
     try:
         got = other()
-    except TritonError:
+    except Exception:  # the compiler raises many kinds
         return 0.0
     results = [r if isinstance(r, tuple) else (r,) for r in (expected, got)]
     for old, new in zip(*results, strict=True):
@@ -132,6 +136,6 @@ def search(workloads: Sequence[Workload], device: torch.device, say: Say) -> Tun
     card = card_of(device)
     with patch.dict(card.tiles, untuned(device).tiles), patch.object(card, "being_tuned", True):
         for kind in ROWS:
-            if steps := list(_steps(kind, workloads, device)):
+            if steps := list(_steps(kind, [*workloads, *LARGEST], device)):
                 _tune_row(kind, steps, device, say)
         return Tuning(dict(card.tiles), thresholds(measured, say))

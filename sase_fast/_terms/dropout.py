@@ -27,7 +27,7 @@ def scale(rate: int) -> float:
     return WHOLE / (WHOLE - rate) if rate < WHOLE else 0.0
 
 
-def _mix(x: Tensor) -> Tensor:
+def mix(x: Tensor) -> Tensor:
     # Both multipliers are below 2^31, so the products fit int64.
     x = (x ^ x >> 16) * 0x21F0AAAD & _LOW
     x = (x ^ x >> 15) * 0x735A2D97 & _LOW
@@ -37,7 +37,7 @@ def _mix(x: Tensor) -> Tensor:
 def dropout(x: Tensor, rate: int, seed: Tensor) -> Tensor:
     """`x` is [B, n, width], and its tokens are numbered through the batch."""
     rows = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
-    keys = _mix(_mix(rows & _LOW) ^ seed)
+    keys = mix(mix(rows & _LOW) ^ seed)
     columns = torch.arange(x.shape[-1], device=x.device)
-    draws = _mix(keys[:, :, None] + columns * 0x61C88647 & _LOW) >> 8
+    draws = mix(keys[:, :, None] + columns * 0x61C88647 & _LOW) >> 8
     return x * (draws >= rate) * scale(rate)

@@ -120,6 +120,32 @@ def test_so_it_is_inside_a_compiled_graph(kernel, auto, cause, monkeypatch):
 
 
 @fused
+@pytest.mark.parametrize("result", ["product", "sums"])
+def test_a_small_gradient_cannot_hide(kernel, auto, result, monkeypatch):
+    spoil(monkeypatch, "sum_kernel", lambda a: a["ROWS"] > 1 and a[result].zero_())
+    pool = auto.module(16, 256, 1, bias=True).bfloat16()
+    with pytest.warns(RuntimeWarning, match="gradient of [wb]1 differs"):
+        pool(auto.randn(3, 16).bfloat16()).sum().backward()
+
+
+@fused
+def test_playing_back_is_checked_too(kernel, auto, monkeypatch):
+    from sase_fast.kernels.launch.tape import Tape
+
+    monkeypatch.setattr(Tape, "play", lambda *_: True)
+    with pytest.warns(RuntimeWarning, match="m differs"):
+        oracle.inferred(SMALL, auto)
+
+
+@fused
+def test_a_first_backward_under_vmap_is_no_alarm(kernel, auto):
+    h = auto.randn(3, 6, requires_grad=True)
+    m = auto.module(6, 5, 1).requires_grad_(False)(h)
+    torch.autograd.grad(m, h, auto.randn(2, 1, 6), is_grads_batched=True)
+    assert not trial.failures
+
+
+@fused
 def test_later_calls_take_the_plain_route(kernel, auto, monkeypatch):
     from sase_fast._op import routes
 

@@ -47,6 +47,8 @@ def call(case):
     mask = torch.ones(batch, n, dtype=torch.bool)
     with torch.no_grad():
         oracle.product(case, x, mask, TRITON)
+    if not any(t.requires_grad for t in x.values()):
+        return
     results = oracle.product(case, x, mask, TRITON)
     results = results if isinstance(results, tuple) else (results,)
     torch.autograd.backward(results, [torch.zeros_like(t) for t in results])
@@ -70,6 +72,7 @@ def new_binaries(case, route=None, tf32=False):
             call(case)
     finally:
         Starter.__call__ = start
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
     return found
 
 
