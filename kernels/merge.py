@@ -51,7 +51,7 @@ def merge_kernel(
     part_m: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor, part_gram: tl.tensor,
     m: tl.tensor, maximum: tl.tensor, total: tl.tensor, gram: tl.tensor,
     offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor, chunk: tl.tensor, parts: tl.tensor,
-    R: tl.constexpr, DV: tl.constexpr,
+    statistics: tl.tensor, R: tl.constexpr, DV: tl.constexpr,
     PARTS: tl.constexpr, COLUMNS: tl.constexpr, HOPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block of one row of M. A row's first block also writes max, sum and its row of G."""
@@ -72,7 +72,7 @@ def merge_kernel(
             at += PARTS
         tl.store(m + row * DV + columns, tl.sum(terms, 0), columns < DV)
 
-    if block == 0:
+    if (block == 0) & (statistics != 0):
         tl.store(maximum + sequence * R + hop, peak)
         tl.store(total + sequence * R + hop, whole)
     if part_gram is not None and block == 0:

@@ -25,7 +25,7 @@ def pool_kernel(
     sequences: tl.tensor, n: tl.tensor, chunk: tl.tensor,
     seeds: tl.tensor, input_drop: tl.tensor, hidden_drop: tl.tensor, shift: tl.tensor,
     part_m: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor, part_gram: tl.tensor,
-    scores: tl.tensor, hidden: tl.tensor, t: tl.tensor,
+    statistics: tl.tensor, scores: tl.tensor, hidden: tl.tensor, t: tl.tensor,
     D: tl.constexpr, DA: tl.constexpr, R: tl.constexpr, DV: tl.constexpr, DA_ROW: tl.constexpr,
     GATED: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, UNITS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -116,7 +116,7 @@ def pool_kernel(
     if part_m is not None and tiles_done == 0:
         for column in range(0, DV, COLUMNS):
             store_rows(part_m + own * DV, inside_r, column + tl.arange(0, COLUMNS), DV, 0.0)
-    if part_max is not None:
+    if part_max is not None and statistics != 0:
         tl.store(part_max + own, maximum, inside_r)
         tl.store(part_sum + own, total, inside_r)
     if part_gram is not None:

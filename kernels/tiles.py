@@ -47,6 +47,7 @@ TABLE = {
         "backward": Tiles(128, 64, 64, 128, 8, 3),
         "product": Tiles(128, 64, 128, 256, 8, 3),
         "float32 sweep": Tiles(64, 32, 32, 32, 8, 3),
+        "float32 backward": Tiles(64, 32, 64, 64, 4, 2),
         "float32 product": Tiles(128, 32, 64, 64, 8, 3),
     },
     "sm_80": {
@@ -55,6 +56,7 @@ TABLE = {
         "backward": Tiles(128, 32, 64, 128, 8, 3),
         "product": Tiles(128, 32, 128, 128, 8, 3),
         "float32 sweep": Tiles(64, 32, 32, 32, 8, 3),
+        "float32 backward": Tiles(64, 32, 64, 64, 4, 2),
         "float32 product": Tiles(128, 32, 64, 64, 8, 3),
     },
 }
@@ -112,7 +114,7 @@ def kinds(layer: Layer, tokens: int, sequences: int, processors: int) -> dict[st
     sweep = "short" if tokens <= 64 * sequences or tokens < 128 * processors else "long"
     backward, product = "backward", "product"
     if layer.float32:
-        sweep, backward, product = "float32 sweep", "float32 product", "float32 product"
+        sweep, backward, product = "float32 sweep", "float32 backward", "float32 product"
     if layer.many_hops:
         sweep = backward = product
     return {"forward": sweep, "backward": backward, "product": product}

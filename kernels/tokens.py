@@ -10,7 +10,7 @@ import triton.language as tl
 # A new batch size or length must not compile anything. Every integer argument is listed here.
 jit_any_size = triton.jit(
     do_not_specialize=[
-        *("n", "sequences", "chunk", "parts", "input_drop", "hidden_drop"),
+        *("n", "sequences", "chunk", "parts", "statistics", "input_drop", "hidden_drop"),
         *("h_batch", "h_token", "v_batch", "v_token", "x_batch", "x_token"),
     ]
 )

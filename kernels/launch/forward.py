@@ -41,9 +41,12 @@ def _chunks(call: Call, a: Arguments) -> tuple[int, int]:
 
 
 def _sweep(call: Call, a: Arguments) -> None:
-    """Fills maximum and total, and those of m, gram, scores and hidden that are present."""
+    """Fills those of m, maximum, total, gram, scores and hidden that are present."""
     _stage_hidden(call, a)
     (parts, hop_blocks), r = _chunks(call, a), a["R"]
+    a["statistics"] = int(a["maximum"] is not None)
+    if not a["statistics"]:  # a flag and any float32 pointer, as None would compile other binaries
+        a["maximum"] = a["total"] = a["m"]
     if parts == call.sequences:
         for part, whole in _PARTS.items():
             a[part] = a[whole]
@@ -53,7 +56,7 @@ def _sweep(call: Call, a: Arguments) -> None:
     a["part_max"], a["part_sum"] = call.floats(parts, r), call.floats(parts, r)
     a["part_m"] = None if a["m"] is None else call.floats(parts, r, a["DV"])
     a["part_gram"] = None if a["gram"] is None else call.floats(parts, r, r)
-    POOL(parts * hop_blocks, a)
+    POOL(parts * hop_blocks, a | {"statistics": 1})
     a = a | tiles.summing(r * a["DV"], a["DV"], call.card.processors) | {"parts": parts}
     MERGE(call.sequences * r * (1 if a["m"] is None else blocks(a["DV"], a["COLUMNS"])), a)
 
@@ -64,7 +67,7 @@ def rebuilt(call: Call, hidden_shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
     a = call.arguments("forward") | dict.fromkeys(_PARTS) | {"scores": scores, "hidden": hidden}
     _stage_hidden(call, a)
     parts, hop_blocks = _chunks(call, a)
-    POOL(parts * hop_blocks, a)
+    POOL(parts * hop_blocks, a | {"statistics": 0})
     return scores, hidden
 
 
@@ -86,9 +89,8 @@ def run(call: Call, out: Outputs) -> None:
     second_pass = many_hops or out.attention is not None
     if second_pass and scores is None:
         scores = call.floats(call.batch, r, call.n)
-    if maximum is None or total is None:  # if nothing reads them, one workspace takes both
-        maximum = call.floats(call.sequences, r)
-        total = call.floats(call.sequences, r) if second_pass else maximum
+    if second_pass and maximum is None:
+        maximum, total = call.floats(call.sequences, r), call.floats(call.sequences, r)
     if out.penalty is not None and gram is None:
         gram = call.floats(call.sequences, r, r)
 
@@ -102,7 +104,7 @@ def run(call: Call, out: Outputs) -> None:
         a["exponentials"] = e = call.by_token(a["R_ROW"]) if many_hops else None
         small = {"TOKENS": 64, "HOPS": min(64, a["HOPS"]), "num_warps": 4, "maxnreg": None}
         call.start_tiles(ATTENTION, "R", "HOPS", a | small)
-        if e is not None:
+        if e is not None and total is not None:
             products.for_each_sequence(call, e, a["v"], out.m, total, None)
             if gram is not None:
                 products.for_each_sequence(call, e, e, gram, total, total)

@@ -29,10 +29,11 @@ class Tape(NamedTuple):
         values: list[Any] = [t.data_ptr() for t in given]
         if functools.reduce(or_, values) % 16:
             return False
-        buffer = given[0].new_empty(self.size, dtype=torch.uint8)
         if _INTERPRETED:  # it cannot take addresses
+            buffer = given[0].new_empty(self.size, dtype=torch.uint8)
             values = given + [buffer[start:].view(dtype) for start, dtype in self.workspaces]
-        else:
+        elif self.size:
+            buffer = given[0].new_empty_strided((self.size,), (1,), dtype=torch.uint8)
             address = buffer.data_ptr()
             values += [address + start for start, _ in self.workspaces]
         values += self.numbers

@@ -26,6 +26,7 @@ ROWS = {
     "backward": (torch.bfloat16, True),
     "product": (torch.bfloat16, True),
     "float32 sweep": (torch.float32, False),
+    "float32 backward": (torch.float32, True),
     "float32 product": (torch.float32, True),
 }
 # Every row has to serve these too, as they need the most shared memory.
