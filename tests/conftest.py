@@ -61,6 +61,7 @@ def _fresh_torch():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(False)  # threads that poison memory at once can leave it on
 
 
 @pytest.fixture

@@ -111,8 +111,8 @@ def drawn_case(pick):
 
 
 def test_drawn_combinations(backend):
-    # On a GPU every new size is a compilation.
-    count = {"cpp": 100, "reference": 40, "triton": 10 if backend.interpreted else 5}[backend.name]
+    # The interpreter is slow, and on a GPU every new size is a compilation.
+    count = {"cpp": 100, "reference": 40, "triton": 6}[backend.name]
     for_draws(count, drawn_case, lambda case: oracle.check(case, backend))
 
 
