@@ -110,7 +110,8 @@ def pool_kernel(
         elif scores is not None:
             for hop in range(HOPS):  # one at a time, which takes few registers
                 row = tl.program_id(0) % BLOCKS * HOPS + hop
-                tl.store(scores + (batch * R + row) * n + positions, MINUS_INF, owned & (row < R))
+                there = positions < tl.where(row < R, end, 0)
+                tl.store(scores + (batch * R + row) * n + positions, MINUS_INF, there)
 
     own, inside_r = part * R + own_hops, own_hops < R
     if part_m is not None and tiles_done == 0:
