@@ -153,6 +153,10 @@ def settings(layer: Layer, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
     prefetches = layer.dv > columns and stages > 1 and (layer.float32 or layer.dv % 2 == 0)
     if work == "forward" and not prefetches:
         columns = min(columns, WIDEST_WITHOUT_PREFETCH)
+    units, depth = within(row.units // 2 if layer.gated else row.units, layer.da), row.depth
+    # With one wide step along da, the sweep keeps w1's addresses in registers, and would spill.
+    if work == "forward" and not layer.many_hops and units >= max(layer.da, 128):
+        depth = min(depth, 32)
     return {
         "D": layer.d,
         "DA": layer.da,
@@ -164,8 +168,8 @@ def settings(layer: Layer, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
         "RELU": layer.relu,
         "PRECISION": precision,
         "TOKENS": row.tokens,
-        "DEPTH": row.depth,
-        "UNITS": within(row.units // 2 if layer.gated else row.units, layer.da),
+        "DEPTH": depth,
+        "UNITS": units,
         "COLUMNS": columns,
         "HOPS": hops,
         "HOP_DEPTH": min(hops, row.depth),
