@@ -6,6 +6,8 @@ The tensors are tiny, so both sides are bound by Python and the dispatcher. Neit
 import stand_in
 import torch
 
+from sase_fast import _backends
+from sase_fast._backends import trial
 from sase_fast._profiler import peers
 from sase_fast._profiler.timing import Contest
 from sase_fast._profiler.workloads import Workload, make_problem
@@ -19,6 +21,8 @@ CASES = [
 
 if __name__ == "__main__":
     stand_in.install()
+    _backends.KERNEL_OF_DEVICE["cpu"] = "triton"  # the default backend, as users call it
+    trial._fault = lambda *_: None  # nothing runs here, so nothing could pass its first use
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # its set-up would slow eager's tiny 16-bit products
     for w in CASES:
@@ -27,12 +31,12 @@ if __name__ == "__main__":
             for train in (False, True):
                 problem, contest = make_problem(w, CPU, dtype, train), Contest(CPU)
                 for name, step in (
-                    ("ours", peers.fused(problem, "triton")),
+                    ("ours", peers.fused(problem)),
                     ("eager", peers.PEERS["eager"](problem)),
                 ):
                     step()
                     contest.enter(name, step)
-                for name in ("ours", "eager") * 7:
+                for name in ("ours", "eager") * 15:
                     contest.sample(name)
                 micro = 1e6 * min(contest.samples["ours"])
                 ratio = contest.ratio("ours", "eager")

@@ -27,10 +27,13 @@ any_autocast = torch._C._is_any_autocast_enabled
 transforming = torch._C._are_functorch_transforms_active
 # Tells torch.export a fact about a number that was read from a tensor.
 assume = torch._check
+# Unlike no_grad, it also spares the records of views, and unlike inference_mode marks no tensor.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 _tracing = torch._C._is_tracing
+_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
 _profiling = torch._C._autograd._profiler_enabled
 
 
@@ -48,7 +51,7 @@ def observed() -> bool:
 
 def allows_tf32() -> bool:
     """torch.backends.cuda.matmul.fp32_precision, without its two microseconds of look-up."""
-    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return _precision("cuda", "matmul") == "tf32"
 
 
 def jit_tracing() -> bool:
@@ -74,6 +77,11 @@ def owner_of_memory(t: object) -> Tensor | None:
 def is_lazy_zero(t: Tensor) -> bool:
     """Autograd passes some gradients of zero as a tensor with no memory behind it."""
     return t._is_zerotensor()
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, without the Python that looks through every argument for torch.func's sake."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -50,6 +50,8 @@ class Launch:
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
         self.tapes: dict[Hashable, Tape | None] = {}  # None where a call cannot be recorded
         self.used = False  # a size that comes once is not worth recording
+        # Is asked before each call that is not played back. True if it has done the call itself.
+        self.stand_in: Callable[..., bool] | None = None
 
     @property
     def options(self) -> Options:
@@ -64,35 +66,41 @@ class Launch:
         return max(self.setup.card.tiles[kind].tokens for kind in self.setup.kinds.values())
 
     def binaries(self) -> Hashable:
-        """What picks them, besides `tf32` and the tensors' presence and dtypes."""
+        """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
-        return self.setup.card.index, self.setup.layer, drops, *self.setup.kinds.values()
+        setup = self.setup
+        return setup.card.index, setup.layer, drops, self.tf32, *setup.kinds.values()
+
+    def forget_calls(self) -> None:
+        self.tapes, self.used = {}, False
 
     def with_the_same_binaries(self, options: Options, processors: int) -> "Launch":
         """For any B and n above 0, cut up as for a card with that many multiprocessors."""
         other = copy.copy(self)
         other.setup = self.setup._replace(options=options, processors=processors)
-        other.tapes, other.used = {}, True
+        other.tapes, other.used, other.stand_in = {}, True, None
         return other
 
     def _run(self, work: Callable[..., None], x: Inputs, *records: Any) -> None:
         if self.index >= 0 and self.index != torch.cuda.current_device():
             with torch.cuda.device(self.index):
                 return self._run(work, x, *records)
-        card, tapes = self.setup.card, self.tapes
-        if card.being_tuned or watched():
-            return work(Call(x, self.setup, None), *records)
-
+        card = self.setup.card
         # The signature settles everything but the flag, and which results are wanted.
-        key = work, self.tf32, *[None if t is None else t.dtype for t in records[-1]]
-        given = [t for record in (x, *records) for t in record if t is not None]
-        if (tape := tapes.get(key)) is not None and tape.play(given, current_stream(card.index)):
+        key = work, allows_tf32(), *[None if t is None else t.dtype for t in records[-1]]
+        fields: tuple[Any, ...] = sum(records, x)  # all the tuples, end to end
+        repeatable = not card.being_tuned and not watched()
+        tape = self.tapes.get(key) if repeatable else None
+        if tape is not None and tape.play(fields, current_stream(card.index)):
             return None
-        recorder = Recorder() if self.used and key not in tapes else None
+        if self.stand_in is not None and self.stand_in(self, x, *records):
+            return None
+
+        recorder = Recorder() if repeatable and self.used and key not in self.tapes else None
         work(Call(x, self.setup, recorder), *records)
         self.used = True
         if recorder is not None:
-            tapes[key] = recorder.tape(given)
+            self.tapes[key] = recorder.tape(fields)
         return None
 
     def forward(self, x: Inputs, out: Outputs) -> None:

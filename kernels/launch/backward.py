@@ -5,17 +5,13 @@ import torch
 from ..._terms.outputs import Arriving, Gradients, Outputs
 from .. import finish, gradients, layout, tiles
 from . import forward, products
-from .call import Call, dense
+from .call import Call, any_present, dense
 from .start import Arguments, Starter
 
 DELTA = Starter(finish.delta_kernel)
 SCORE_GRADIENT = Starter(gradients.score_gradient_kernel)
 HIDDEN_GRADIENT = Starter(gradients.hidden_gradient_kernel)
 INPUT_GRADIENT = Starter(gradients.input_gradient_kernel)
-
-
-def _any(*tensors: object) -> bool:
-    return any(t is not None for t in tensors)
 
 
 def _given(call: Call, saved: Outputs, arriving: Arriving) -> Arguments:
@@ -42,7 +38,7 @@ def _delta(call: Call, a: Arguments) -> None:
     """Sets δ and Q, and writes them."""
     r = a["R"]
     a["delta"] = call.floats(call.sequences, r)
-    if _any(a["dgram"], a["dpenalty"]):
+    if any_present(a["dgram"], a["dpenalty"]):
         a["q"] = call.workspace((call.sequences, r, r))
     step = 2048 if a["dattention"] is not None else tiles.within(1024, a["DV"], least=128)
     DELTA(call.sequences * r, a | {"STEP": step, "num_warps": 4, "num_stages": 1})
@@ -52,8 +48,8 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
     x, split = call.x, call.layer.split
     first = products.Results(grads.w1, grads.b1, grads.gate_weight, grads.gate_bias)
     second = products.Results(grads.w2, grads.b2)
-    wants_dz = _any(grads.h, grads.gate, *first)
-    wants_ds, wants_weights = wants_dz or _any(*second), _any(*first, *second)
+    wants_dz = any_present(grads.h, grads.gate, *first)
+    wants_ds, wants_weights = wants_dz or any_present(*second), any_present(*first, *second)
     dpooled = grads.h if x.values is None else grads.values
 
     a = call.arguments("backward") | _given(call, saved, arriving)
@@ -65,7 +61,7 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
     a["attention"] = None if dpooled is None else call.by_token(a["R_ROW"])
     a["ds"] = call.by_token(a["R_ROW"]) if wants_ds else None
     a["real_rows"] = real_rows = None
-    if wants_weights and _any(x.lengths, x.cu_seqlens):
+    if wants_weights and any_present(x.lengths, x.cu_seqlens):
         a["real_rows"] = real_rows = call.workspace((call.batch, call.n), torch.bool)
     call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a)
 
@@ -82,10 +78,10 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
         _input_gradient(call, a | {"dz": None, "dx": grads.values})
 
     real_rows = a["mask"] if real_rows is None else real_rows
-    if _any(*second):
+    if any_present(*second):
         t = hidden if a["t"] is None else a["t"]
         products.for_a_layer(call, a["ds"], t, real_rows, second, first=False)
-    if _any(*first):
+    if any_present(*first):
         products.for_a_layer(call, a["dz"], a["h"], real_rows, first, first=True)
 
 

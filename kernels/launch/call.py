@@ -18,6 +18,10 @@ def blocks(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def any_present(*tensors: object) -> bool:
+    return any(t is not None for t in tensors)
+
+
 def dense(t: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
     """Contiguous and aligned, as every binary assumes. It is copied only if it is not."""
     if t is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import products, tiles
-from .call import Call, blocks, token_rows
+from .call import Call, any_present, blocks, token_rows
 from .start import Arguments, Starter
 
 PRODUCT, SUM = Starter(products.product_kernel), Starter(products.sum_kernel)
@@ -41,8 +41,8 @@ def _wanted_parts(call: Call, a: Arguments) -> int:
 
 def _in_parts(call: Call, a: Arguments, parts: int, rows: int, results: Results) -> None:
     y_width, x_width = a["Y_WIDTH"], a["X_WIDTH"]
-    product = results.product is not None or results.gate_product is not None
-    sums = results.sums is not None or results.gate_sums is not None
+    product = any_present(results.product, results.gate_product)
+    sums = any_present(results.sums, results.gate_sums)
     a["part_product"] = call.floats(parts, y_width, x_width) if product else None
     a["part_sums"] = call.floats(parts, y_width) if sums else None
     PRODUCT(parts * _blocks(a), a)
@@ -79,7 +79,7 @@ def for_a_layer(
     """The gradients of the first or second layer, from those of its outputs and from its inputs."""
     layer, tokens = call.layer, call.batch * call.n
     rows, width = (layer.da, layer.d) if first else (layer.r, layer.da)
-    if results.product is None and results.gate_product is None:
+    if not any_present(results.product, results.gate_product):
         width = 1  # a bias alone needs one block
     # The batch is taken as one sequence.
     x = inputs.reshape(1, tokens, inputs.shape[2])

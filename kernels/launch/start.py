@@ -1,36 +1,46 @@
 """Starting a kernel with arguments that are given by name."""
 
+import copy
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
 import triton
 from torch import Tensor
 
-from .. import maths
-from .tape import Runner
+from .tape import INTERPRETED, Stream
 
 Arguments = dict[str, Any]
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
-_INTERPRETED = bool(maths.INTERPRETED)
 
 
-def current_stream(device: int) -> int | None:
-    return None if _INTERPRETED else triton.runtime.driver.active.get_current_stream(device)
+def current_stream(device: int) -> int:
+    return 0 if INTERPRETED else triton.runtime.driver.active.get_current_stream(device)
 
 
 def watched() -> bool:
-    """Whether a Triton profiler wants to hear of each launch, which a runner does not tell it."""
+    """Whether a Triton profiler wants to hear of each launch, which a tape does not tell it."""
     return bool(triton.knobs.runtime.launch_enter_hook.calls)
 
 
-def _runner(binary: Any, programs: int) -> Runner:
-    """As Inductor starts a binary: a third quicker than by indexing it."""
-    if _INTERPRETED:
-        return lambda _stream, values: binary[(programs,)](*values)
-    run, function, metadata = binary.run, binary.function, binary.packed_metadata
-    return lambda stream, values: run(
-        programs, 1, 1, stream, function, metadata, None, None, None, *values
-    )
+def _bare_launch(
+    binary: Any, programs: int, stream: int, values: Sequence[Any]
+) -> tuple[Callable[..., Any], Sequence[Any]]:
+    """The C function that starts a binary, and its arguments. Its Python wrapper takes as long.
+
+    Triton's releases order those arguments differently, so a copy of the wrapper is asked.
+    """
+    if INTERPRETED:
+        return binary[(programs,)], values
+    heard: list[Any] = []
+    launch, wrapper = binary.run.launch, copy.copy(binary.run)
+    wrapper.launch = lambda *arguments: heard.extend(arguments)
+    grid, no_hooks = (programs, 1, 1), (None, None, None)
+    wrapper(*grid, Stream(stream), binary.function, binary.packed_metadata, *no_hooks, *values)
+    if not isinstance(heard[-1], tuple):
+        return launch, heard
+    own = len(heard) - 1  # after Triton 3.6 the kernel's arguments come as one tuple
+    return lambda *flat: launch(*flat[:own], flat[own:]), (*heard[:own], *heard[own])
 
 
 class Starter:
@@ -53,13 +63,13 @@ class Starter:
             for value in self._variables(arguments)
         ]
         key = self._constants(arguments), *types
-        values = self._in_order(arguments)
+        values, stream = self._in_order(arguments), current_stream(arguments["device"])
         if (binary := self._binaries.get(key)) is not None:
-            binary[programs, 1, 1](*values, stream=current_stream(arguments["device"]))
+            binary[programs, 1, 1](*values, stream=stream)
         else:
             options = {name: arguments[name] for name in _COMPILER_OPTIONS}
             # Fusing products with sums is off by default from Triton 3.10.
             binary = self.kernel[(programs,)](*values, **options, enable_fp_fusion=True)
-            binary = self.kernel if _INTERPRETED else self._binaries.setdefault(key, binary)
+            binary = self.kernel if INTERPRETED else self._binaries.setdefault(key, binary)
         if (recorder := arguments["recorder"]) is not None:
-            recorder.launches.append((_runner(binary, programs), values))
+            recorder.launches.append(_bare_launch(binary, programs, stream, values))

@@ -1,8 +1,8 @@
 """A call's workspaces and launches, worked out once and played again for the same signature."""
 
-import functools
+import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter, or_
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,47 +10,57 @@ from torch import Tensor
 
 from .. import maths
 
-_INTERPRETED = bool(maths.INTERPRETED)
+INTERPRETED = bool(maths.INTERPRETED)  # asking a constexpr takes a Python call
 _ALIGNMENT = 512  # as torch's own on a GPU
 
-Runner = Callable[[int | None, Sequence[Any]], Any]  # a binary and grid; takes stream, arguments
+Pick = Callable[[Sequence[Any]], Any]
+
+
+class Stream(int):
+    """Marks the stream among a launch's arguments, as a later call may have another."""
 
 
 class Tape(NamedTuple):
-    """It holds no tensor. A launch picks from: the given tensors, the workspaces, the numbers."""
+    """It holds no tensor. A launch picks from: given tensors, workspaces, stream, constants."""
 
+    present: Pick  # the tensors among the fields of a call's records
     size: int  # of the one buffer that holds every workspace, in bytes
     workspaces: list[tuple[int, torch.dtype]]  # each one's start
-    numbers: list[Any]
-    launches: list[tuple[Runner, Callable[[list[Any]], Any]]]
+    constants: list[Any]
+    launches: list[tuple[Callable[..., Any], Pick]]
 
-    def play(self, given: list[Tensor], stream: int | None) -> bool:
+    def play(self, fields: Sequence[Any], stream: int) -> bool:
         """False, with nothing started, if a tensor is not aligned as the binaries assume."""
-        values: list[Any] = [t.data_ptr() for t in given]
-        if functools.reduce(or_, values) % 16:
+        given = self.present(fields)
+        values: list[Any] = [*map(Tensor.data_ptr, given)]
+        if math.gcd(*values) % 16:
             return False
-        if _INTERPRETED:  # it cannot take addresses
-            buffer = given[0].new_empty(self.size, dtype=torch.uint8)
-            values = given + [buffer[start:].view(dtype) for start, dtype in self.workspaces]
-        elif self.size:
-            buffer = given[0].new_empty_strided((self.size,), (1,), dtype=torch.uint8)
+        like = given[0]
+        if INTERPRETED:  # it cannot take addresses
+            buffer = like.new_empty(self.size, dtype=torch.uint8)
+            values = [*given, *(buffer[start:].view(dtype) for start, dtype in self.workspaces)]
+        elif self.size:  # torch would take a third longer over this if it were given a dtype
+            buffer = like.new_empty_strided((self.size // like.itemsize,), (1,))
             address = buffer.data_ptr()
-            values += [address + start for start, _ in self.workspaces]
-        values += self.numbers
-        for runner, pick in self.launches:
-            runner(stream, pick(values))
+            for start, _ in self.workspaces:
+                values.append(address + start)
+        values.append(stream)
+        values += self.constants
+        for run, pick in self.launches:
+            run(*pick(values))
         return True
 
 
 class Recorder:
     def __init__(self) -> None:
         self.workspaces: list[Tensor] = []
-        self.launches: list[tuple[Runner, Sequence[Any]]] = []
+        self.launches: list[tuple[Callable[..., Any], Sequence[Any]]] = []
         self.only_kernels = True
 
-    def tape(self, given: list[Tensor]) -> Tape | None:
+    def tape(self, fields: Sequence[Any]) -> Tape | None:
         """None if torch did some of the work, such as a copy, or if two tensors look alike."""
-        tensors = [*given, *self.workspaces]
+        present = itemgetter(*(place for place, t in enumerate(fields) if t is not None))
+        tensors = [*present(fields), *self.workspaces]
         place_of = {t.data_ptr(): place for place, t in enumerate(tensors)}
         if len(place_of) < len(tensors) or not self.only_kernels:
             return None
@@ -58,16 +68,18 @@ class Recorder:
         for t in self.workspaces:
             workspaces.append((size, t.dtype))
             size += (t.nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-        tape = Tape(size, workspaces, numbers=[], launches=[])
-        for runner, arguments in self.launches:
+        tape = Tape(present, size, workspaces, constants=[], launches=[])
+        for run, arguments in self.launches:
             places = []
             for value in arguments:
-                if not isinstance(value, Tensor):
-                    places.append(len(tensors) + len(tape.numbers))
-                    tape.numbers.append(value)
+                if isinstance(value, Stream):
+                    places.append(len(tensors))
+                elif not isinstance(value, Tensor):
+                    tape.constants.append(value)
+                    places.append(len(tensors) + len(tape.constants))
                 elif value.data_ptr() in place_of:
                     places.append(place_of[value.data_ptr()])
                 else:
                     return None
-            tape.launches.append((runner, itemgetter(*places)))
+            tape.launches.append((run, itemgetter(*places)))
         return tape

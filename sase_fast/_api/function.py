@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._terms.inputs import new_inputs
 from . import checks
 from .padding import Bounds, as_tensor
-from .prepare import new_inputs, new_request
+from .prepare import new_request
 from .results import pooled
 
 
@@ -52,7 +53,8 @@ def attention_pool(
     Returns:
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
     """
-    checks.probability("dropout_p", dropout_p)
+    if type(dropout_p) is not float or dropout_p != 0:
+        checks.probability("dropout_p", dropout_p)
     x = new_inputs(
         h=h,
         w1=w1,

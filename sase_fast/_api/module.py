@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch
-from .._terms.inputs import NO_LAYERS, Inputs, Layers
+from .._terms.inputs import NO_LAYERS, Inputs, Layers, new_inputs
 from . import checks, layers
 from .padding import Bounds, as_tensor, unpack
-from .prepare import Request, new_inputs, new_request
+from .prepare import Request, new_request
 from .results import pooled
 
 

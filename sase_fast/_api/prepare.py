@@ -32,7 +32,7 @@ class Request(NamedTuple):
     partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
 
 
-new_inputs, new_request = by_keywords(Inputs), by_keywords(Request)
+new_request = by_keywords(Request)
 
 
 class _Planned(NamedTuple):

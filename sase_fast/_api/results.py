@@ -3,16 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._op.plan import run
 from .._terms import partial
 from .._terms.inputs import NO_LAYERS, Inputs, Layers
 from .prepare import Request, prepare
-
-
-def _cast(t: Tensor, dtype: torch.dtype) -> Tensor:
-    return t if t.dtype == dtype else t.to(dtype)  # asking is quicker than a call that does nothing
 
 
 def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
@@ -22,7 +17,7 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
 
     dtype, two_axes = x.h.dtype, given.h.dim() == 2
     one_sequence = two_axes and x.cu_seqlens is None  # a packed h has two axes, and yet a batch
-    m = _cast(out.m, dtype)
+    m = out.m if out.m.dtype == dtype else out.m.to(dtype)  # asking is quicker than an idle call
     m = m[0] if one_sequence else m
     if not (request.attention or request.penalty or request.scores):
         return m
@@ -35,7 +30,7 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
         results.append(out.penalty[0] if one_sequence else out.penalty)
     if request.scores:
         assert out.scores is not None
-        s = _cast(out.scores, dtype)
+        s = out.scores.to(dtype)
         results.append(s[0] if two_axes else s)
     return tuple(results)
 

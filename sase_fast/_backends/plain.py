@@ -14,11 +14,9 @@ from torch.nn.functional import linear
 from .. import _torch
 from .._terms import partial
 from .._terms.dropout import Stream, dropout
-from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, Wrapped, by_keywords
+from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, Wrapped, new_inputs
 from .._terms.outputs import Arriving, Outputs, Wanted
 from . import reference
-
-_new_inputs = by_keywords(Inputs)
 
 
 def autocast_dtype(h: Tensor) -> torch.dtype | None:
@@ -82,7 +80,7 @@ def _project(
 
 def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
     """A kernel's share of a split call: the projection in h's place, and h as the values."""
-    return _new_inputs(
+    return new_inputs(
         h=z,
         w2=x.w2,
         b2=x.b2,

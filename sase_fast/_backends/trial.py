@@ -5,15 +5,15 @@ The trial sits at the launch, so it serves compiled and exported programs too, a
 """
 
 import os
-import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch
 
 from .._terms.inputs import Inputs
 from .._terms.outputs import Arriving, Gradients, Outputs
-from . import small_call
+from . import fallback, small_call
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launch
@@ -22,6 +22,7 @@ SWITCH = "SASE_FAST_FIRST_USE_CHECK"
 
 failures: dict[Hashable, str] = {}  # one failure bars all of a layer's binaries
 _passed: set[Hashable] = set()
+_launches: "WeakSet[Launch]" = WeakSet()
 
 
 def _layer(x: Inputs) -> Hashable:
@@ -48,55 +49,59 @@ def _capturing(x: Inputs) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-class OnTrial:
-    """A launch for which PyTorch stands in, unless its binaries have passed."""
+def put_on_trial(launch: "Launch") -> None:
+    launch.stand_in = _stands_in
+    _launches.add(launch)
 
-    ROUNDS_GRADIENTS = True
 
-    def __init__(self, launch: "Launch", x: Inputs) -> None:
-        self.launch, self.layer = launch, _layer(x)
-        self.binaries = launch.binaries(), _dtypes(x)
+def _fault(launch: "Launch", x: Inputs, records: tuple[Any, ...]) -> str | None:
+    try:
+        with torch.inference_mode(False), torch.no_grad():  # its tensors will need gradients
+            if isinstance(records[-1], Gradients):
+                return small_call.backward_fault(launch, x, *records)
+            return small_call.forward_fault(launch, x, *records)
+    except small_call.LaunchError as error:
+        return f"it does not compile or start ({summary(error.__cause__ or error)})"
 
-    def _trusted(self, x: Inputs, variant: Hashable, fault: Callable[[], str | None]) -> bool:
-        if failures and self.layer in failures:
+
+def _bar(x: Inputs, fault: str) -> None:
+    reason = failures[_layer(x)] = f"the Triton kernel failed its first use on this GPU: {fault}"
+    for launch in list(_launches):  # a recorded backward would read what PyTorch has not saved
+        launch.forget_calls()
+    fallback.warn_once(
+        f"{reason}. Another Triton release, or deleting a stored tuning, may mend it"
+    )
+
+
+def _forward_in_pytorch(launch: "Launch", x: Inputs, out: Outputs) -> None:
+    for t, result in zip(out, small_call.reference_outputs(x, launch.options, out), strict=True):
+        if t is not None:  # the hidden layer has no result, and backward will not read it
+            t.zero_() if result is None else t.copy_(result)
+
+
+def _backward_in_pytorch(
+    launch: "Launch", x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients
+) -> None:
+    found = small_call.reference_gradients(x, launch.options, saved, arriving, grads)
+    for name, result in found.items():
+        getattr(grads, name).copy_(result)
+
+
+def _stands_in(launch: "Launch", x: Inputs, *records: Any) -> bool:
+    """Does the call in PyTorch, unless its binaries pass. The records are those of the call."""
+    if failure_of(x) is None:
+        key = launch.binaries(), *map(_dtypes, (x, *records))
+        if key in _passed or os.environ.get(SWITCH) == "0":
             return False
-        key = self.binaries, self.launch.tf32, variant
-        if key in _passed or os.environ.get(SWITCH) == "0" or _capturing(x):
-            return True
-        # Inside an op autograd is switched off, and this switches it on for the reference.
-        with torch.inference_mode(False), torch.no_grad():
-            try:
-                found = fault()
-            except small_call.LaunchError as error:
-                found = f"it does not compile or start ({summary(error.__cause__ or error)})"
-        if found is None:
+        if _capturing(x):
+            launch.forget_calls()  # so that this one is not recorded, and a later one is checked
+            return False
+        if (fault := _fault(launch, x, records)) is None:
             _passed.add(key)
-            return True
-        reason = f"the Triton kernel failed its first use on this GPU: {found}"
-        said_before = reason in failures.values()
-        failures[self.layer] = reason
-        if not said_before:
-            mend = "Another Triton release, or deleting a stored tuning, may mend it"
-            message = f"sase-fast is using plain PyTorch, which is slower, as {reason}. {mend}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-
-    def forward(self, x: Inputs, out: Outputs) -> None:
-        if self._trusted(x, _dtypes(out), lambda: small_call.forward_fault(self.launch, x, out)):
-            self.launch.forward(x, out)
-            return
-        found = small_call.reference_outputs(x, self.launch.options, out)
-        for t, result in zip(out, found, strict=True):
-            if t is not None:  # the hidden layer has no result, and backward will not read it
-                t.zero_() if result is None else t.copy_(result)
-
-    def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
-        def fault() -> str | None:
-            return small_call.backward_fault(self.launch, x, saved, arriving, grads)
-
-        if self._trusted(x, (_dtypes(saved), _dtypes(arriving), _dtypes(grads)), fault):
-            self.launch.backward(x, saved, arriving, grads)
-            return
-        found = small_call.reference_gradients(x, self.launch.options, saved, arriving, grads)
-        for name, result in found.items():
-            getattr(grads, name).copy_(result)
+            return False
+        _bar(x, fault)
+    if isinstance(records[-1], Gradients):
+        _backward_in_pytorch(launch, x, *records)
+    else:
+        _forward_in_pytorch(launch, x, *records)
+    return True

@@ -97,4 +97,6 @@ def launch_for(x: Inputs, options: Options, direct: bool) -> Launch:
     from ..kernels import launch
 
     ready = launch.Launch(x, options, direct)
-    return trial.OnTrial(ready, x) if options.auto and not ready.empty else ready
+    if options.auto:
+        trial.put_on_trial(ready)
+    return ready

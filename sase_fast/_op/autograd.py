@@ -1,7 +1,6 @@
 """The kernels' derivative, and the three ways that a call is attached to it."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import torch
@@ -10,27 +9,41 @@ from torch import Tensor
 from .. import _torch
 from .._backends import plain
 from .._terms.inputs import Inputs, Options
-from .._terms.outputs import DIFFERENTIABLE, Arriving, Gradients, Outputs, Wanted
+from .._terms.outputs import (
+    DIFFERENTIABLE,
+    M_ALONE,
+    Arriving,
+    Gradients,
+    Outputs,
+    Wanted,
+    new_arriving,
+    new_outputs,
+)
 from . import kernel
 from .library import LIBRARY, by_name, pick
 from .registration import POOL, POOL_BACKWARD, wanted_of
 from .signature import require_allocated
 
+_INPUTS = len(Inputs._fields)
+
 
 def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
     ctx.options = options
     # The caller may change A and P in place, so backward goes by S and G.
-    kept = Outputs(
+    kept = new_outputs(
         m=out.m, max=out.max, sum=out.sum, gram=out.gram, scores=out.scores, hidden=out.hidden
     )
     ctx.save_for_backward(*x, *kept)
     ctx.set_materialize_grads(False)
 
 
-def _for_the_caller(out: Outputs, x: Inputs) -> Outputs:
+def _for_the_caller(out: Outputs, x: Inputs, wanted: Wanted) -> Outputs:
     """Backward reads M and S, so the caller gets copies that may be changed in place."""
     if x.h.dtype != torch.float32:  # their cast to h's dtype is a copy
-        return out
+        return out.only(wanted)
+    if wanted == M_ALONE:
+        return new_outputs(m=out.m.clone())
+    out = out.only(wanted)
     return out._replace(m=out.m.clone(), scores=None if out.scores is None else out.scores.clone())
 
 
@@ -54,11 +67,11 @@ def _through_kernel(
 
 def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
     """`names` are those of forward's arguments, and `douts` has each output's gradient."""
-    tensors = iter(ctx.saved_tensors)
-    x, saved = Inputs(*islice(tensors, len(Inputs._fields))), Outputs(*tensors)
+    tensors = ctx.saved_tensors
+    x, saved = Inputs._make(tensors[:_INPUTS]), Outputs._make(tensors[_INPUTS:])
     needs = dict(zip(names, ctx.needs_input_grad, strict=False))
     needed = [name for name in DIFFERENTIABLE if needs[name]]
-    arriving = Arriving(
+    arriving = new_arriving(
         dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
         dsum=douts.sum,
         dgram=douts.gram,
@@ -73,7 +86,7 @@ def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | 
         grads = plain.gradients(x, ctx.options, saved.max, arriving, needed)
     else:
         grads = _through_kernel(x, ctx.options, saved, arriving, needed)
-    return tuple([grads.get(name) for name in needs])
+    return tuple(map(grads.get, needs))
 
 
 def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -114,8 +127,10 @@ def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Out
         )
     else:
         returned = POOL.overload(*POOL.ordered(by_name(x, options, kept)))
-    out = Outputs(*returned).only(wanted)
-    return _for_the_caller(out, x) if out.m.requires_grad or _torch.transforming() else out
+    out = Outputs(*returned)
+    if out.m.requires_grad or _torch.transforming():
+        return _for_the_caller(out, x, wanted)
+    return out.only(wanted)
 
 
 class _Direct(torch.autograd.Function):
@@ -128,7 +143,7 @@ class _Direct(torch.autograd.Function):
         _save(ctx, x, ready.options, out)
         if wanted.statistics:
             ctx.mark_non_differentiable(out.max)
-        out = _for_the_caller(out.only(wanted), x)
+        out = _for_the_caller(out, x, wanted)
         if x.h.dtype != torch.float32 and not wanted.statistics:
             out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
         return tuple(out)
@@ -138,6 +153,9 @@ class _Direct(torch.autograd.Function):
         return _backward(ctx, _Direct.NAMES, Outputs._make(douts))
 
 
+_apply_direct = _torch.bare_apply(_Direct)
+
+
 def direct(ready: kernel.Ready, x: Inputs, wanted: Wanted, kept: Wanted) -> Outputs:
     """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
-    return Outputs._make(_Direct.apply(ready, wanted, kept, *x))
+    return Outputs._make(_apply_direct(ready, wanted, kept, *x))

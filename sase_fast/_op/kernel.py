@@ -10,7 +10,15 @@ from .. import _backends
 from .._backends.launch import Launch
 from .._terms import shapes
 from .._terms.inputs import WEIGHTS, Inputs, Options
-from .._terms.outputs import M_ALONE, Arriving, Gradients, Outputs, Wanted
+from .._terms.outputs import (
+    M_ALONE,
+    Arriving,
+    Gradients,
+    Outputs,
+    Wanted,
+    new_gradients,
+    new_outputs,
+)
 from .signature import Signature, Store, signature
 
 
@@ -69,19 +77,19 @@ def _empty(like: Tensor, shape: shapes.Shape) -> Tensor:
     return like.new_empty_strided(shape, (shape[1], 1) if len(shape) == 2 else (1,))
 
 
-def new_outputs(
+def empty_outputs(
     x: Inputs, options: Options, shape: dict[str, shapes.Shape], wanted: Wanted
 ) -> Outputs:
     h = x.h
     single = h.dtype == torch.float32
     m = _empty(h, shape["m"]) if single else h.new_empty(shape["m"], dtype=torch.float32)
     if wanted == M_ALONE:
-        return Outputs(m)
+        return new_outputs(m)
     hidden = None
     if wanted.hidden:
         hidden_shape, dtype = _backends.KERNELS[options.backend].hidden_layout(x)
         hidden = _empty(m if dtype == torch.float32 else h, hidden_shape)
-    return Outputs(
+    return new_outputs(
         m=m,
         max=_empty(m, shape["max"]) if wanted.statistics else None,
         sum=_empty(m, shape["sum"]) if wanted.statistics else None,
@@ -93,18 +101,18 @@ def new_outputs(
     )
 
 
-def new_gradients(x: Inputs, needed: Collection[str], rounded: bool = False) -> Gradients:
+def empty_gradients(x: Inputs, needed: Collection[str], rounded: bool = False) -> Gradients:
     """The weights' are float32, or if `rounded` of their own dtype."""
     grads: dict[str, Tensor] = {}
     for name in needed:
         t = getattr(x, name)
         widen = not rounded and name in WEIGHTS and t.dtype != torch.float32
         grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else _empty(t, t.shape)
-    return Gradients(**grads)
+    return new_gradients(**grads)
 
 
 def forward(ready: Ready, x: Inputs, wanted: Wanted) -> Outputs:
-    out = new_outputs(x, ready.options, ready.shapes, wanted)
+    out = empty_outputs(x, ready.options, ready.shapes, wanted)
     ready.launch.forward(x, out)
     return out
 
@@ -118,6 +126,6 @@ def backward(
     direct: bool,
 ) -> Gradients:
     """The op returns float32 for the weights. A direct call saves their casts where it can."""
-    grads = new_gradients(x, needed, rounded=direct and ready.launch.ROUNDS_GRADIENTS)
+    grads = empty_gradients(x, needed, rounded=direct and ready.launch.ROUNDS_GRADIENTS)
     ready.launch.backward(x, saved, arriving, grads)
     return grads

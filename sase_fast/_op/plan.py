@@ -24,6 +24,11 @@ class Plan(NamedTuple):
     def for_other_inputs(self) -> "Plan":
         return self._replace(ready=None, kept=None)
 
+    def kernel_options(self) -> Options:
+        """On the split route PyTorch drops the input, as it makes the projection."""
+        split = self.route.name == routes.SPLIT
+        return self.options._replace(input_drop=0) if split else self.options
+
 
 def _needs_gradients(x: Inputs) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in x)
@@ -45,12 +50,11 @@ def made_ready(plan: Plan, x: Inputs, layers: Layers) -> Plan:
     """For checked and readable inputs, in a call that nothing observes."""
     if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
         return plan
-    kept, options = _kept(plan, training=True) if _needs_gradients(x) else None, plan.options
+    kept = _kept(plan, training=True) if _needs_gradients(x) else None
     if plan.route.name == routes.SPLIT:
         z = x.h.new_empty((*x.h.shape[:2], x.da))  # for its signature
         x = plain.with_projection(x, z, z if x.gated else None)
-        options = options._replace(input_drop=0)
-    return plan._replace(ready=kernel.make_ready(x, options, direct=True), kept=kept)
+    return plan._replace(ready=kernel.make_ready(x, plan.kernel_options(), direct=True), kept=kept)
 
 
 def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
@@ -59,16 +63,19 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
     if ready is None:
         if plan.route.name == routes.PLAIN:
             return plain.pool(x, plan.options, plan.wanted, layers)
-        options = plan.options
         if plan.route.name == routes.SPLIT:
-            x, options = plain.split(x, options, layers), options._replace(input_drop=0)
-        training = _needs_gradients(x)
+            x = plain.split(x, plan.options, layers)
+        options, training = plan.kernel_options(), _needs_gradients(x)
         ready = None if _torch.observed() else kernel.for_forward(x, options, direct=True)
         if ready is None:  # a graph that is recorded without gradients may be asked for them later
             return autograd.through_op(x, options, plan.wanted, _kept(plan, training))
         kept = _kept(plan, training) if training else None
     elif plan.route.name == routes.SPLIT:
-        x = plain.split_planned(x, plan.options, training=kept is not None)
+        if kept is None:
+            with _torch.below_autograd():
+                x = plain.split_planned(x, plan.options, training=False)
+                return kernel.forward(ready, x, plan.wanted)
+        x = plain.split_planned(x, plan.options, training=True)
     if kept is None:
         return kernel.forward(ready, x, plan.wanted)
     return autograd.direct(ready, x, plan.wanted, kept)

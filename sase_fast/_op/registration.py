@@ -69,7 +69,7 @@ def _pool(named: Named) -> tuple[Tensor, ...]:
 
 def _pool_fake(named: Named) -> tuple[Tensor, ...]:
     x, options = pick(Inputs, named), pick(Options, named)
-    return _returned(x, kernel.new_outputs(x, options, shapes.output_shapes(x), wanted_of(named)))
+    return _returned(x, kernel.empty_outputs(x, options, shapes.output_shapes(x), wanted_of(named)))
 
 
 def _needed(named: Named) -> list[str]:
@@ -84,7 +84,7 @@ def _pool_backward(named: Named) -> tuple[Tensor, ...]:
 
 def _pool_backward_fake(named: Named) -> tuple[Tensor, ...]:
     x = pick(Inputs, named)
-    return _returned(x, kernel.new_gradients(x, _needed(named)))
+    return _returned(x, kernel.empty_gradients(x, _needed(named)))
 
 
 def _pool_vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:

@@ -8,7 +8,6 @@ The choice rests on sizes, dtypes, options and hardware, never on a timing, so t
 gives the same bits.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -16,12 +15,12 @@ from typing import NamedTuple
 import torch
 
 from .. import _backends, _torch
+from .._backends import fallback
 from .._terms.inputs import Inputs, Layers
 
 FUSED, SPLIT, PLAIN = NAMES = ("fused", "split", "plain")
 
 forced: str | None = None
-_warned: set[str] = set()
 
 
 class Route(NamedTuple):
@@ -47,14 +46,6 @@ def force(route: str | None) -> Iterator[None]:
         yield
     finally:
         forced = before
-
-
-@_torch.constant_when_compiled
-def _warn_once(message: str) -> bool:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return True
 
 
 # Traced by torch 2.11, is_exporting() would be true under torch.compile as well.
@@ -115,7 +106,7 @@ def choose(backend: str, x: Inputs, layers: Layers) -> Route:
         if backend != "auto":
             raise bar.error(reason)
         if bar.mendable:
-            _warn_once(f"sase-fast is using plain PyTorch, which is slower, as {reason}")
+            fallback.warn_once(reason)
         return Route(PLAIN, "reference", reason)
 
     free = backend == "auto" and forced is None

@@ -88,3 +88,6 @@ NO_LAYERS = Layers()
 def by_keywords(record: Record) -> Record:
     """A named tuple's constructor that takes its keywords in half the time of calling the class."""
     return cast(Record, partial(record.__new__, record))
+
+
+new_inputs = by_keywords(Inputs)

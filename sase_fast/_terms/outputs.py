@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .inputs import by_keywords
+
 
 class Wanted(NamedTuple):
     """The outputs besides M."""
@@ -32,7 +34,7 @@ class Outputs(NamedTuple):
     hidden: Tensor | None = None  # the activations, for backward, in the backend's own layout
 
     def only(self, wanted: Wanted) -> "Outputs":
-        return Outputs(
+        return new_outputs(
             m=self.m,
             max=self.max if wanted.statistics else None,
             sum=self.sum if wanted.statistics else None,
@@ -70,3 +72,6 @@ class Gradients(NamedTuple):
 
 
 DIFFERENTIABLE = Gradients._fields
+new_outputs = by_keywords(Outputs)
+new_arriving = by_keywords(Arriving)
+new_gradients = by_keywords(Gradients)

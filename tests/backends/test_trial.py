@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from sase_fast import _backends
 from sase_fast._api import prepare
-from sase_fast._backends import small_call, trial
+from sase_fast._backends import fallback, small_call, trial
 from sase_fast._op import kernel as calls
 
 triton = pytest.importorskip("triton")
@@ -26,6 +26,7 @@ def auto(kernel, monkeypatch):
     monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
     monkeypatch.setattr(trial, "_passed", set())
     monkeypatch.setattr(trial, "failures", {})
+    monkeypatch.setattr(fallback, "_warned", set())
     for store in (prepare._for_any_size, prepare._for_one_size, calls._checked):
         store.clear()
     yield replace(kernel, name="auto")
@@ -138,6 +139,17 @@ def test_playing_back_is_checked_too(kernel, auto, monkeypatch):
 
 
 @fused
+def test_a_recorded_backward_does_not_follow_a_forward_that_failed(kernel, auto, monkeypatch):
+    pool, h = auto.module(6, 5, 3), auto.randn(2, 9, 6, requires_grad=True)
+    for _ in range(3):
+        (expected,) = torch.autograd.grad(pool(h).square().sum(), h)
+    spoil(monkeypatch, "attention_kernel", lambda a: a["attention"].zero_())
+    with pytest.warns(RuntimeWarning, match="attention differs"):
+        m, _ = pool(h, return_attention=True)
+    assert_close(torch.autograd.grad(m.square().sum(), h)[0], expected)
+
+
+@fused
 def test_a_first_backward_under_vmap_is_no_alarm(kernel, auto):
     h = auto.randn(3, 6, requires_grad=True)
     m = auto.module(6, 5, 1).requires_grad_(False)(h)
@@ -167,7 +179,7 @@ def test_no_check_when_named_switched_off_or_capturing(kernel, auto, small_calls
         oracle.inferred(SMALL, auto)
     with monkeypatch.context() as patched:
         patched.setattr(trial, "_capturing", lambda _: True)
-        oracle.inferred(SMALL, auto)
+        oracle.inferred(SMALL, auto), oracle.inferred(SMALL, auto)
     assert not small_calls
     with torch.inference_mode():
         oracle.inferred(SMALL, auto)

@@ -8,6 +8,7 @@ import pytest
 import scan
 import stand_in
 import torch
+import triton
 from oracle import Case
 from sase_fast.kernels import tiles
 from sase_fast.kernels.launch import backward, forward, products
@@ -85,6 +86,20 @@ def test_new_sizes_and_odd_addresses_compile_nothing():
         return [len(s._binaries) for s in (forward.POOL, forward.MERGE, products.PRODUCT)]
 
     assert step(2, 130, 0) == step(1, 256, 1) == step(7, 333, 8) == [1, 1, 2]
+
+
+def test_a_played_call_starts_the_same_programs_on_the_current_stream(monkeypatch):
+    pool, h = StructuredSelfAttention(24, 16, 2, backend="triton"), torch.zeros(2, 130, 24)
+    programs = []
+    for stream in (0, 32, 48, 0):  # worked out, recorded, and played twice
+        driver = triton.runtime.driver.active
+        monkeypatch.setattr(driver, "get_current_stream", lambda _, stream=stream: stream)
+        before = stand_in.counter("programs")
+        with torch.no_grad():
+            pool(h)
+        programs.append(stand_in.counter("programs") - before)
+        assert stand_in.counter("last_stream") == stream
+    assert programs == [programs[0]] * 4
 
 
 @pytest.mark.parametrize("sizes", [(64, 48, 5), (64, 64, 1), (48, 32, 4), (50, 32, 4)], ids=str)

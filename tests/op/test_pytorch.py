@@ -275,13 +275,13 @@ def test_forward_mode_goes_through_the_reference_or_raises():
 
 @pytest.mark.parametrize("kernel", ["cpp"], indirect=True)
 def test_what_is_allocated_and_saved(kernel, monkeypatch):
-    seen, allocate = [], kernel_calls.new_outputs
+    seen, allocate = [], kernel_calls.empty_outputs
 
     def recorded(x, options, shapes, wanted):
         seen.append(wanted)
         return allocate(x, options, shapes, wanted)
 
-    monkeypatch.setattr(kernel_calls, "new_outputs", recorded)
+    monkeypatch.setattr(kernel_calls, "empty_outputs", recorded)
     pool, h = kernel.module(6, 5, 4), kernel.randn(2, 9, 6)
     with torch.no_grad():
         pool(h)

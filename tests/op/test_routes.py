@@ -12,15 +12,14 @@ from ways import Backend
 
 from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool
 from sase_fast._api import prepare
-from sase_fast._backends import cpp
-from sase_fast._op import routes
+from sase_fast._backends import cpp, fallback
 
 ALL = {"return_attention": True, "return_penalty": True}
 
 
 @pytest.fixture(autouse=True)
 def _nothing_was_said_yet(monkeypatch):
-    monkeypatch.setattr(routes, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     prepare._for_any_size.clear()
     prepare._for_one_size.clear()
 

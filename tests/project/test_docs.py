@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import time
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,28 @@ def test_links_lead_somewhere():
 def test_the_performance_tables_match_the_recorded_results():
     tables = runpy.run_path(str(ROOT / "bench/tables.py"))
     assert tables["page"]() == tables["PAGE"].read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("rehearsal", "job", "status", "published"),
+    [
+        (False, "test_a.py::test_b", "passed", True),
+        (False, "timing paper", "cut off", True),
+        (False, "test_a.py::test_b", "failed", False),
+        (False, "test_a.py::test_b", "crashed", False),
+        (True, "test_a.py::test_b", "passed", False),
+    ],
+)
+def test_gpu_timings_are_published_only_from_a_sound_run(rehearsal, job, status, published):
+    gpu = {"runs": [{}], "rehearsal": rehearsal, "jobs": [{"job": job, "status": status}]}
+    assert runpy.run_path(str(ROOT / "bench/tables.py"))["may_be_published"](gpu) == published
+
+
+def test_the_gpu_check_accounts_for_every_job_at_its_deadline(tmp_path):
+    lanes, events = runpy.run_path(str(ROOT / "bench/gpu_lanes.py")), []
+    lane = lanes["Lane"]("late", ["rehearse hang", "rehearse error"], tmp_path, events.append)
+    lanes["run"]([lane], limit=60, deadline=time.monotonic() + 0.3)
+    assert [event["status"] for event in events] == ["cut off", "not reached"]
 
 
 def test_the_swap_example(capsys):

@@ -1,11 +1,13 @@
 // A libcuda.so.1 that accepts every call, runs nothing, and counts launches.
 #include "cuda.h"
 
-long launches;
+long launches, programs, last_stream;
 int shared_bytes, processors;
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** args, void** extra) {
   launches++;
+  programs += config->gridDimX;
+  last_stream = (long)config->hStream;
   return CUDA_SUCCESS;
 }
 

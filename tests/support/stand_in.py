@@ -41,8 +41,12 @@ def _stub():
     return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
+def counter(name):
+    return ctypes.c_long.in_dll(_stub(), name).value
+
+
 def launches():
-    return ctypes.c_long.in_dll(_stub(), "launches").value
+    return counter("launches")
 
 
 def install(capability=90):
