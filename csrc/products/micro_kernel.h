@@ -20,13 +20,16 @@ struct Block {
 
 constexpr Index kLineBytes = 64, kStepsPerLine = 4;
 
-template <int Rows, int Vectors>
+// `Dense` says that A's rows and B's panel are contiguous. Steps then need no pointer arithmetic,
+// which counts where a core shares its decoder with another thread.
+template <int Rows, int Vectors, bool Dense = false>
 void micro_kernel(const Block& block) {
   // One or two rows alone would wait on FMA latency, so their sums are dealt out several ways.
   constexpr int kWays = Rows <= 2 ? 4 / Rows : 1;
   Vec sums[kWays][Rows][Vectors] = {};
   const float *a = block.a.data, *b = block.b;
-  const Index a_row = block.a.row_stride, a_step = block.a.column_stride, b_step = block.b_stride;
+  const Index a_row = block.a.row_stride, a_step = Dense ? 1 : block.a.column_stride;
+  const Index b_step = Dense ? kPanel : block.b_stride;
 
   const auto step = [&](Vec(&sum)[Rows][Vectors]) SASE_INLINED {
     Vec row[Vectors];
@@ -40,6 +43,8 @@ void micro_kernel(const Block& block) {
     }
     a += a_step;
     b += b_step;
+    if constexpr (Dense)
+      asm volatile("" ::: "memory");  // GCC would mix steps, and run out of registers
   };
   // C may be a weight gradient or a large M, far out in the caches.
   SASE_UNROLL
@@ -47,9 +52,10 @@ void micro_kernel(const Block& block) {
     __builtin_prefetch(block.c + i * block.c_stride + Vectors * kLanes - 1, 1);
   Index left = block.depth;
   if constexpr (Rows == kRows) {
-    for (Index line = 0; line < block.lines; ++line, left -= kStepsPerLine) {
-      __builtin_prefetch(block.ahead + line * kLineBytes, 0, 2);
-#pragma GCC unroll 2
+    const char *ahead = block.ahead, *const end = ahead + block.lines * kLineBytes;
+    for (left -= block.lines * kStepsPerLine; ahead != end; ahead += kLineBytes) {
+      __builtin_prefetch(ahead, 0, 2);
+      SASE_UNROLL
       for (int k = 0; k < kStepsPerLine; ++k) step(sums[0]);
     }
   }
@@ -85,6 +91,10 @@ SASE_INLINE void run_micro_kernel(const Block& block, Index rows, Index vectors,
                                   std::integer_sequence<int, I...>) {
   static constexpr void (*kTable[])(const Block&) = {
       micro_kernel<I / kVectors + 1, I % kVectors + 1>...};
+  if (rows == kRows && vectors > 1 && block.a.column_stride == 1 && block.b_stride == kPanel) {
+    return vectors == kVectors ? micro_kernel<kRows, kVectors, true>(block)
+                               : micro_kernel<kRows, 2, true>(block);
+  }
   kTable[(rows - 1) * kVectors + vectors - 1](block);
 }
 

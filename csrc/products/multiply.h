@@ -6,9 +6,9 @@
 namespace sase {
 namespace {
 
-// Sums run over at most this many terms in a register, which bounds rounding error and keeps a
-// strip of A in L1.
-constexpr Index kDepth = 320;
+// Sums run over at most this many terms in a register, which bounds rounding error. A tile of
+// tokens that deep stays in L2, which is larger where there is AVX-512.
+constexpr Index kDepth = kLanes == 16 ? 1024 : 320;
 constexpr Index kCachedFloats = 40 * 1024;  // the block of B that is to stay in L2
 
 struct Extent {
@@ -35,7 +35,8 @@ SASE_INLINE void take_lines(Block& block, Ahead& ahead) {
 inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent size,
                      Ahead* ahead = nullptr) {
   const Index depth = ceil_div(size.depth, ceil_div(size.depth, kDepth));
-  const Index width = kCachedFloats / depth / kPanel * kPanel;
+  const Index width =
+      depth * kTile > kCachedFloats ? kTile : kCachedFloats / depth / kPanel * kPanel;
   for (Index left = size.first_column; left < size.columns; left += width) {
     const Index right = least(left + width, size.columns);
     for (Index k = 0; k < size.depth; k += depth) {
