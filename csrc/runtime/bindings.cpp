@@ -137,6 +137,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("fma_loop", sase::fma_loop);
   module.def("instruction_set", sase::instruction_set);
   module.def("instruction_sets", sase::instruction_sets);
+  module.def("prefer_huge_pages", [](std::uintptr_t address, sase::Index bytes) {
+    sase::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
   module.def("release_scratch", sase::Workspace::release);
   module.def("shares_torch_threads", sase::shares_torch_threads);
 }

@@ -13,7 +13,7 @@ namespace {
 
 constexpr Index kMostTiles = 12;            // that go through the stages together
 constexpr Index kRoundFloats = 10 << 20;    // what their buffers may take
-constexpr Index kCachedFloats = 1 << 17;    // half of a core's cache
+constexpr Index kCachedFloats = 1 << 19;    // a core's share of the last cache
 constexpr Index kOwnTokenWidths = 1 << 16;  // threads times token width, where each has a copy
 
 void by_tokens(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,

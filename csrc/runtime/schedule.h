@@ -28,7 +28,8 @@ struct Pass {
   const Gradients* sums;  // one for each task
 };
 
-// As many hops as keep their rows of M and of w2 in a core's cache while tiles go by.
+// As many hops as keep their rows of M and of w2 in cache while tiles go by. With fewer, such as
+// fit in L2, wide tokens are read too often.
 Index cached_hops(const Call& call);
 
 // `pool` is torch's thread count, of which the plan may use fewer.

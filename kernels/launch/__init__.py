@@ -39,6 +39,7 @@ def _with_no_token(out: Outputs, r: int) -> None:
 
 class Launch:
     ROUNDS_GRADIENTS = True
+    copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
         layer, card = layer_of(x, options), card_of(x.h.device)

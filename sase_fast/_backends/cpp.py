@@ -12,6 +12,7 @@ from .launch import Obstacle, import_obstacle
 __all__ = ["extension", "hidden_layout", "launch_for", "obstacle", "why_plain", "why_split"]
 
 _TOKENS = ("h", "values", "gate")
+_LARGE_BYTES = 4 << 20
 _GROUP = 16  # the hidden layer is saved in groups of this many tokens: kGroup in csrc
 
 
@@ -129,6 +130,14 @@ class _Launch:
         x = _dense(x, self.copied)
         saved, arriving = _dense(saved, _not_dense(saved)), _dense(arriving, _not_dense(arriving))
         extension.backward(self.settings, x, saved, arriving, grads, torch.get_num_threads())
+
+    def copy_of(self, output: torch.Tensor) -> torch.Tensor:
+        """With thousands of hops, a clone's page faults would take a sixth of a training step."""
+        if output.nbytes < _LARGE_BYTES:
+            return output.clone()
+        copy = torch.empty_like(output)
+        extension.prefer_huge_pages(copy.data_ptr(), copy.nbytes)
+        return copy.copy_(output)
 
 
 def launch_for(x: Inputs, options: Options, direct: bool) -> _Launch:

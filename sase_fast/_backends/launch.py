@@ -20,6 +20,8 @@ class Launch(Protocol):
     def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
         """Fills every gradient that is present, and rebuilds absent scores and hidden."""
 
+    def copy_of(self, output: torch.Tensor, /) -> torch.Tensor: ...
+
 
 class Obstacle(NamedTuple):
     """Why a kernel cannot run, with the mend if there is one."""

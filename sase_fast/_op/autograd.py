@@ -1,6 +1,6 @@
 """The kernels' derivative, and the three ways that a call is attached to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,14 +37,18 @@ def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _for_the_caller(out: Outputs, x: Inputs, wanted: Wanted) -> Outputs:
+def _for_the_caller(
+    out: Outputs, x: Inputs, wanted: Wanted, copy_of: Callable[[Tensor], Tensor]
+) -> Outputs:
     """Backward reads M and S, so the caller gets copies that may be changed in place."""
     if x.h.dtype != torch.float32:  # their cast to h's dtype is a copy
         return out.only(wanted)
     if wanted == M_ALONE:
-        return new_outputs(m=out.m.clone())
+        return new_outputs(m=copy_of(out.m))
     out = out.only(wanted)
-    return out._replace(m=out.m.clone(), scores=None if out.scores is None else out.scores.clone())
+    return out._replace(
+        m=copy_of(out.m), scores=None if out.scores is None else copy_of(out.scores)
+    )
 
 
 def _through_kernel(
@@ -129,7 +133,7 @@ def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Out
         returned = POOL.overload(*POOL.ordered(by_name(x, options, kept)))
     out = Outputs(*returned)
     if out.m.requires_grad or _torch.transforming():
-        return _for_the_caller(out, x, wanted)
+        return _for_the_caller(out, x, wanted, torch.clone)
     return out.only(wanted)
 
 
@@ -143,7 +147,7 @@ class _Direct(torch.autograd.Function):
         _save(ctx, x, ready.options, out)
         if wanted.statistics:
             ctx.mark_non_differentiable(out.max)
-        out = _for_the_caller(out, x, wanted)
+        out = _for_the_caller(out, x, wanted, ready.launch.copy_of)
         if x.h.dtype != torch.float32 and not wanted.statistics:
             out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
         return tuple(out)
