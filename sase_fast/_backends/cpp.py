@@ -53,19 +53,29 @@ def obstacle(device: torch.device) -> Obstacle | None:
     return _missing
 
 
-# Instructions that PyTorch's bfloat16 products use, at twice our rate or more, and ours do not.
-_BFLOAT16_UNITS = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+# PyTorch's 16-bit products use these instructions, and ours do not. AVX512-BF16 has twice an FMA's
+# rate, and AMX sixteen times.
+_UNITS = {
+    name
+    for name in ("avx512_bf16", "amx_bf16", "amx_fp16")
+    if torch.cpu.get_capabilities().get(name)
+}
+_AMX_FOR = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 
 
 def why_split(x: Inputs) -> str | None:
-    """Measured with AVX512-BF16. With padding or strided features, copies eat the gain."""
-    if not _BFLOAT16_UNITS or x.h.dtype != torch.bfloat16 or x.w1 is None:
+    if x.w1 is None or x.h.dtype == torch.float32:
         return None
     da, d = x.w1.shape
-    mostly_projection = d * da >= 1 << 17 and 2 * x.r * (d + da) <= d * da
-    if not mostly_projection or x.mask is not None or x.lengths is not None or x.h.stride(-1) != 1:
+    if _AMX_FOR[x.h.dtype] in _UNITS:  # not measured: at that rate it should repay any copy
+        return "PyTorch multiplies with this CPU's AMX" if d * da >= 1 << 15 else None
+    if x.h.dtype != torch.bfloat16 or "avx512_bf16" not in _UNITS:
         return None
-    return "PyTorch multiplies bfloat16 faster on this CPU"
+    mostly_projection = d * da >= 1 << 17 and 2 * x.r * (d + da) <= d * da
+    copied = x.mask is not None or x.lengths is not None or x.h.stride(-1) != 1
+    if mostly_projection and not copied:  # as measured, copies eat the gain
+        return "PyTorch multiplies bfloat16 faster on this CPU"
+    return None
 
 
 def why_plain(x: Inputs) -> str | None:

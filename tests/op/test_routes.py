@@ -179,7 +179,7 @@ def test_other_causes_take_the_plain_route_quietly(change, reason):
 
 @pytest.mark.parametrize("units", [False, True])
 def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
-    monkeypatch.setattr(cpp, "_BFLOAT16_UNITS", units)
+    monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16"} if units else set())
     large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()
     assert route_of(large, h).name == ("split" if units else "fused")
     assert route_of(large, h, lengths=[9, 1]).name == "fused"
@@ -188,6 +188,14 @@ def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
     assert route_of(StructuredSelfAttention(512, 256, 500).bfloat16(), h).name == "fused"
     assert route_of(large.float(), h.float()).name == "fused"
     oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
+
+
+def test_amx_takes_every_large_projection_of_its_dtype(monkeypatch):
+    monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16", "amx_bf16"})
+    pool, h = StructuredSelfAttention(256, 128, 500).bfloat16(), torch.randn(2, 9, 256).bfloat16()
+    assert route_of(pool, h, lengths=[9, 1]).name == "split"
+    assert route_of(pool.half(), h.half()).name == "fused"
+    assert route_of(StructuredSelfAttention(256, 16, 2).bfloat16(), h).name == "fused"
 
 
 def test_a_subclass_has_its_say_in_the_function():
