@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
+CXX = shlex.split(os.environ.get("CXX") or "c++")
 # No -march=native, which would tie the wheel to this CPU, and no -ffast-math, which drops NaNs.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast"]
 LINK_FLAGS = "-bundle -undefined dynamic_lookup" if sys.platform == "darwin" else "-shared -ldl"
@@ -38,7 +40,7 @@ class BuildWithNinja(build_ext):
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         folder = Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
-        compiler = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, f"-I{CSRC.resolve()}"]
+        compiler = [*CXX, *FLAGS, f"-I{CSRC.resolve()}"]
         compiler += shlex.split(os.environ.get("CXXFLAGS", ""))
         for include in (pybind11.get_include(), sysconfig.get_path("include")):
             compiler += ["-isystem", include]
@@ -57,7 +59,6 @@ class BuildWithNinja(build_ext):
         subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
 
 
-setup(
-    ext_modules=[Extension("sase_fast._C", sorted(map(str, CSRC.glob("runtime/*.cpp"))))],
-    cmdclass={"build_ext": BuildWithNinja},
-)
+# With no compiler the package runs in plain PyTorch, and says so. One that fails is an error.
+kernel = Extension("sase_fast._C", sorted(map(str, CSRC.glob("runtime/*.cpp"))))
+setup(ext_modules=[kernel] if shutil.which(CXX[0]) else [], cmdclass={"build_ext": BuildWithNinja})

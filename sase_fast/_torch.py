@@ -3,7 +3,7 @@
 A new torch may move any of these; `make test-torch` shows whether it has.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,10 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.hooks import RemovableHandle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,6 +63,11 @@ def jit_tracing() -> bool:
     return not is_compiling() and _tracing()
 
 
+def fx_tracing() -> bool:
+    """Whether arguments may be proxies. make_fx sets the same flag, and passes tensors."""
+    return not is_compiling() and is_fx_symbolic_tracing()
+
+
 def forward_mode() -> bool:
     """Whether tensors may carry tangents. Asking each tensor would take microseconds."""
     return forward_ad._current_level >= 0
@@ -77,6 +86,29 @@ def owner_of_memory(t: object) -> Tensor | None:
 def is_lazy_zero(t: Tensor) -> bool:
     """Autograd passes some gradients of zero as a tensor with no memory behind it."""
     return t._is_zerotensor()
+
+
+def ragged_axis(nested: Any) -> int:
+    """Under torch.compile the shape does not tell a ragged size from a dynamic one."""
+    return nested._ragged_idx  # type: ignore[no-any-return]
+
+
+def parts_of_jagged(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Its tokens, offsets and lengths, through methods that only its private class has."""
+    return nested.values(), nested.offsets(), nested.lengths()
+
+
+def hooks_beside(handle: RemovableHandle) -> Callable[[], Sized | None]:
+    """A weak reference to all of a tensor's gradient hooks, from the handle of one."""
+    return handle.hooks_dict_ref
+
+
+def formulas_of_flop_counters() -> list[dict[Any, Any]]:
+    """Each FlopCounterMode copies the registered formulas when it is made."""
+    if is_compiling() or _dispatch_modes() == 0:
+        return []
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    return [c.flop_registry for c in counters if c is not None and hasattr(c, "flop_registry")]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -102,6 +134,15 @@ def pre_hooks(layer: nn.Module) -> Iterable[Callable[..., Any]]:
 
 def has_later_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
 
 
 # nn.Module finds these only after Python's own look-up has failed, which takes most of a

@@ -103,4 +103,4 @@ def sequence_parallel_pool(
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
     whole = Partial(m=m, max=peak, sum=total, gram=gram)
-    return finished(whole, x.h.dtype, one_sequence=given.h.dim() == 2)
+    return finished(whole, x.h.dtype, one_sequence=given.h.dim() == 2 and x.cu_seqlens is None)

@@ -12,9 +12,11 @@ _NUMBERS = (float, int, Real)  # Real alone would do, and take ten times as long
 
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
+        mend = ". If it holds lengths, pass it as `lengths=`" if name == "mask" else ""
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor{mend}")
     if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one")
+        mend = ", or a nested one with layout=torch.jagged" if name == "h" else ""
+        raise TypeError(f"{name} is a sparse or nested tensor, expected a dense one{mend}")
 
 
 def probability(name: str, value: object) -> None:

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _torch
 from .._terms.inputs import new_inputs
-from . import checks
+from . import checks, jagged, tracing
 from .padding import Bounds, as_tensor
 from .prepare import new_request
 from .results import pooled
@@ -35,7 +36,8 @@ def attention_pool(
     """Pools tokens into r rows: ``A = softmax(w2 tanh(w1 hᵀ + b1) + b2)`` and ``M = A h``.
 
     Args:
-        h: ``[B, n, d]``, or ``[n, d]`` for outputs with no batch axis. Any strides.
+        h: ``[B, n, d]``, or ``[n, d]`` for outputs with no batch axis. Any strides. A jagged
+            nested tensor gives what its tokens and ``cu_seqlens`` would.
         w1, w2, b1, b2: ``[da, d]``, ``[r, da]``, ``[da]`` and ``[r]``.
         mask: h's shape without its last axis, bool or integer; nonzero marks a real token.
         lengths: ``[B]`` counts of leading real tokens, in place of a mask.
@@ -53,6 +55,11 @@ def attention_pool(
     Returns:
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
     """
+    if (
+        _torch.fx_tracing()
+        and (node := tracing.recorded(attention_pool, dict(locals()))) is not None
+    ):
+        return node
     if type(dropout_p) is not float or dropout_p != 0:
         checks.probability("dropout_p", dropout_p)
     x = new_inputs(
@@ -68,6 +75,8 @@ def attention_pool(
         lengths=None if lengths is None else as_tensor("lengths", lengths),
         cu_seqlens=None if cu_seqlens is None else as_tensor("cu_seqlens", cu_seqlens),
     )
+    if type(h) is not Tensor and jagged.is_jagged(h):
+        x = jagged.flattened(x)
     request = new_request(
         backend=backend,
         activation=activation,

@@ -52,7 +52,9 @@ def wrap(layer: Callable[[Tensor], Tensor], h: Tensor, cause: str) -> Wrapped:
     return Wrapped(call=call, cause=cause)
 
 
-def read(name: str, layer: nn.Module, h: Tensor) -> Read:
+def read(name: str, layer: nn.Module, h: Tensor, global_hooks: bool) -> Read:
+    if global_hooks:
+        return Read(wrapped=wrap(layer, h, f"{name} has a global hook"))
     bare = _torch.parameters_if_bare(layer)
     if bare is not None and type(bare["weight"]) in _torch.PLAIN_TYPES:
         return Read(bare["weight"], bare["bias"])
@@ -71,11 +73,42 @@ def read(name: str, layer: nn.Module, h: Tensor) -> Read:
 
 
 def sizes(name: str, layer: nn.Module) -> tuple[int, int]:
-    """Its input and output features, which adapters and quantised layers state as Linear does."""
-    found = getattr(layer, "in_features", 0), getattr(layer, "out_features", 0)
-    if not isinstance(layer, nn.Module) or not all(found):
+    """Its input and output features, which adapters and quantised layers state as Linear does.
+
+    A lazy layer states 0 inputs until its first call.
+    """
+    if isinstance(layer, nn.Conv1d):
+        raise TypeError(
+            f"{name} is a Conv1d, expected an nn.Linear. With a kernel of size 1, keep your layers "
+            "and call `attention_pool(x.transpose(1, 2), first.weight[:, :, 0], "
+            "second.weight[:, :, 0], first.bias, second.bias)`"
+        )
+    found = getattr(layer, "in_features", -1), getattr(layer, "out_features", -1)
+    if not isinstance(layer, nn.Module) or -1 in found:
         raise TypeError(
             f"{name} is a {type(layer).__name__}, expected an nn.Linear or a layer that has its "
             "in_features and out_features"
         )
     return found
+
+
+class Size:
+    """A size of the module, as its layers state it now. Unlike a property, it can be assigned:
+    subclasses have their own attributes of these names."""
+
+    def __init__(self, layer: str, field: str) -> None:
+        self.layer, self.field = layer, field
+
+    def __get__(self, module: nn.Module | None, _: type) -> int:
+        if module is None:
+            return self  # type: ignore[return-value]
+        return getattr(getattr(module, self.layer), self.field)  # type: ignore[no-any-return]
+
+
+def reset(layer: nn.Module) -> None:
+    """A wrapper that cannot reset itself has the layers inside it reset."""
+    if callable(own := getattr(layer, "reset_parameters", None)):
+        own()
+        return
+    for inner in layer.children():
+        reset(inner)

@@ -8,11 +8,21 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch
+from .._backends import KERNELS, fallback
 from .._terms.inputs import NO_LAYERS, Inputs, Layers, new_inputs
-from . import checks, layers
+from . import checks, jagged, layers, tracing
 from .padding import Bounds, as_tensor, unpack
 from .prepare import Request, new_request
 from .results import pooled
+
+_DEFAULTS = {
+    "activation": "tanh",
+    "input_dropout": 0.0,
+    "hidden_dropout": 0.0,
+    "recompute": False,
+    "backend": "auto",
+}
+_UNSEEN = 'global hooks do not see ws2, as the named kernel reads it; backend="auto" calls it'
 
 
 class StructuredSelfAttention(nn.Module):
@@ -28,6 +38,10 @@ class StructuredSelfAttention(nn.Module):
         recompute: backward rebuilds the hidden layer instead of saving it.
         backend: ``"auto"``, ``"cpp"``, ``"triton"`` or ``"reference"``.
     """
+
+    input_dim = layers.Size("ws1", "in_features")
+    attention_dim = layers.Size("ws1", "out_features")
+    hops = layers.Size("ws2", "out_features")
 
     def __init__(
         self,
@@ -73,13 +87,20 @@ class StructuredSelfAttention(nn.Module):
             raise TypeError(f"got {', '.join(fixed)}, which from_linears takes from the layers")
         d, da = layers.sizes("ws1", ws1)
         taken, hops = layers.sizes("ws2", ws2)
-        if taken != da:
+        if taken not in (da, 0):
             raise ValueError(f"ws2 takes {taken} features, expected ws1's {da} outputs")
-        if gate is not None and (sizes := layers.sizes("gate", gate)) != (d, da):
-            raise ValueError(f"gate has sizes {sizes}, expected those of ws1, {(d, da)}")
-        module = cls(d, da, hops, device="meta", **options)
+        if gate is not None:
+            inputs, outputs = sizes = layers.sizes("gate", gate)
+            if outputs != da or (d and inputs and inputs != d):
+                raise ValueError(f"gate has sizes {sizes}, expected those of ws1, {(d, da)}")
+        module = cls(d or 1, da, hops, device="meta", **options)
         module.ws1, module.ws2, module.gate, module.training = ws1, ws2, gate, ws1.training
         return module
+
+    def reset_parameters(self) -> None:
+        """Draws the weights afresh, as the constructor does."""
+        for layer in self.children():
+            layers.reset(layer)
 
     def forward(
         self,
@@ -94,11 +115,29 @@ class StructuredSelfAttention(nn.Module):
         return_scores: bool = False,
     ) -> Any:
         """M, or a tuple of M and the attention, penalty and scores that were asked for."""
+        if _torch.fx_tracing() and (node := self._recorded(dict(locals()))) is not None:
+            return node
         x, wrapped = self._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
         request = self._request(
             attention=return_attention, penalty=return_penalty, scores=return_scores
         )
         return pooled(x, request, wrapped)
+
+    def _recorded(self, arguments: dict[str, Any]) -> Any:
+        """A node cannot name a module that is the root of its graph, so it names the layers."""
+        del arguments["self"]
+        settings = {name: getattr(self, name) for name in _DEFAULTS}
+        if self.training != self.ws1.training:  # or else it follows the graph's mode, through ws1
+            settings["training"] = self.training
+        parts = {"ws1": self.ws1, "ws2": self.ws2, "gate": self.gate, "settings": settings}
+        weight = self.ws1.weight if type(self.ws1) is nn.Linear else None  # h may be a constant
+        return tracing.recorded(call_with_layers, parts | arguments, weight)
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError(
+            "torch.jit.script cannot compile StructuredSelfAttention; use torch.export or "
+            "torch.jit.trace, or trace this layer and script the rest"
+        )
 
     def _inputs(
         self,
@@ -120,12 +159,20 @@ class StructuredSelfAttention(nn.Module):
                     raise ValueError("values is packed with other lengths, expected those of h")
         elif isinstance(values, PackedSequence):
             raise TypeError("values is a PackedSequence, expected a tensor, since h is one")
+        elif type(h) is not Tensor and jagged.is_jagged(h):
+            given = Inputs(h, values=values, mask=mask, lengths=lengths, cu_seqlens=cu_seqlens)  # type: ignore[arg-type]
+            flat = jagged.flattened(given)
+            h, values, cu_seqlens = flat.h, flat.values, flat.cu_seqlens
 
+        hooked = ws2_hooked = _torch.has_global_hooks()
+        if hooked and self.backend in KERNELS:
+            ws2_hooked = False
+            fallback.warn_once(_UNSEEN)
         child, exact = _torch.child, StructuredSelfAttention
-        ws1 = layers.read("ws1", child(self, exact, "ws1"), h)
-        ws2 = layers.read("ws2", child(self, exact, "ws2"), h)
+        ws1 = layers.read("ws1", child(self, exact, "ws1"), h, hooked)
+        ws2 = layers.read("ws2", child(self, exact, "ws2"), h, ws2_hooked)
         gate_layer = child(self, exact, "gate")
-        gate = layers.ABSENT if gate_layer is None else layers.read("gate", gate_layer, h)
+        gate = layers.ABSENT if gate_layer is None else layers.read("gate", gate_layer, h, hooked)
         x = new_inputs(
             h=h,
             w1=ws1.weight,
@@ -165,18 +212,21 @@ class StructuredSelfAttention(nn.Module):
             penalty=bool(penalty),
             scores=bool(scores),
             partial=partial,
+            from_module=True,
         )
 
     def extra_repr(self) -> str:
-        defaults = {
-            "activation": "tanh",
-            "input_dropout": 0.0,
-            "hidden_dropout": 0.0,
-            "recompute": False,
-            "backend": "auto",
-        }
-        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
+        changed = [name for name, default in _DEFAULTS.items() if getattr(self, name) != default]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+def call_with_layers(
+    *, ws1: nn.Module, ws2: nn.Module, gate: nn.Module | None, settings: Any, **arguments: Any
+) -> Any:
+    """What an fx graph calls. Pickled graphs name it, so its path and arguments have to stay."""
+    module = object.__new__(StructuredSelfAttention)  # with no more than forward reads
+    vars(module).update({"ws1": ws1, "ws2": ws2, "gate": gate, "training": ws1.training} | settings)
+    return module.forward(**arguments)
 
 
 def require_module(module: object) -> None:

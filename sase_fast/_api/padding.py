@@ -15,10 +15,12 @@ Bounds = Tensor | Sequence[int]
 
 
 def as_tensor(name: str, bounds: Bounds) -> Tensor:
-    """Lengths and cu_seqlens may come as lists."""
+    """Lengths and cu_seqlens may come as lists or arrays."""
     if isinstance(bounds, Tensor):
         return bounds
     try:
+        if hasattr(bounds, "tolist") and not torch.compiler.is_compiling():
+            bounds = bounds.tolist()  # torch refuses a reversed or unsigned numpy array
         empty = isinstance(bounds, Sequence) and len(bounds) == 0
         return torch.tensor(bounds, dtype=torch.int64 if empty else None, device="cpu")
     except (TypeError, ValueError, RuntimeError):

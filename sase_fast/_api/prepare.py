@@ -30,6 +30,7 @@ class Request(NamedTuple):
     penalty: bool = False
     scores: bool = False
     partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
+    from_module: bool = False  # errors then name its layers
 
 
 new_request = by_keywords(Request)
@@ -51,7 +52,7 @@ def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
         if value is not None or required.get(name, False):
             checks.tensor(name, value)
     shapes.check_h(x.h, packed=x.cu_seqlens is not None)
-    shapes.check_weights(x)
+    shapes.check_weights(x, from_module=request.from_module)
 
     route = routes.choose(request.backend, x, layers)
     options = Options(
@@ -68,7 +69,13 @@ def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
         attention=request.attention,
         scores=request.scores,
     )
-    return Plan(route=route, options=options, wanted=wanted, recompute=request.recompute)
+    return Plan(
+        route=route,
+        options=options,
+        wanted=wanted,
+        recompute=request.recompute,
+        axes=None if request.partial else x.h.dim(),
+    )
 
 
 def _autocast(x: Inputs) -> Inputs:

@@ -3,11 +3,24 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._op.plan import run
+from .._op import routes
+from .._op.plan import Plan, run
 from .._terms import partial
 from .._terms.inputs import NO_LAYERS, Inputs, Layers
+from . import attribution
 from .prepare import Request, prepare
+
+
+def _by_token(name: str, t: Tensor | None, m: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
+    """A or S, as the caller gets it. The plain route has seen to that itself."""
+    assert t is not None
+    if plan.route.name != routes.PLAIN:
+        t = t if t.dtype == dtype else t.to(dtype)
+        t = t[0] if plan.axes == 2 else t
+        attribution.watch(name, t, m)
+    return t
 
 
 def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
@@ -15,23 +28,22 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
     x, plan = prepare(given, request, layers)
     out = run(plan, x, layers)
 
-    dtype, two_axes = x.h.dtype, given.h.dim() == 2
-    one_sequence = two_axes and x.cu_seqlens is None  # a packed h has two axes, and yet a batch
+    dtype = x.h.dtype
+    one_sequence = (
+        plan.axes == 2 and x.cu_seqlens is None
+    )  # a packed h has two axes, and yet a batch
     m = out.m if out.m.dtype == dtype else out.m.to(dtype)  # asking is quicker than an idle call
     m = m[0] if one_sequence else m
     if not (request.attention or request.penalty or request.scores):
         return m
     results = [m]
     if request.attention:
-        assert out.attention is not None
-        results.append(out.attention[0] if two_axes else out.attention)
+        results.append(_by_token("attention", out.attention, out.m, plan, dtype))
     if request.penalty:
         assert out.penalty is not None
         results.append(out.penalty[0] if one_sequence else out.penalty)
     if request.scores:
-        assert out.scores is not None
-        s = out.scores.to(dtype)
-        results.append(s[0] if two_axes else s)
+        results.append(_by_token("scores", out.scores, out.m, plan, dtype))
     return tuple(results)
 
 

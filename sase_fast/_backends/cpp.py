@@ -37,7 +37,7 @@ class Settings(NamedTuple):
 
 # Loaded now, so that it learns of any later fork.
 try:
-    from .. import _C as extension
+    import sase_fast._C as extension
 except ImportError as error:
     _missing: Obstacle | None = import_obstacle(error)
 else:

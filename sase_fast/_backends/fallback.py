@@ -1,4 +1,4 @@
-"""Telling the user, once for each cause, that plain PyTorch stands in for a kernel."""
+"""Telling the user, once for each cause, what a kernel cannot do."""
 
 import warnings
 
@@ -8,9 +8,12 @@ _warned: set[str] = set()
 
 
 @_torch.constant_when_compiled
-def warn_once(reason: str) -> bool:
-    if reason not in _warned:
-        _warned.add(reason)
-        message = f"sase-fast is using plain PyTorch, which is slower, as {reason}"
+def warn_once(message: str) -> bool:
+    if message not in _warned:
+        _warned.add(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return True  # Dynamo needs a result
+
+
+def warn_of_plain(reason: str) -> None:
+    warn_once(f"sase-fast is using plain PyTorch, which is slower, as {reason}")

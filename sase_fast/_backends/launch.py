@@ -1,5 +1,6 @@
 """What a kernel's backend offers to the op."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -46,10 +47,15 @@ class Kernel(Protocol):
 
 
 def import_obstacle(error: ImportError) -> Obstacle:
-    folder = Path(__file__).parents[1]
-    if (folder.parent / "setup.py").exists():
+    if find_spec("sase_fast.kernels") is None:  # any install puts that folder in its place
         return Obstacle(
-            f"Python imported the unbuilt source folder {folder}; start it in another "
-            "directory, or install with `pip install -e .`"
+            f"Python imported the unbuilt source folder {Path(__file__).parents[1]}; start it in "
+            "another directory, or install with `pip install -e .`"
+        )
+    if error.name == "sase_fast._C" and isinstance(error, ModuleNotFoundError):
+        return Obstacle(
+            "it was not built, since no C++ compiler (c++, or what CXX names) was found when "
+            "sase-fast was installed; install g++ or Clang, then install sase-fast again with "
+            "pip's --force-reinstall --no-deps --no-cache-dir"
         )
     return Obstacle(f"it cannot be imported ({error}); reinstall sase-fast")

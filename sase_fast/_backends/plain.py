@@ -5,7 +5,7 @@ It gives the reference wide sums, dropout, padding and the layers that have to b
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -111,26 +111,58 @@ def split_planned(x: Inputs, options: Options, training: bool) -> Inputs:
     return with_projection(x, z, gate)
 
 
-def _unpacked(s: Tensor, values: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
-    """Scores [1, r, total] and values [1, total, dv] as a padded batch."""
-    total, lengths = s.shape[2], cu_seqlens[1:] - cu_seqlens[:-1]
+class _Padded(NamedTuple):
+    """Where the tokens of a packed batch lie in a padded one."""
+
+    rows: Tensor  # [B, n]
+    mask: Tensor
+
+
+def _padded_places(total: int, cu_seqlens: Tensor) -> _Padded:
+    lengths = cu_seqlens[1:] - cu_seqlens[:-1]
     n: Any = total
     if _torch.jit_tracing():  # a trace would keep a number as a constant
         n = lengths.max()
-    elif not s.is_meta and lengths.shape[0]:
+    elif not lengths.is_meta and lengths.shape[0]:
         n = lengths.max().item()
         _torch.assume(n >= 0)
-    positions = torch.arange(n, device=s.device)
+    positions = torch.arange(n, device=lengths.device)
     rows = (cu_seqlens[:-1, None] + positions).clamp(0, total - 1)
-    mask = positions < lengths[:, None]
-    by_token = torch.where(mask[:, :, None], s[0].t()[rows], -torch.inf)
-    return by_token.transpose(1, 2), _zeroed(values[0, rows], mask)
+    return _Padded(rows=rows, mask=positions < lengths[:, None])
+
+
+def _by_sequence(t: Tensor, places: _Padded | None, fill: float) -> Tensor:
+    """[B, r, n], also from a packed [1, r, total]."""
+    if places is None:
+        return t
+    return torch.where(places.mask[:, :, None], t[0].t()[places.rows], fill).transpose(1, 2)
+
+
+def _handed_over(t: Tensor, dtype: torch.dtype, axes: int | None) -> tuple[Tensor, Tensor | None]:
+    """A copy of S or A that may be changed in place, and zeros that lead a gradient to that copy.
+
+    With those zeros in M's making, a caller can ask for the gradient of the very tensor they got.
+    """
+    copy = (t[0] if axes == 2 else t).to(dtype, memory_format=torch.contiguous_format, copy=True)
+    recorded = torch.compiler.is_compiling() or _torch.jit_tracing()
+    if axes is None or not copy.requires_grad or recorded:
+        return copy, None
+    zeros = (copy.to(t.dtype) - copy.detach()).nan_to_num(0)  # the scores hold −inf
+    return copy, zeros.view(t.shape)
 
 
 def pool(
-    x: Inputs, options: Options, wanted: Wanted, layers: Layers, maximum: Tensor | None = None
+    x: Inputs,
+    options: Options,
+    wanted: Wanted,
+    layers: Layers,
+    maximum: Tensor | None = None,
+    callers_axes: int | None = None,
 ) -> Outputs:
-    """Takes a kernel's inputs too, fused or split, so that it can stand in for its backward."""
+    """Takes a kernel's inputs too, fused or split, so that it can stand in for its backward.
+
+    With `callers_axes`, A and S have the shape and dtype in which the caller gets them.
+    """
     wide, mask = torch.promote_types(x.h.dtype, torch.float32), real_tokens(x)
     h = _zeroed(x.h.to(wide), mask)
     values = h if x.values is None else _zeroed(x.values.to(wide), mask)
@@ -146,17 +178,31 @@ def pool(
     if mask is not None:
         s = torch.where(mask[:, None, :], s, -torch.inf)
 
-    padded = (s, values) if x.cu_seqlens is None else _unpacked(s, values, x.cu_seqlens)
+    scores = attention = places = None
+    if wanted.scores:
+        scores, zeros = _handed_over(s, x.h.dtype if callers_axes else wide, callers_axes)
+        s = s if zeros is None else s.detach() + zeros
+    if x.cu_seqlens is not None:
+        places = _padded_places(s.shape[2], x.cu_seqlens)
+        values = _zeroed(values[0, places.rows], places.mask)
+
+    softmax = reference.softmax(_by_sequence(s, places, -torch.inf), maximum)
+    if wanted.attention:
+        a = partial.attention(s, softmax.max, softmax.sum, x.cu_seqlens)
+        attention, zeros = _handed_over(a, x.h.dtype, callers_axes)
+        if zeros is not None:  # E = A ℓ
+            total = softmax.sum.detach()
+            e = softmax.e.detach() + _by_sequence(zeros, places, 0) * total[:, :, None]
+            softmax = softmax._replace(e=e, sum=total)
     with _without_autocast(h):
-        whole = reference.pool(*padded, wanted.gram or wanted.penalty, maximum)
-    a = partial.attention(s, whole, x.cu_seqlens) if wanted.attention else None
+        whole = reference.pool(softmax, values, wanted.gram or wanted.penalty)
     return Outputs(
         m=whole.m,
         max=whole.max,
         sum=whole.sum,
         gram=whole.gram,
-        scores=s.clone(memory_format=torch.contiguous_format) if wanted.scores else None,
-        attention=None if a is None else a.to(x.h.dtype).contiguous(),
+        scores=scores,
+        attention=attention,
         penalty=partial.penalty(whole.gram) if wanted.penalty and whole.gram is not None else None,
     )
 

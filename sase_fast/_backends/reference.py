@@ -4,6 +4,7 @@ The first product is made by the caller, since the split route makes the same on
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,18 +28,29 @@ def scores(
     return ws2(t).transpose(1, 2)
 
 
-def pool(s: Tensor, values: Tensor, gram: bool, maximum: Tensor | None) -> Partial:
-    """Padding has score −inf and finite values. `maximum` [B, r] stands in for the scores' own."""
-    # A = softmax(S), as E / ℓ; a sequence with no real token gets zeros
+class Softmax(NamedTuple):
+    """A = E / ℓ, not yet divided."""
+
+    e: Tensor  # [B, r, n]
+    max: Tensor  # [B, r]
+    sum: Tensor
+
+
+def softmax(s: Tensor, maximum: Tensor | None) -> Softmax:
+    """Padding has score −inf. `maximum` [B, r] stands in for the scores' own."""
+    # A = softmax(S); a sequence with no real token gets zeros
     if maximum is None:  # the extra column serves n = 0
         maximum = torch.constant_pad_nd(s.detach(), (0, 1), -torch.inf).amax(-1)
     e = (s - finite_max(maximum)[:, :, None]).exp()
-    total = e.sum(-1)
-    divisor = nonzero_sum(total)[:, :, None]
+    return Softmax(e=e, max=maximum, sum=e.sum(-1))
 
+
+def pool(a: Softmax, values: Tensor, gram: bool) -> Partial:
+    """Padding has finite values."""
     # M = A h, dividing last so that a long mean stays exact
-    m = e @ values / divisor
+    divisor = nonzero_sum(a.sum)[:, :, None]
+    m = a.e @ values / divisor
 
     # G = A Aᵀ, from which P = ‖G − I‖²
-    g = e @ e.transpose(1, 2) / (divisor * divisor.transpose(1, 2)) if gram else None
-    return Partial(m=m, max=maximum, sum=total, gram=g)
+    g = a.e @ a.e.transpose(1, 2) / (divisor * divisor.transpose(1, 2)) if gram else None
+    return Partial(m=m, max=a.max, sum=a.sum, gram=g)

@@ -68,7 +68,7 @@ def _bar(x: Inputs, fault: str) -> None:
     reason = failures[_layer(x)] = f"the Triton kernel failed its first use on this GPU: {fault}"
     for launch in list(_launches):  # a recorded backward would read what PyTorch has not saved
         launch.forget_calls()
-    fallback.warn_once(
+    fallback.warn_of_plain(
         f"{reason}. Another Triton release, or deleting a stored tuning, may mend it"
     )
 

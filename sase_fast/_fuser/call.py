@@ -134,7 +134,8 @@ def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) ->
             out = run(plan, x, NO_LAYERS)
             m, a, s = out.m, None, None
             if want_a and out.scores is not None:  # in float32, as the model's may be
-                a = attention(out.scores, Partial.of(out), None)
+                whole = Partial.of(out)
+                a = attention(out.scores, whole.max, whole.sum, None)
             if want_s and out.scores is not None:
                 s = _unmasked_scores(x, plan, out.scores)
 

@@ -19,7 +19,7 @@ from .._terms.outputs import (
     new_arriving,
     new_outputs,
 )
-from . import kernel
+from . import flops, kernel
 from .library import LIBRARY, by_name, pick
 from .registration import POOL, POOL_BACKWARD, wanted_of
 from .signature import require_allocated
@@ -60,6 +60,7 @@ def _through_kernel(
     if direct and (ready := kernel.for_backward(x, options, saved, arriving)) is not None:
         grads = kernel.backward(ready, x, saved, arriving, needed, direct=True)
     else:
+        flops.tell_counters()
         named = by_name(x, options, saved, arriving)
         named["needed"] = [name in needed for name in DIFFERENTIABLE]
         grads = Gradients(*POOL_BACKWARD.overload(*POOL_BACKWARD.ordered(named)))
@@ -125,6 +126,7 @@ class _Transformable(torch.autograd.Function):
 
 def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Outputs:
     """For whatever observes the call."""
+    flops.tell_counters()
     if _torch.transforming():  # whose backward is the reference's, and reads no hidden layer
         returned = _Transformable.apply(
             *POOL.ordered(by_name(x, options, kept) | {"hidden": False})

@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     options: Options
     wanted: Wanted
     recompute: bool
+    axes: int | None  # of the caller's h, and so of their A and S; None for a partial result
     # These two hold for the very inputs that were planned for, in a call that nothing observes.
     ready: kernel.Ready | None = None
     kept: Wanted | None = None  # in training: `wanted`, and what backward reads
@@ -62,7 +63,7 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
     ready, kept = plan.ready, plan.kept
     if ready is None:
         if plan.route.name == routes.PLAIN:
-            return plain.pool(x, plan.options, plan.wanted, layers)
+            return plain.pool(x, plan.options, plan.wanted, layers, callers_axes=plan.axes)
         if plan.route.name == routes.SPLIT:
             x = plain.split(x, plan.options, layers)
         options, training = plan.kernel_options(), _needs_gradients(x)

@@ -106,7 +106,7 @@ def choose(backend: str, x: Inputs, layers: Layers) -> Route:
         if backend != "auto":
             raise bar.error(reason)
         if bar.mendable:
-            fallback.warn_once(reason)
+            fallback.warn_of_plain(reason)
         return Route(PLAIN, "reference", reason)
 
     free = backend == "auto" and forced is None

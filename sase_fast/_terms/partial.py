@@ -73,9 +73,9 @@ def owners(cu_seqlens: Tensor, total: int) -> Tensor:
     return opened.cumsum(0)[:total]
 
 
-def attention(scores: Tensor, whole: Partial, cu_seqlens: Tensor | None) -> Tensor:
+def attention(scores: Tensor, maximum: Tensor, total: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """A = exp(S − max) / ℓ."""
-    maximum, total = finite_max(whole.max), nonzero_sum(whole.sum)
+    maximum, total = finite_max(maximum), nonzero_sum(total)
     if cu_seqlens is None:
         maximum, total = maximum[:, :, None], total[:, :, None]
     else:

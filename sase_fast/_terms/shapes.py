@@ -11,6 +11,14 @@ from .outputs import Arriving, Outputs
 
 Shape = tuple[int, ...]
 ANY = -1  # stands for any size above 0
+_IN_A_MODULE = {
+    "w1": "ws1.weight",
+    "b1": "ws1.bias",
+    "w2": "ws2.weight",
+    "b2": "ws2.bias",
+    "gate_weight": "gate.weight",
+    "gate_bias": "gate.bias",
+}
 
 
 def _on_hs_device(name: str, t: Tensor, h: Tensor) -> None:
@@ -31,7 +39,10 @@ def _has_shape(name: str, t: Tensor, shape: Shape, meaning: str) -> None:
 
 def _like_h(name: str, t: Tensor, h: Tensor, or_float32: bool = False) -> None:
     if t.dtype != h.dtype and not (or_float32 and t.dtype == torch.float32):
-        raise TypeError(f"{name} is {t.dtype}, expected h's dtype, {h.dtype}")
+        raise TypeError(
+            f"{name} is {t.dtype}, expected h's dtype, {h.dtype}. "
+            "Convert one of them with `.to(dtype)`, or call it under torch.autocast"
+        )
     _on_hs_device(name, t, h)
 
 
@@ -52,14 +63,35 @@ def check_h(h: Tensor, packed: bool) -> None:
         raise ValueError(f"h has shape {list(h.shape)}, expected {expected}, and d above 0")
 
 
-def check_weights(x: Inputs, or_float32: bool = False) -> None:
+def _check_features(h: Tensor, w1: Tensor, from_module: bool) -> None:
+    """Blames h for a width that is not w1's, where h is the likelier cause."""
+    if w1.dim() != 2 or h.shape[-1] == w1.shape[1]:
+        return
+    channels_first = h.shape[-2] == w1.shape[1]
+    if channels_first or from_module:
+        width = "input_dim" if from_module else "w1's d"
+        mend = ". If it is channels-first, pass `h.transpose(-1, -2)`" if channels_first else ""
+        raise ValueError(
+            f"h has shape {list(h.shape)}, expected {width} = {w1.shape[1]} on its last axis{mend}"
+        )
+    if h.shape[-1] == w1.shape[0]:
+        raise ValueError(
+            f"w1 has shape {list(w1.shape)}, expected [da, d] with h's d = {h.shape[-1]}. "
+            "If it is stored as (in, out), pass `w1.t()`"
+        )
+
+
+def check_weights(x: Inputs, *, or_float32: bool = False, from_module: bool = False) -> None:
     """An op may get float32 weights beside 16-bit tokens."""
 
     def check(name: str, shape: Shape, meaning: str) -> None:
         if (weight := getattr(x, name)) is not None:
+            name = _IN_A_MODULE[name] if from_module else name
             _like_h(name, weight, x.h, or_float32)
             _has_shape(name, weight, shape, meaning)
 
+    if x.w1 is not None:
+        _check_features(x.h, x.w1, from_module)
     d = x.h.shape[-1]
     check("w1", (ANY, d), "[da, d]")
     da = ANY if x.w1 is None else x.w1.shape[0]
@@ -70,6 +102,20 @@ def check_weights(x: Inputs, or_float32: bool = False) -> None:
     if x.gate_bias is not None and x.gate_weight is None:
         raise ValueError("got gate_bias alone, expected gate_weight with it")
     check("gate_bias", (da,), "[da]")
+
+
+def _mend_for_mask(mask: Tensor, h: Tensor) -> str:
+    shape, wanted = list(mask.shape), list(h.shape[:-1])
+    if h.dim() == 3 and shape == wanted[:1]:
+        return ". If it holds lengths, pass it as `lengths=`"
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1 and shape[:axis] + shape[axis + 1 :] == wanted:
+            return f". Pass `mask.squeeze({axis})`"
+    if shape == [wanted[0], 1, 1, wanted[-1]]:
+        return ". Pass `mask[:, 0, 0]`"
+    if shape == wanted[::-1]:
+        return ". If h is time-major, pass `h.transpose(0, 1)`; if the mask is, `mask.t()`"
+    return ""
 
 
 def check_tokens(x: Inputs) -> None:
@@ -90,7 +136,7 @@ def check_tokens(x: Inputs) -> None:
         if x.mask.shape != h.shape[:-1]:
             raise ValueError(
                 f"mask has shape {list(x.mask.shape)}, expected {list(h.shape[:-1])}: "
-                "h's shape without its last axis"
+                f"h's shape without its last axis{_mend_for_mask(x.mask, h)}"
             )
     if x.lengths is not None:
         _has_shape("lengths", x.lengths, (h.shape[0] if h.dim() == 3 else 1,), "[B]")
