@@ -7,6 +7,7 @@ Passing it through would cost every training step a product, so only the plain r
 import sys
 import warnings
 import weakref
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -28,7 +29,9 @@ def _inputs_of_grad() -> list[Any]:
             if frame is None:
                 break
             if frame.f_code is _GRAD:
-                found += frame.f_locals["inputs"]
+                given = frame.f_locals["inputs"]
+                given = given.values() if isinstance(given, Mapping) else given
+                found += [given] if isinstance(given, Tensor) else given
             frame = frame.f_back
     return found
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch import PLAIN_TYPES
 from .outputs import Outputs
 
 
@@ -88,6 +89,8 @@ def attention(scores: Tensor, maximum: Tensor, total: Tensor, cu_seqlens: Tensor
 
 def centred(gram: Tensor) -> Tensor:
     """G − I."""
+    if type(gram) not in PLAIN_TYPES:  # a DTensor does not mix with a plain tensor
+        return gram - gram.new_ones(gram.shape[-1]).diag()
     return gram - torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
 
 

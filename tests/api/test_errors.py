@@ -112,3 +112,31 @@ assert not new & {"triton", "typer", "rich", "torch._dynamo", "sase_fast.text"},
 assert not any(name.startswith("sase_fast._fuser") for name in new)
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((ones(2, 5, 4), torch.tensor([5, 3])), ValueError, "pass it as `lengths=`"),
+        ((ones(2, 5, 4), [5, 3]), TypeError, "pass it as `lengths=`"),
+        ((ones(2, 5, 4), ones(2, 1, 5).bool()), ValueError, r"mask\.squeeze\(1\)"),
+        ((ones(2, 5, 4), ones(2, 5, 1).bool()), ValueError, r"mask\.squeeze\(2\)"),
+        ((ones(2, 5, 4), ones(2, 1, 1, 5).bool()), ValueError, r"mask\[:, 0, 0\]"),
+        ((ones(5, 2, 4), ones(2, 5).bool()), ValueError, r"time-major, pass `h\.transpose\(0, 1"),
+        ((ones(2, 4, 5),), ValueError, r"^h has shape.*input_dim = 4.*channels-first.*transpose"),
+        ((ones(2, 5, 3),), ValueError, r"^h has shape.*input_dim = 4 on its last axis$"),
+        ((ones(2, 5, 4).half(),), TypeError, r"ws1\.weight is torch.float32.*\.to\(.*autocast"),
+    ],
+)
+def test_the_module_speaks_in_its_own_names_and_gives_the_mend(arguments, error, message):
+    with pytest.raises(error, match=message):
+        StructuredSelfAttention(4, 3, 6)(*arguments)
+
+
+def test_the_function_and_from_linears_give_the_mend_too():
+    with pytest.raises(ValueError, match=r"^h has shape.*channels-first"):
+        attention_pool(**GOOD | {"h": ones(2, 4, 5)})
+    with pytest.raises(ValueError, match=r"pass `w1\.t\(\)`"):
+        attention_pool(**GOOD | {"w1": ones(4, 3)})
+    with pytest.raises(TypeError, match=r"ws1 is a Conv1d.*weight\[:, :, 0\]"):
+        StructuredSelfAttention.from_linears(torch.nn.Conv1d(4, 3, 1), torch.nn.Conv1d(3, 6, 1))
