@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
-	test-stand-in gpu-scan gpu-model gpu-host gpu-check bench bench-save bench-check bench-record
+	test-libraries wheel test-stand-in gpu-scan gpu-model gpu-host gpu-check bench bench-save bench-check bench-record
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -30,11 +30,28 @@ $(VENV)/.dev: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) --no-deps openvino
 	touch $@ $(VENV)/.demo
 
+LIBRARIES := accelerate captum datasets opacus peft sentence-transformers torchao torchinfo transformers
+$(VENV)/.libraries: $(VENV)/.dev
+	$(INSTALL) $(LIBRARIES)
+	touch $@
+
 demo: $(VENV)/.demo
 	$(BIN)/sase-fast profile --workload ragged
 
 test: $(VENV)/.dev
 	$(SUITE) $(ARGS)
+
+# Not `python -m`, under which transformers would take our kernels/ for the package of that name.
+test-libraries: $(VENV)/.libraries
+	$(BIN)/pytest -q tests/libraries $(ARGS)
+
+# For this Python, on a glibc as new as this machine's. There is no library to bundle.
+wheel: $(VENV)/.dev
+	rm -rf build/wheel dist
+	$(BIN)/python -m build -q --outdir build/wheel
+	$(BIN)/auditwheel repair --patcher none --wheel-dir dist build/wheel/*.whl
+	$(BIN)/auditwheel show dist/*.whl
+	$(PYTEST) -q tests/install $(ARGS)
 
 # The package as it is installed, for tools that do not follow pyproject.toml's package-dir.
 stage:

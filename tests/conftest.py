@@ -8,7 +8,8 @@ import pytest
 import torch
 import ways
 
-collect_ignore = ["on_stand_in"]  # it needs a process without the interpreter
+# Each has a make target. They need a process without the interpreter, other libraries, and a wheel.
+collect_ignore = ["on_stand_in", "libraries", "install"]
 
 if ways.TRITON and not ways.GPU:
     os.environ["TRITON_INTERPRET"] = "1"

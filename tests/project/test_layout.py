@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+
+from sase_fast._backends import cpp
 
 ROOT = Path(__file__).parents[2]
 CPP_LAYERS = ["terms", "simd", "products", "sweep", "isa", "runtime"]  # from the bottom up
@@ -13,6 +16,11 @@ def sources(*patterns):
     found = {path: path.read_text("utf-8") for pattern in patterns for path in ROOT.glob(pattern)}
     assert found
     return found.items()
+
+
+def test_the_kernel_is_built():
+    """Without it the package still runs, and the kernel's own tests are skipped."""
+    assert cpp.obstacle(torch.device("cpu")) is None
 
 
 def test_each_cpp_folder_includes_only_those_below_it():
