@@ -77,7 +77,7 @@ sanitize: $(VENV)/.dev stage
 	CXXFLAGS="-O1 -g1 $(SANITIZERS)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/sanitize
 	cd build/stage && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) -q --capture=sys ../../tests --backends cpp
+		$(SUITE) --capture=sys ../../tests --backends cpp
 
 # The C++ tests on a build by Clang.
 test-clang: $(VENV)/.dev stage

@@ -54,16 +54,17 @@ def cell(runs, peer):
 
 
 def drawn(*results):
-    rows = [["dtype", "Mode", "Cases", "Geometric mean", "Losses", "Worst", "Its B, n, d, da, r"]]
+    rows = [
+        ["dtype", "CPU", "Mode", "Cases", "Geometric mean", "Losses", "Worst", "Its B, n, d, da, r"]
+    ]
     for result in results:
         for mode in ("forward", "train"):
             runs = [run for run in result["runs"] if run["mode"] == mode]
             worst = min(runs, key=lambda run: run["ratio"])
             losses = sum(run["ratio"] < 1 for run in runs)
             counts = [str(len(runs)), cell(runs, "ratio"), str(losses)]
-            rows.append(
-                [result["setting"]["dtype"], mode, *counts, cell([worst], "ratio"), worst["case"]]
-            )
+            where = result["setting"]["dtype"], result["machine"]["cpu"]
+            rows.append([*where, mode, *counts, cell([worst], "ratio"), worst["case"]])
     return table(rows)
 
 
