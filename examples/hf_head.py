@@ -18,7 +18,7 @@ class PooledConfig(transformers.PretrainedConfig):
     model_type = "structured-pooling"
 
     def __init__(self, encoder=None, attention_dim=128, hops=4, penalty=0.01, **others):
-        """`encoder` is the encoder's own configuration, as a dict. With 0 hops it takes the mean."""
+        """`encoder` is the encoder's configuration, as a dict. With 0 hops it takes the mean."""
         self.encoder, self.attention_dim = encoder, attention_dim
         self.hops, self.penalty = hops, penalty
         super().__init__(**others)

@@ -1,6 +1,6 @@
 """A sentence-transformers module in place of mean pooling, trained on labelled sentences.
 
-python examples/sentence_module.py sentence-transformers/all-MiniLM-L6-v2 train.csv test.csv build/st
+python examples/sentence_module.py sentence-transformers/all-MiniLM-L6-v2 train.csv test.csv out
 """
 
 import argparse

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from .. import _torch
 
@@ -31,9 +32,15 @@ def _inputs_of_grad() -> list[Any]:
             if frame.f_code is _GRAD:
                 given = frame.f_locals["inputs"]
                 given = given.values() if isinstance(given, Mapping) else given
-                found += [given] if isinstance(given, Tensor) else given
+                found += [given] if isinstance(given, Tensor | GradientEdge) else given
             frame = frame.f_back
     return found
+
+
+def _names(given: Any, output: Tensor) -> bool:
+    if isinstance(given, GradientEdge):
+        return given.node is output.grad_fn and given.output_nr == output.output_nr
+    return given is output
 
 
 class _Watch:
@@ -50,11 +57,11 @@ class _Watch:
             return
         output, asked = self.output(), len(self.hooks() or ()) > 1
         if output is not None and not asked:
-            asked = output.retains_grad or any(t is output for t in _inputs_of_grad())
+            asked = output.retains_grad or any(_names(t, output) for t in _inputs_of_grad())
         if asked:
             warnings.warn(
                 f"the gradient of sase-fast's {self.name} leaves out what passes through the other "
-                "outputs, as the kernel makes them all at once. For attribution, pass or set "
+                "outputs, as they are all made at once. For attribution, pass or set "
                 'backend="reference". The gradients of the inputs and weights are right',
                 RuntimeWarning,
                 stacklevel=2,
@@ -63,8 +70,10 @@ class _Watch:
 
 def watch(name: str, output: Tensor, m: Tensor) -> None:
     """`output` is what the caller gets, and `m` is as the op gave it."""
-    if not output.requires_grad or torch.compiler.is_compiling() or _torch.transforming():
+    if not output.requires_grad or torch.compiler.is_compiling():
+        return
+    if _torch.transforming() or _torch.jit_tracing():
         return
     hook = _Watch(name, output)
-    if output.grad_fn is not m.grad_fn:  # a view or a cast, which backward may never reach
+    if m.requires_grad and output.grad_fn is not m.grad_fn:  # backward may never reach it
         m.register_hook(hook)

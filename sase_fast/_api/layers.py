@@ -1,6 +1,7 @@
 """Reading a layer's weights where they say all that it does, and otherwise calling it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -99,9 +100,14 @@ class Size:
     def __init__(self, layer: str, field: str) -> None:
         self.layer, self.field = layer, field
 
+    def __set_name__(self, _: type, name: str) -> None:
+        self.name = name
+
     def __get__(self, module: nn.Module | None, _: type) -> int:
         if module is None:
             return self  # type: ignore[return-value]
+        with suppress(AttributeError):  # a subclass's own layer comes first
+            return nn.Module.__getattr__(module, self.name)  # type: ignore[return-value]
         return getattr(getattr(module, self.layer), self.field)  # type: ignore[no-any-return]
 
 

@@ -98,7 +98,7 @@ class StructuredSelfAttention(nn.Module):
         return module
 
     def reset_parameters(self) -> None:
-        """Draws the weights afresh, as the constructor does."""
+        """Calls that of each layer, which for an nn.Linear draws its weights afresh."""
         for layer in self.children():
             layers.reset(layer)
 
@@ -133,7 +133,9 @@ class StructuredSelfAttention(nn.Module):
         weight = self.ws1.weight if type(self.ws1) is nn.Linear else None  # h may be a constant
         return tracing.recorded(call_with_layers, parts | arguments, weight)
 
-    def __prepare_scriptable__(self) -> None:
+    def __prepare_scriptable__(self) -> "StructuredSelfAttention":
+        if type(self).forward is not StructuredSelfAttention.forward:
+            return self
         raise TypeError(
             "torch.jit.script cannot compile StructuredSelfAttention; use torch.export or "
             "torch.jit.trace, or trace this layer and script the rest"

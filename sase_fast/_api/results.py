@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends import plain
 from .._op import routes
 from .._op.plan import Plan, run
 from .._terms import partial
@@ -14,11 +15,11 @@ from .prepare import Request, prepare
 
 
 def _by_token(name: str, t: Tensor | None, m: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
-    """A or S, as the caller gets it. The plain route has seen to that itself."""
+    """A or S, as the caller gets it, unless the route has seen to that."""
     assert t is not None
-    if plan.route.name != routes.PLAIN:
-        t = t if t.dtype == dtype else t.to(dtype)
-        t = t[0] if plan.axes == 2 else t
+    t = t if t.dtype == dtype else t.to(dtype)
+    t = t[0] if plan.axes == 2 and t.dim() == 3 else t
+    if plan.route.name != routes.PLAIN or not plain.leads_gradients(plan.options, dtype):
         attribution.watch(name, t, m)
     return t
 

@@ -138,17 +138,28 @@ def _by_sequence(t: Tensor, places: _Padded | None, fill: float) -> Tensor:
     return torch.where(places.mask[:, :, None], t[0].t()[places.rows], fill).transpose(1, 2)
 
 
-def _handed_over(t: Tensor, dtype: torch.dtype, axes: int | None) -> tuple[Tensor, Tensor | None]:
+def leads_gradients(options: Options, dtype: torch.dtype) -> bool:
+    """Whether M's and P's gradients pass through the caller's A and S, for attribution.
+
+    In 16 bits they can overflow there, so then only for a caller who names the reference.
+    """
+    return dtype.itemsize > 2 or not options.auto
+
+
+def _handed_over(
+    t: Tensor, dtype: torch.dtype, axes: int | None, leads: bool
+) -> tuple[Tensor, Tensor | None]:
     """A copy of S or A that may be changed in place, and zeros that lead a gradient to that copy.
 
-    With those zeros in M's making, a caller can ask for the gradient of the very tensor they got.
+    A twin takes the same gradient back out, so that t's own is neither doubled nor rounded.
     """
-    copy = (t[0] if axes == 2 else t).to(dtype, memory_format=torch.contiguous_format, copy=True)
-    recorded = torch.compiler.is_compiling() or _torch.jit_tracing()
-    if axes is None or not copy.requires_grad or recorded:
+    shaped = t[0] if axes == 2 else t
+    copy = shaped.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    if not leads or not copy.requires_grad or torch.compiler.is_compiling() or _torch.jit_tracing():
         return copy, None
-    zeros = (copy.to(t.dtype) - copy.detach()).nan_to_num(0)  # the scores hold −inf
-    return copy, zeros.view(t.shape)
+    twin = shaped.to(dtype, copy=True)
+    zeros = (copy.to(t.dtype) - twin.to(t.dtype)).nan_to_num(0)  # the scores hold −inf
+    return copy, zeros.reshape(t.shape)
 
 
 def pool(
@@ -179,9 +190,10 @@ def pool(
         s = torch.where(mask[:, None, :], s, -torch.inf)
 
     scores = attention = places = None
+    leads = callers_axes is not None and leads_gradients(options, x.h.dtype)
     if wanted.scores:
-        scores, zeros = _handed_over(s, x.h.dtype if callers_axes else wide, callers_axes)
-        s = s if zeros is None else s.detach() + zeros
+        scores, zeros = _handed_over(s, x.h.dtype if callers_axes else wide, callers_axes, leads)
+        s = s if zeros is None else s + zeros
     if x.cu_seqlens is not None:
         places = _padded_places(s.shape[2], x.cu_seqlens)
         values = _zeroed(values[0, places.rows], places.mask)
@@ -189,11 +201,10 @@ def pool(
     softmax = reference.softmax(_by_sequence(s, places, -torch.inf), maximum)
     if wanted.attention:
         a = partial.attention(s, softmax.max, softmax.sum, x.cu_seqlens)
-        attention, zeros = _handed_over(a, x.h.dtype, callers_axes)
+        attention, zeros = _handed_over(a, x.h.dtype, callers_axes, leads)
         if zeros is not None:  # E = A ℓ
-            total = softmax.sum.detach()
-            e = softmax.e.detach() + _by_sequence(zeros, places, 0) * total[:, :, None]
-            softmax = softmax._replace(e=e, sum=total)
+            zeros = _by_sequence(zeros, places, 0) * softmax.sum.detach()[:, :, None]
+            softmax = softmax._replace(e=softmax.e + zeros)
     with _without_autocast(h):
         whole = reference.pool(softmax, values, wanted.gram or wanted.penalty)
     return Outputs(

@@ -80,8 +80,8 @@ def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | 
         dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
         dsum=douts.sum,
         dgram=douts.gram,
-        dscores=douts.scores,
-        dattention=douts.attention,
+        dscores=None if douts.scores is None else _batched(douts.scores.float()),
+        dattention=_batched(douts.attention),
         dpenalty=douts.penalty,
     )
     if torch.is_grad_enabled() or _torch.forward_mode():
@@ -139,11 +139,26 @@ def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Out
     return out.only(wanted)
 
 
+def _in_the_callers_form(out: Outputs, dtype: torch.dtype, axes: int) -> Outputs:
+    """Inside the node, as backward would never reach a view or a cast that is only asked about."""
+    scores = None if out.scores is None else out.scores.to(dtype)
+    for t in (out.attention, scores):
+        if t is not None and axes == 2:
+            t.squeeze_(0)
+    return out._replace(scores=scores)
+
+
+def _batched(t: Tensor | None) -> Tensor | None:
+    return t if t is None or t.dim() == 3 else t[None]
+
+
 class _Direct(torch.autograd.Function):
-    NAMES = ("ready", "wanted", "kept", *Inputs._fields)
+    NAMES = ("ready", "wanted", "kept", "axes", *Inputs._fields)
 
     @staticmethod
-    def forward(ctx: Any, ready: kernel.Ready, wanted: Wanted, kept: Wanted, *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, ready: kernel.Ready, wanted: Wanted, kept: Wanted, axes: int | None, *tensors: Any
+    ) -> Any:
         x = Inputs._make(tensors)
         out = kernel.forward(ready, x, kept)
         _save(ctx, x, ready.options, out)
@@ -152,6 +167,8 @@ class _Direct(torch.autograd.Function):
         out = _for_the_caller(out, x, wanted, ready.launch.copy_of)
         if x.h.dtype != torch.float32 and not wanted.statistics:
             out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
+        if axes is not None and (wanted.attention or wanted.scores):
+            out = _in_the_callers_form(out, x.h.dtype, axes)
         return tuple(out)
 
     @staticmethod
@@ -162,6 +179,8 @@ class _Direct(torch.autograd.Function):
 _apply_direct = _torch.bare_apply(_Direct)
 
 
-def direct(ready: kernel.Ready, x: Inputs, wanted: Wanted, kept: Wanted) -> Outputs:
+def direct(
+    ready: kernel.Ready, x: Inputs, wanted: Wanted, kept: Wanted, axes: int | None
+) -> Outputs:
     """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
-    return Outputs._make(_apply_direct(ready, wanted, kept, *x))
+    return Outputs._make(_apply_direct(ready, wanted, kept, axes, *x))

@@ -79,4 +79,4 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
         x = plain.split_planned(x, plan.options, training=True)
     if kept is None:
         return kernel.forward(ready, x, plan.wanted)
-    return autograd.direct(ready, x, plan.wanted, kept)
+    return autograd.direct(ready, x, plan.wanted, kept, plan.axes)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from pooler import assert_same_step, batch, classifiers, poolers, step
 from torch import fx, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules import module as hooks
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -158,6 +159,18 @@ def test_scripting_names_the_mend_and_the_mend_works():
     assert_same_step(torch.jit.script(ours), theirs, *batch(5, 11))
 
 
+class Scriptable(StructuredSelfAttention):
+    def forward(self, h):
+        return self.ws1(h)
+
+
+@jit
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_subclass_may_make_itself_scriptable():
+    layer, h = Scriptable(4), torch.randn(3, 4)
+    assert_close(torch.jit.script(layer)(h), layer(h))
+
+
 def jagged(kind, tokens):
     """Sequences of 2, 0 and 5 of the tokens, and their rows."""
     offsets, lengths, rows = {
@@ -251,6 +264,8 @@ ASKING = {
     "hook": lambda m, t, w: (t.register_hook(lambda _: None), m.sum().backward()),
     "grad": lambda m, t, w: torch.autograd.grad(m.sum() + t.exp().sum(), t),
     "grad with a weight": lambda m, t, w: torch.autograd.grad(m.sum() + t.exp().sum(), [t, w]),
+    "edge": lambda m, t, w: torch.autograd.grad(m.sum() + t.exp().sum(), get_gradient_edge(t)),
+    "unused": lambda m, t, w: torch.autograd.grad(m.sum(), t, materialize_grads=True),
     "inputs": lambda m, t, w: (m.sum() + t.exp().sum()).backward(inputs=[t]),
 }
 
@@ -263,6 +278,34 @@ def test_a_kernel_says_that_such_a_gradient_is_partial(name, form, asking):
     m, a, _, s = attributed(form, pool, *batch())
     with pytest.warns(RuntimeWarning, match=f'{name} leaves out.*backend="reference"'):
         ASKING[asking](m, a if name == "attention" else s, pool.ws1.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "scale"), [("reference", torch.bfloat16, 1), ("auto", torch.float16, 64)]
+)
+def test_returning_a_and_s_costs_16_bit_gradients_no_accuracy(name, dtype, scale):
+    pool = StructuredSelfAttention(256, 32, 4, backend=name, dtype=dtype)
+    pool.ws2.register_forward_hook(lambda *_: None)
+    h = torch.randn(2, 200, 256).to(dtype)
+    m, a, _ = pool(h, values=h + 8, return_attention=True, return_scores=True)
+    alone = pool(h, values=h + 8)
+    grads = [
+        torch.autograd.grad(scale * t.float().sum(), pool.ws2.weight, retain_graph=True)[0]
+        for t in (m, alone)
+    ]
+    assert (grads[0] - grads[1]).float().norm() < 1e-3 * grads[1].float().norm()
+    if name == "auto":
+        a.retain_grad()
+        with pytest.warns(RuntimeWarning, match="attention leaves out"):
+            m.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_unbatched_a_and_s_carry_their_gradients(kernel, dtype):
+    pool, h = kernel.module(6, 5, 3, dtype=dtype), kernel.randn(7, 6, dtype=dtype)
+    options = {"return_attention": True, "return_scores": True}
+    one, batched = step(pool, h, **options)[1], step(pool, h[None], **options)[1]
+    assert_close(one, batched | {"h": batched["h"][0]}, rtol=0, atol=0)
 
 
 def test_a_kernel_is_silent_if_nobody_asks_and_not_if_a_hook_outlives_a():
@@ -289,7 +332,8 @@ def test_sizes_and_reset_parameters():
     pool.reset_parameters()
     assert_close(list(pool.state_dict().values()), list(fresh.values()))
     pool.hops = "a subclass's own"
-    assert pool.hops == "a subclass's own"
+    pool.input_dim = own = nn.Identity()
+    assert (pool.hops, pool.input_dim) == ("a subclass's own", own)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint32", ">i2"])

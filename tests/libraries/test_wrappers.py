@@ -54,7 +54,8 @@ def test_lora_trains_saves_loads_and_merges(targets, tmp_path, mesh):
             model(h, mask).square().sum().backward()
             optimiser.step()
     assert_same_step(ours, theirs, h, mask)
-    assert not torch.allclose(trained := ours(h, mask), untrained)
+    trained = ours(h, mask)
+    assert not torch.allclose(trained, untrained)
     assert route_of(ours.pool, h) == ("plain" if "ws2" in targets else "split")
 
     stream = StreamingPool(ours.pool)

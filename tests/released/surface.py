@@ -34,8 +34,9 @@ def signatures():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             found[path] = _parameters(value) if callable(value) else []
             for member in vars(value) if inspect.isclass(value) else ():
-                if not member.startswith("_") and inspect.isroutine(getattr(value, member)):
-                    found[f"{path}.{member}"] = _parameters(getattr(value, member))
+                method = None if member.startswith("_") else getattr(value, member)
+                if inspect.isroutine(method) and callable(method):  # a descriptor is not
+                    found[f"{path}.{member}"] = _parameters(method)
     return found
 
 

@@ -63,9 +63,9 @@ def step(model, h, *args, **options):
     h = h.detach().requires_grad_()
     out = model(h, *args, **options)
     out = out if isinstance(out, tuple) else (out,)
-    names, weights = zip(("h", h), *(p for p in model.named_parameters() if p[1].requires_grad))
-    grads = torch.autograd.grad(sum(t.sin().sum() for t in out), weights)
-    return out, dict(zip(names, grads, strict=True))
+    leaves = {"h": h} | {name: p for name, p in model.named_parameters() if p.requires_grad}
+    grads = torch.autograd.grad(sum(t.sin().sum() for t in out), list(leaves.values()))
+    return out, dict(zip(leaves, grads, strict=True))
 
 
 def assert_same_step(ours, theirs, h, *args, **options):
