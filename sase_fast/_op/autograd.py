@@ -149,7 +149,8 @@ def _in_the_callers_form(out: Outputs, dtype: torch.dtype, axes: int) -> Outputs
 
 
 def _batched(t: Tensor | None) -> Tensor | None:
-    return t if t is None or t.dim() == 3 else t[None]
+    """Dense too, as a kernel would copy it anyway, and a call with a copy is not played back."""
+    return t if t is None or t.dim() == 3 else t[None].contiguous()
 
 
 class _Direct(torch.autograd.Function):
