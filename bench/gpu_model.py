@@ -137,6 +137,9 @@ class Pricing(TorchDispatchMode):
             or name in ("_unsafe_view", "scalar_tensor", "promote_types")
         ):
             return func(*args, **kwargs)
+        with self:  # below autograd, `linear` arrives whole and not as its product
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
         meta_args, meta_kwargs = tree_map_only(
             torch.Tensor, lambda t: _like(t, "meta"), (args, kwargs)
