@@ -25,7 +25,7 @@ def instruction_sets(compiler: list[str]) -> dict[Path, str]:
     """The sources that isa/list.h names for the compiler's target, with their flags."""
     program = """
         #include "isa/list.h"
-        #define SHOW(name, flags, runs_here) instruction_set name flags
+        #define SHOW(name, flags, ...) instruction_set name flags
         SASE_INSTRUCTION_SETS(SHOW)
     """
     shown = subprocess.check_output([*compiler, "-E", "-xc++", "-"], input=program, text=True)

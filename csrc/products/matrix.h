@@ -17,6 +17,8 @@ constexpr Index kPanel = kVectors * kLanes;
 static_assert(kPanelMultiple % kPanel == 0 && kTile % kPanel == 0 && kGroup % kLanes == 0);
 static_assert(kRowMultiple % kRows == 0);
 
+constexpr Index size(Range range) { return range.end - range.begin; }
+
 // A matrix whose columns lie along the vector lanes, cut into panels of kPanel columns.
 struct Matrix {
   float* data;

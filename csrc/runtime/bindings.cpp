@@ -9,6 +9,7 @@
 #include "runtime/dispatch.h"
 #include "runtime/driver.h"
 #include "runtime/memory.h"
+#include "runtime/precision.h"
 #include "runtime/threads.h"
 
 namespace py = pybind11;
@@ -88,10 +89,10 @@ Call make_call(py::handle settings, py::handle inputs, py::handle outputs) {
   return call;
 }
 
-void run(void (*pass)(const Kernel&, Call, Index), const Call& call, Index threads) {
-  const Kernel& kernel = active_kernel();  // reads the environment, so it needs the GIL
+void run(void (*pass)(const Cpu&, Call, Index), const Call& call, Index threads) {
+  const Cpu& cpu = active_cpu();  // reads the environment, so it needs the GIL
   const py::gil_scoped_release released;
-  pass(kernel, call, threads);
+  pass(cpu, call, threads);
 }
 
 void run_forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
@@ -116,7 +117,7 @@ std::map<std::string, std::vector<const char*>> fields() {
 }
 
 double fma_loop(Index steps, Index threads) {
-  const Kernel& kernel = active_kernel();
+  const Kernel& kernel = *active_cpu().kernel;
   const py::gil_scoped_release released;
   std::vector<double> flops(threads);
   parallel_for(threads, {threads, threads},
@@ -135,7 +136,15 @@ PYBIND11_MODULE(_C, module) {
                                                              {"torch.bfloat16", sase::kBFloat16},
                                                              {"torch.float16", sase::kFloat16}};
   module.def("fma_loop", sase::fma_loop);
-  module.def("instruction_set", sase::instruction_set);
+  module.def("instruction_set", [] { return sase::active_cpu().name; });
+  module.def("fastest_product", [] {
+    const char* const names[] = {"float32", "int16", "int16 with VNNI"};  // by ProductKind
+    return names[sase::active_cpu().fastest];
+  });
+  module.def("take_tally", [] {
+    const sase::Tally tally = sase::take_tally();
+    return std::pair(tally.rounded, tally.refused);
+  });
   module.def("instruction_sets", sase::instruction_sets);
   module.def("prefer_huge_pages", [](std::uintptr_t address, sase::Index bytes) {
     sase::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);

@@ -8,6 +8,10 @@ namespace {
 // Room for a tile of tokens by `width`, either way round and in any layout.
 Index room(Index width, bool used) { return used ? (width + kPanelMultiple) * kRowStride : 0; }
 
+Index rounded_room(const Call& call, Index lines, Index depth, bool used) {
+  return used && call.product.kind != kFloat32Product ? rounded_floats(lines, depth) : 0;
+}
+
 template <class Take>
 void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const bool own_values = call.in.values.data || call.input_drop;
@@ -18,6 +22,7 @@ void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   b.gt = take(room(call.da, projects && call.in.gate.data));
   b.v = take(room(call.dv, own_values));
   b.vt = take(room(call.dv, own_values && (backward || values_turned)));
+  b.rounded_xt = take(rounded_room(call, kTile, call.d, projects));
 }
 
 template <class Take>
@@ -32,6 +37,10 @@ TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
   b.a = take(room(call.r, backward));
   b.dz = take(room(call.units, backward));
   b.dx = take(room(std::max(call.d, call.dv), token_gradients));
+  const bool weight_gradients = call.grad.w1 || call.grad.gate_weight;
+  b.rounded_x = take(rounded_room(call, call.d, kTile, weight_gradients));
+  b.rounded_dz = take(rounded_room(call, call.units, kTile, weight_gradients));
+  b.rounded_dzt = take(rounded_room(call, kTile, call.units, call.grad.h));
   return b;
 }
 

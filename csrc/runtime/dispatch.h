@@ -8,12 +8,17 @@
 
 namespace sase {
 
+// An instruction set, as this CPU runs it.
+struct Cpu {
+  std::string name;
+  const Kernel* kernel;
+  ProductKind fastest;
+};
+
 // Those that this build has and this CPU runs, slowest first.
 std::vector<std::string> instruction_sets();
 
 // The one that SASE_FAST_ISA names, or else the fastest. Throws if the CPU lacks it.
-std::string instruction_set();
-
-const Kernel& active_kernel();
+const Cpu& active_cpu();
 
 }  // namespace sase

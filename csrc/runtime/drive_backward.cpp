@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "runtime/driver.h"
+#include "runtime/precision.h"
 #include "runtime/schedule.h"
 #include "runtime/threads.h"
 
@@ -49,6 +50,7 @@ void sweep(const Kernel& kernel, const Call& call, const Plan& plan, const Turne
   const bool wants_dz =
       grad.h || grad.gate || grad.w1 || grad.b1 || grad.gate_weight || grad.gate_bias;
   const bool wants_ds = wants_dz || grad.w2 || grad.b2;
+  const bool rounds_dz = wants_dz && call.product.kind != kFloat32Product;
   const Index projection = projection_work(call), scoring = call.r * call.da,
               pooling = call.r * call.dv;
 
@@ -67,6 +69,9 @@ void sweep(const Kernel& kernel, const Call& call, const Plan& plan, const Turne
       by_hops(kernel.attention, call.out.scores ? kCopyWork * call.r : scoring, false),
       by_hops(wants_ds ? kernel.score_gradient : nullptr, pooling + scoring, true),
       by_units(wants_dz ? kernel.hidden_gradient : nullptr, scoring + projection, true),
+      {rounds_dz ? kernel.round_gradient : nullptr, 1, 1, 1, kCopyWork * (call.d + call.units),
+       false},
+      by_units(rounds_dz ? kernel.weight_gradient : nullptr, projection, true),
       by_columns(grad.h || grad.gate ? kernel.token_gradient : nullptr, call.d,
                  projection + pooling),
       by_columns(grad.values ? kernel.value_gradient : nullptr, call.dv, pooling),
@@ -76,10 +81,12 @@ void sweep(const Kernel& kernel, const Call& call, const Plan& plan, const Turne
 
 }  // namespace
 
-void backward(const Kernel& kernel, Call call, Index threads) {
+void backward(const Cpu& cpu, Call call, Index threads) {
+  const Kernel& kernel = *cpu.kernel;
   call.units = call.gated ? 2 * call.da : call.da;
   Workspace workspace;
   const Padding padding(call, workspace);
+  call.product = choose_product(cpu, call, padding.tokens);
   const Plan plan = plan_backward(call, padding, threads);
   const Index tasks = plan.tasks.size();
   prepare_token_gradient(call, padding, call.grad.h, call.d, threads);
@@ -101,8 +108,9 @@ void backward(const Kernel& kernel, Call call, Index threads) {
   }
 
   compute_delta(kernel, call, workspace, threads);
+  round_weights(kernel, call, !call.out.hidden, workspace, {threads, plan.threads});
   parallel_for(plan.threads, {threads, plan.threads},
-               [&](Index part, Index) { kernel.turn_weights(call, turned, part, plan.threads); });
+               [&](Index part, Index) { kernel.turn_weights(call, turned, {part, plan.threads}); });
   sweep(kernel, call, plan, turned, grads.data(), workspace, threads);
   if (tasks == 1) return;
   each_weight(call, [&](auto field, Index floats) {

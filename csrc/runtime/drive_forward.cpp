@@ -5,6 +5,7 @@
 
 #include "runtime/driver.h"
 #include "runtime/merge.h"
+#include "runtime/precision.h"
 #include "runtime/schedule.h"
 #include "runtime/threads.h"
 
@@ -109,10 +110,12 @@ void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index 
 
 }  // namespace
 
-void forward(const Kernel& kernel, Call call, Index threads) {
+void forward(const Cpu& cpu, Call call, Index threads) {
+  const Kernel& kernel = *cpu.kernel;
   call.units = call.gated ? 2 * call.da : call.da;
   Workspace workspace;
   const Padding padding(call, workspace);
+  call.product = choose_product(cpu, call, padding.tokens);
   lend_outputs(call, workspace);
   Plan plan = plan_forward(call, padding, threads);
   place_partials(call, padding, plan, workspace);
@@ -123,6 +126,7 @@ void forward(const Kernel& kernel, Call call, Index threads) {
   prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
   prefer_huge_pages(call.out.hidden, tokens * call.units * sizeof(float));
   fill_unreached(call, padding, threads);
+  round_weights(kernel, call, true, workspace, {threads, plan.threads});
   sweep(kernel, call, plan, workspace, threads);
   merge_pieces(call, plan.pieces, threads);
   finish(kernel, call, workspace, threads);

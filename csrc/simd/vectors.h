@@ -62,6 +62,19 @@ SASE_INLINE Vec at_most(Vec x, Vec limit) { return limit < x ? limit : x; }
 SASE_INLINE Vec at_least(Vec x, Vec limit) { return limit > x ? limit : x; }
 #endif
 
+SASE_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
+
+SASE_INLINE Vec square_root(Vec x) {
+#if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+  return _mm256_sqrt_ps(x);
+#elif defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(kAllLanes, x);
+#else
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
 template <int... I>
 SASE_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
   return Ints{I...};
@@ -112,6 +125,16 @@ SASE_INLINE float sum_lanes(Vec v) {
 
 SASE_INLINE float max_lanes(Vec v) {
   return reduce(v, [](Vec a, Vec b) { return at_least(a, b); });
+}
+
+SASE_INLINE bool any_lane(Ints truths) {
+#if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+  return _mm256_movemask_ps((Vec)truths);
+#elif defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)truths, (__m512i)truths);
+#else
+  return max_lanes(truths ? splat(1.f) : Vec{}) != 0.f;
+#endif
 }
 
 // Transposes the grid of 4 by 4 blocks.

@@ -29,6 +29,7 @@ inline void read_for_backward(const Call& call, const Work& work) {
       scorer.v.read(tile, scorer.values(), call.dtype, false, true);
     } else {  // the projection and dM h^T both take h transposed
       scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
+      if (!call.out.hidden && rounds(call)) round_keys(call, tile, scorer.x.turned);
     }
   }
 }
@@ -143,9 +144,32 @@ inline void through_activations(const Call& call, const Tile& tile, Matrix u, Ra
   });
 }
 
-inline void hidden_gradient(const Call& call, const Work& work) {
+inline void round_gradient(const Call& call, const Work& work) {
+  for (const Tile& tile : tiles_of(work)) {
+    round_for_gradients(call, tile, Scorer(call, tile).x.rows);
+  }
+}
+
+// dw1 = dZ h
+inline void weight_gradient(const Call& call, const Work& work) {
   const Range units = work.range;
   NextTile next(call, work.next, true);
+  for (const Tile& tile : tiles_of(work)) {
+    const auto layer = [&](float* weight, Index first_row) {
+      if (!weight) return;
+      const Index row = first_row + units.begin;
+      multiply(row_major(weight + units.begin * call.d, call.d), keep_for(tile),
+               {tile.buffers.dz + row * kRowStride, kRowStride, 1}, Scorer(call, tile).x.rows,
+               {size(units), call.d, tile.count}, &next.ahead,
+               for_weight_gradient(call, tile, row));
+    };
+    layer(work.sums->w1, 0);
+    layer(work.sums->gate_weight, call.da);
+  }
+}
+
+inline void hidden_gradient(const Call& call, const Work& work) {
+  const Range units = work.range;
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
 
@@ -155,19 +179,10 @@ inline void hidden_gradient(const Call& call, const Work& work) {
              {size(units), scorer.lanes(), call.r});
     through_activations(call, tile, scorer.u, units);
 
-    // dw1 = dZ h
-    const auto layer = [&](float* weight, float* bias, const float* dz) {
-      sum_rows(bias, tile, dz, units);
-      if (!weight) return;
-      multiply(row_major(weight + units.begin * call.d, call.d), keep_for(tile),
-               {dz + units.begin * kRowStride, kRowStride, 1}, scorer.x.rows,
-               {size(units), call.d, tile.count}, &next.ahead);
-    };
-    layer(work.sums->w1, work.sums->b1, tile.buffers.dz);
-    if (call.gated) {
-      layer(work.sums->gate_weight, work.sums->gate_bias, tile.buffers.dz + call.da * kRowStride);
-    }
+    sum_rows(work.sums->b1, tile, tile.buffers.dz, units);
+    sum_rows(work.sums->gate_bias, tile, tile.buffers.dz + call.da * kRowStride, units);
   }
+  if (!rounds(call)) weight_gradient(call, work);  // only rounding has to wait for all the units
 }
 
 inline Matrix dx_of(const Tile& tile) { return panels(tile.buffers.dx, kTile); }
@@ -217,7 +232,8 @@ inline void token_gradient(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     multiply(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
              panels(work.turned->w1, call.units),
-             {tile.count, round_up(columns.end, kLanes), call.units, columns.begin});
+             {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, nullptr,
+             for_token_gradient(call, tile));
     Dropout(call, tile, kInputStream).apply(dx_of(tile), tile.count, columns);
   }
   if (!call.in.values.data) pooled_gradient(call, work, kAdd);
@@ -233,23 +249,22 @@ inline void value_gradient(const Call& call, const Work& work) {
   }
 }
 
-inline void turn_weights(const Call& call, const TurnedWeights& turned, Index part, Index parts) {
-  const auto share = [=](Index extent, Index granule, Index p) {
-    return least(ceil_div(extent, granule) * p / parts * granule, extent);
-  };
+inline void turn_weights(const Call& call, const TurnedWeights& turned, Share share) {
   // The same columns as this thread's share of a short call's token gradient.
-  const Index left = share(call.d, kPanelMultiple, part),
-              right = share(call.d, kPanelMultiple, part + 1);
-  if (call.grad.h && call.in.w1 && left < right) {
-    const Matrix w1 = panels(turned.w1, call.units).from_panel(left);
-    for (Index i = 0; i < call.units; ++i) {
-      const float* row =
-          i < call.da ? call.in.w1 + i * call.d : call.in.gate_weight + (i - call.da) * call.d;
-      pack_row<Float32>(w1.from_row(i), row + left, right - left);
-    }
+  const Range columns = range_of(share, call.d, kPanelMultiple);
+  if (call.grad.h && call.in.w1 && size(columns) > 0) {
+    const Matrix w1 = panels(turned.w1, call.units);
+    each_weight(call, [&](Scalars w, Index first) {
+      for (Index i = 0; i < call.da; ++i) {
+        pack_row<Float32>(w1.from_panel(columns.begin).from_row(first + i),
+                          w.data + i * call.d + columns.begin, size(columns));
+      }
+    });
+    if (rounds(call)) round_weight_columns(call, w1, columns);
   }
+  const Range units = range_of(share, call.da, kGroup);
   for (Index hop = 0; hop < call.r; hop += kGroup) {
-    for (Index i = share(call.da, kGroup, part); i < share(call.da, kGroup, part + 1); ++i) {
+    for (Index i = units.begin; i < units.end; ++i) {
       for (Index j = hop; j < least(hop + kGroup, call.r); ++j) {
         turned.w2[i * call.r + j] = call.in.w2[j * call.da + i];
       }

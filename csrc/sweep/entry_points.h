@@ -20,10 +20,14 @@ constexpr Kernel entry_points() {
   kernel.attention = attention;
   kernel.score_gradient = score_gradient;
   kernel.hidden_gradient = hidden_gradient;
+  kernel.round_gradient = round_gradient;
+  kernel.weight_gradient = weight_gradient;
   kernel.token_gradient = token_gradient;
   kernel.value_gradient = value_gradient;
   kernel.finish = finish;
   kernel.start_backward = start_backward;
+  kernel.balance_weights = balance_weights;
+  kernel.round_weight_rows = round_weight_rows;
   kernel.turn_weights = turn_weights;
   kernel.fma_loop = fma_loop;
   return kernel;

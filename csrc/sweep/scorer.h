@@ -4,6 +4,7 @@
 
 #include "simd/maths.h"
 #include "sweep/dropout.h"
+#include "sweep/rounding.h"
 
 namespace sase {
 namespace {
@@ -49,6 +50,7 @@ struct Scorer {
            projects && !dropout.active());
     dropout.apply(x.rows, tile.count, {0, call.d});
     if (projects && dropout.active()) x.turn(tile);
+    if (projects && rounds(call)) round_keys(call, tile, x.turned);
   }
 
   const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }
@@ -56,14 +58,14 @@ struct Scorer {
   // tanh(w1 h^T + b1), and the gate's sigmoid below it.
   void project(Range units, Ahead* ahead) const {
     if (call.relu) {
-      branch(u, units, call.in.w1, call.in.b1, x.turned, ahead,
+      branch(0, units, call.in.w1, call.in.b1, x.turned, ahead,
              [](auto& z) SASE_INLINED { relu(z); });
     } else {
-      branch(u, units, call.in.w1, call.in.b1, x.turned, ahead,
+      branch(0, units, call.in.w1, call.in.b1, x.turned, ahead,
              [](auto& z) SASE_INLINED { tanh(z); });
     }
     if (call.gated) {
-      branch(u.from_row(call.da), units, call.in.gate_weight, call.in.gate_bias, gt, ahead,
+      branch(call.da, units, call.in.gate_weight, call.in.gate_bias, gt, ahead,
              [](auto& z) SASE_INLINED { sigmoid(z); });
     }
   }
@@ -134,11 +136,13 @@ struct Scorer {
 
   // With no weight, as on the split route, the projection is `given`.
   template <class Activation>
-  void branch(Matrix to, Range units, const float* weight, const float* bias, Matrix given,
+  void branch(Index first_row, Range units, const float* weight, const float* bias, Matrix given,
               Ahead* ahead, Activation activation) const {
+    const Matrix to = u.from_row(first_row);
     if (weight) {
       multiply(to.from_row(units.begin), kOverwrite, {weight + units.begin * call.d, call.d, 1},
-               x.turned, {size(units), lanes(), call.d}, ahead);
+               x.turned, {size(units), lanes(), call.d}, ahead,
+               for_projection(call, tile, first_row + units.begin));
     }
     for (Index j = 0; j < tile.count; j += kLanes) {
       float *target = to.at(0, j), *source = weight ? target : given.at(0, j);

@@ -19,7 +19,13 @@ inline Items<Segment> segments_of(const Tile& tile) {
   return {tile.segments, tile.segments + tile.segment_count};
 }
 
-constexpr Index size(Range range) { return range.end - range.begin; }
+// A share of an axis that is cut at multiples of `granule`.
+inline Range range_of(Share share, Index extent, Index granule) {
+  const auto edge = [=](Index part) {
+    return least(ceil_div(extent, granule) * part / share.parts * granule, extent);
+  };
+  return {edge(share.part), edge(share.part + 1)};
+}
 
 // Where token i is in a contiguous [batch, n].
 inline Index row_of(const Call& call, const Tile& tile, Index i) {

@@ -10,6 +10,31 @@ struct Span {
   Index batch, begin, end;
 };
 
+// How the projection and backward's two large products multiply. Pairs of 16-bit integers take two
+// instructions, or one with VNNI.
+enum ProductKind { kFloat32Product, kPairsProduct, kVnniProduct };
+
+// Multiply-adds done on integers, and those of the same calls that were left in float32.
+struct Tally {
+  Index rounded, refused;
+};
+
+struct Product {
+  ProductKind kind;
+  Tally* tally;
+};
+
+// Factors along a product's depth, for one operand and the other. See products/round.h.
+struct Balance {
+  float *norms, *inverses;
+};
+
+// w1 above the gate's weight, as integers. They are made afresh for each call.
+struct RoundedWeights {
+  Balance by_feature, by_unit;
+  float *rows, *columns;  // for the projection, and for the gradient of h
+};
+
 struct Call : Settings {
   Inputs in;
   Outputs out;
@@ -21,6 +46,8 @@ struct Call : Settings {
   const Span* spans;  // [B]
   float* delta;       // [B, r]
   float* q;           // [B, r, r], when a gradient arrives on G or P
+  Product product;
+  RoundedWeights rounded;
 };
 
 }  // namespace sase

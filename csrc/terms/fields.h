@@ -32,6 +32,8 @@ struct Tokens {
   X(bool, relu)                                                                                  \
   X(Index, input_drop)     /* dropout rates, in units of 2^-24 */                                \
   X(Index, hidden_drop)                                                                          \
+  X(bool, tf32)            /* the large products may take 16-bit integers */                     \
+  X(bool, always_rounds)   /* and do so even where it is slower, for tests */                    \
   X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
   X(Dtype, dtype)          /* of tokens, their gradients and the attention */                    \
   X(Dtype, shift_dtype)    /* what shifted scores are rounded to */

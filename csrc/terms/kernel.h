@@ -23,6 +23,14 @@ constexpr Index kTile = 96;           // tokens per sweep of the weights
 constexpr Index kRowStride = 112;     // a tile, one vector of slack, an odd number of cache lines
 constexpr Index kHopBlock = kTile;    // rows of dM packed at a time
 
+constexpr Index kRoundedDepth = 512;  // integers that share a step; the error grows as its root
+
+// Room for an operand as integers, with its steps and spikes, in any layout.
+static constexpr Index rounded_floats(Index lines, Index depth) {
+  const Index pairs = depth / 2 + 2 * kGroup, blocks = ceil_div(depth, kRoundedDepth);
+  return (round_up(lines, kPanelMultiple) + kGroup) * (pairs + 2 * blocks);
+}
+
 // Softmax pooling over some of a sequence's tokens, normalised by its own sum.
 struct Partial {
   float *m, *max, *sum, *gram;  // [r, dv], [r], [r], [r, r]
@@ -52,6 +60,7 @@ struct TileBuffers {
   float *t, *tt;   // T: da by tokens, and transposed
   float *s, *a;    // in backward, S and then dS, and A: r by tokens
   float *dz, *dx;  // units by tokens, and tokens by d or dv
+  float *rounded_x, *rounded_xt, *rounded_dz, *rounded_dzt;  // as integers
 };
 
 // Up to kTile real tokens. A tile may span sequences, so that short ones fill the lanes.
@@ -83,6 +92,11 @@ struct Range {
   Index begin, end;
 };
 
+// One thread's part of some work on the weights.
+struct Share {
+  Index part, parts;
+};
+
 // One share of a stage: some tiles, in order, and a range of the axis along which it can be cut.
 struct Work {
   const Tile* tiles;
@@ -107,13 +121,17 @@ struct Kernel {
   Stage attention;        // by hops
   Stage score_gradient;   // by hops
   Stage hidden_gradient;  // by units
+  Stage round_gradient;   // cannot be cut; this and the next only with integers
+  Stage weight_gradient;  // by units
   Stage token_gradient;   // by columns of h, at multiples of kPanelMultiple
   Stage value_gradient;   // by columns of the values, likewise
 
   // These two take hops numbered through the batch. `terms` [B, r] sum to P.
   void (*finish)(const Call&, Range hops, float* terms);
   void (*start_backward)(const Call&, Range hops);
-  void (*turn_weights)(const Call&, const TurnedWeights&, Index part, Index parts);
+  void (*balance_weights)(const Call&, Share);
+  void (*round_weight_rows)(const Call&, Share);
+  void (*turn_weights)(const Call&, const TurnedWeights&, Share);
   double (*fma_loop)(Index steps);  // returns the floating-point operations done
 };
 

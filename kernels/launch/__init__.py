@@ -59,10 +59,6 @@ class Launch:
         return self.setup.options
 
     @property
-    def tf32(self) -> bool:
-        return self.setup.layer.float32 and allows_tf32()
-
-    @property
     def tile_tokens(self) -> int:
         return max(self.setup.card.tiles[kind].tokens for kind in self.setup.kinds.values())
 
@@ -70,7 +66,7 @@ class Launch:
         """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
         setup = self.setup
-        return setup.card.index, setup.layer, drops, self.tf32, *setup.kinds.values()
+        return setup.card.index, setup.layer, drops, setup.tf32, *setup.kinds.values()
 
     def forget_calls(self) -> None:
         self.tapes, self.used = {}, False

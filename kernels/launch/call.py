@@ -52,6 +52,11 @@ class Setup(NamedTuple):
     kinds: dict[str, str]  # of tiles, for each kind of work
     processors: int  # that the work is cut up for: the card's, but for a trial
 
+    @property
+    def tf32(self) -> bool:
+        """Torch's setting is read anew, as it may change between calls."""
+        return self.layer.float32 and (self.options.tf32 or allows_tf32())
+
 
 class Call:
     def __init__(self, x: Inputs, setup: Setup, recorder: Recorder | None) -> None:
@@ -59,7 +64,7 @@ class Call:
         self.x, self.layer, self.card, self.recorder = x, layer, card, recorder
         self.kinds, self.processors = setup.kinds, setup.processors
         self.batch, self.n, _ = x.h.shape
-        self.sequences, self.tf32 = x.sequences, layer.float32 and allows_tf32()
+        self.sequences, self.tf32 = x.sequences, setup.tf32
         self.t_is_hidden = not layer.gated and not options.hidden_drop
         dtype = x.h.dtype
         h, h_batch, h_token = keys = token_rows(x.h)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends
+from .._terms.inputs import PRECISIONS
 
 _NUMBERS = (float, int, Real)  # Real alone would do, and take ten times as long
 
@@ -26,8 +27,14 @@ def probability(name: str, value: object) -> None:
         raise ValueError(f"{name} is {value}, expected a number from 0 to 1")
 
 
-def options(activation: str, backend: str) -> None:
+def options(activation: str, backend: str, precision: str) -> None:
     if activation not in ("tanh", "relu"):
         raise ValueError(f"activation is {activation!r}, expected 'tanh' or 'relu'")
     if backend not in _backends.NAMES:
         raise ValueError(f"backend is {backend!r}, expected one of {_backends.NAMES}")
+    known_precision(precision)
+
+
+def known_precision(precision: object) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}, expected one of {PRECISIONS}")

@@ -32,6 +32,7 @@ def attention_pool(
     return_scores: bool = False,
     recompute: bool = False,
     backend: str = "auto",
+    precision: str = "auto",
 ) -> Any:
     """Pools tokens into r rows: ``A = softmax(w2 tanh(w1 hᵀ + b1) + b2)`` and ``M = A h``.
 
@@ -51,6 +52,7 @@ def attention_pool(
             ``‖A Aᵀ − I‖² [B]`` and ``S [B, r, n]`` to the result, in that order.
         recompute: backward rebuilds the hidden layer, for less memory and a third more arithmetic.
         backend: ``"auto"``, or ``"cpp"``, ``"triton"`` or ``"reference"``, which run or raise.
+        precision: ``"tf32"`` allows faster products, as accurate as TF32, on a CPU too.
 
     Returns:
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
@@ -80,6 +82,7 @@ def attention_pool(
     request = new_request(
         backend=backend,
         activation=activation,
+        precision=precision,
         hidden_dropout=dropout_p,
         recompute=bool(recompute),
         attention=bool(return_attention),

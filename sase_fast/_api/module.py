@@ -21,6 +21,7 @@ _DEFAULTS = {
     "hidden_dropout": 0.0,
     "recompute": False,
     "backend": "auto",
+    "precision": "auto",
 }
 _UNSEEN = 'global hooks do not see ws2, as the named kernel reads it; backend="auto" calls it'
 
@@ -37,7 +38,10 @@ class StructuredSelfAttention(nn.Module):
         hidden_dropout: on the hidden layer, and on the gate independently, in training mode.
         recompute: backward rebuilds the hidden layer instead of saving it.
         backend: ``"auto"``, ``"cpp"``, ``"triton"`` or ``"reference"``.
+        precision: ``"tf32"`` allows faster products, as accurate as TF32, on a CPU too.
     """
+
+    precision = "auto"  # for a module that was pickled without one
 
     input_dim = layers.Size("ws1", "in_features")
     attention_dim = layers.Size("ws1", "out_features")
@@ -56,6 +60,7 @@ class StructuredSelfAttention(nn.Module):
         hidden_dropout: float = 0.0,
         recompute: bool = False,
         backend: str = "auto",
+        precision: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -66,7 +71,7 @@ class StructuredSelfAttention(nn.Module):
                 raise TypeError(f"{name} is {size!r}, expected an integer")
             if operator.index(size) < 1:
                 raise ValueError(f"{name} is {size}, expected 1 or more")
-        checks.options(activation, backend)
+        checks.options(activation, backend, precision)
         checks.probability("input_dropout", input_dropout)
         checks.probability("hidden_dropout", hidden_dropout)
         self.ws1 = nn.Linear(input_dim, attention_dim, bias, device, dtype)
@@ -77,6 +82,7 @@ class StructuredSelfAttention(nn.Module):
         self.hidden_dropout = hidden_dropout
         self.recompute = recompute
         self.backend = backend
+        self.precision = precision
 
     @classmethod
     def from_linears(
@@ -207,6 +213,7 @@ class StructuredSelfAttention(nn.Module):
         return new_request(
             backend=self.backend,
             activation=self.activation,
+            precision=self.precision,
             input_dropout=self.input_dropout if dropping else 0.0,
             hidden_dropout=self.hidden_dropout if dropping else 0.0,
             recompute=bool(self.recompute),

@@ -23,6 +23,7 @@ class Request(NamedTuple):
 
     backend: str = "auto"
     activation: str = "tanh"
+    precision: str = "auto"
     input_dropout: float = 0.0
     hidden_dropout: float = 0.0
     recompute: bool = False
@@ -46,7 +47,7 @@ _for_one_size: Store[_Planned] = Store()
 
 
 def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
-    checks.options(request.activation, request.backend)
+    checks.options(request.activation, request.backend, request.precision)
     required = {"h": True, "w1": layers.ws1 is None, "w2": layers.ws2 is None}
     for name, value in zip(Inputs._fields, x, strict=True):
         if value is not None or required.get(name, False):
@@ -54,13 +55,15 @@ def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
     shapes.check_h(x.h, packed=x.cu_seqlens is not None)
     shapes.check_weights(x, from_module=request.from_module)
 
-    route = routes.choose(request.backend, x, layers)
+    tf32 = request.precision == "tf32"
+    route = routes.choose(request.backend, x, layers, tf32)
     options = Options(
         backend=route.backend,
         relu=request.activation == "relu",
         input_drop=round(request.input_dropout * WHOLE),
         hidden_drop=round(request.hidden_dropout * WHOLE),
         auto=request.backend == "auto",
+        tf32=tf32,
     )
     wanted = Wanted(
         statistics=request.partial,
@@ -126,7 +129,7 @@ def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tupl
     try:
         found = _for_one_size.get((described, setting))
     except TypeError:  # an option that cannot be hashed
-        checks.options(request.activation, request.backend)
+        checks.options(request.activation, request.backend, request.precision)
         raise
     if found is not None and found.as_given:
         return given, found.plan

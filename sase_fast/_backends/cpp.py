@@ -15,6 +15,8 @@ _TOKENS = ("h", "values", "gate")
 _LARGE_BYTES = 4 << 20
 _GROUP = 16  # the hidden layer is saved in groups of this many tokens: kGroup in csrc
 
+always_rounds = False  # for tests: a call that may take integers does, however slow they are
+
 
 class Settings(NamedTuple):
     """See csrc/terms/fields.h."""
@@ -30,6 +32,8 @@ class Settings(NamedTuple):
     relu: bool
     input_drop: int
     hidden_drop: int
+    tf32: bool
+    always_rounds: bool
     hidden_is_seen: bool
     dtype: int
     shift_dtype: int
@@ -63,7 +67,7 @@ _UNITS = {
 _AMX_FOR = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 
 
-def why_split(x: Inputs) -> str | None:
+def why_split(x: Inputs, tf32: bool) -> str | None:
     if x.w1 is None or x.h.dtype == torch.float32:
         return None
     da, d = x.w1.shape
@@ -109,6 +113,11 @@ def _dense(record: Any, names: list[str]) -> Any:
     return record._replace(**{name: t.contiguous() for name, t in widened.items()})
 
 
+def _hides_rounding(x: Inputs, options: Options) -> bool:
+    """16 bits' own error covers that of integers. But any error can flip a ReLU's gradient."""
+    return x.h.itemsize == 2 and not options.relu
+
+
 class _Launch:
     ROUNDS_GRADIENTS = False
 
@@ -126,6 +135,8 @@ class _Launch:
             relu=options.relu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
+            tf32=options.tf32 or _hides_rounding(x, options),
+            always_rounds=always_rounds,
             hidden_is_seen=not direct,
             dtype=_dtype_code(x.h.dtype),
             shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),

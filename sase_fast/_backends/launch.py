@@ -35,7 +35,7 @@ class Kernel(Protocol):
     """The modules cpp and triton. Both can be imported whether or not their kernel can."""
 
     def obstacle(self, device: torch.device) -> Obstacle | None: ...
-    def why_split(self, x: Inputs) -> str | None:
+    def why_split(self, x: Inputs, tf32: bool) -> str | None:
         """Why the split route is the faster one for any B and n, if it is."""
 
     def why_plain(self, x: Inputs) -> str | None:

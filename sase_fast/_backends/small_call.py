@@ -89,7 +89,7 @@ class _SmallCall:
         # Few programs that walk several tiles each; a program for every tile; that played back.
         few, many = (launch.with_the_same_binaries(self.options, count) for count in (1, 1 << 20))
         self.launches = few, many, many
-        self.tolerance = TOLERANCE[torch.float16 if launch.tf32 else like.h.dtype]
+        self.tolerance = TOLERANCE[torch.float16 if launch.setup.tf32 else like.h.dtype]
         if like.shift is not None:
             self.tolerance = max(self.tolerance, TOLERANCE[like.shift.dtype])
 

@@ -58,11 +58,11 @@ def _threshold(name: str, device: torch.device) -> int:
     return int(getattr(card.card_of(device).thresholds, name))
 
 
-def why_split(x: Inputs) -> str | None:
+def why_split(x: Inputs, tf32: bool) -> str | None:
     if x.w1 is None or x.h.is_meta:
         return None
-    if x.h.dtype == torch.float32:
-        return "cuBLAS multiplies float32 faster"
+    if x.h.dtype == torch.float32:  # cuBLAS would follow torch's setting, and not the caller's
+        return None if tf32 else "cuBLAS multiplies float32 faster"
     from ..kernels.tiles import projection_width
 
     da, d = x.w1.shape

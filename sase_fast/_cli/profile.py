@@ -12,9 +12,9 @@ from typer import Option
 from .. import _backends
 from .._op import routes
 from .._profiler import measure, memory, report, tensors
-from .._profiler.peers import PEERS, suited
+from .._profiler.peers import PEERS, fused, suited
 from .._profiler.workloads import CPU_WORKLOADS, HEADLINE, WORKLOADS, Workload, make_problem
-from .._terms.inputs import NO_LAYERS, Inputs
+from .._terms.inputs import NO_LAYERS, PRECISIONS, Inputs
 from .common import err, out, parse_device, require_writable
 
 _GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS}
@@ -95,6 +95,7 @@ def profile(
     ] = None,
     threads: Annotated[int | None, _run("CPU threads, for every peer too.", min=1)] = None,
     backend: Annotated[str, _run("auto, cpp, triton or reference.")] = "auto",
+    precision: Annotated[str, _run("auto, or tf32 to allow faster, rounded products.")] = "auto",
     route: Annotated[
         str | None, _run("fused, split or plain, in place of the one that would be chosen.")
     ] = None,
@@ -109,6 +110,7 @@ def profile(
     dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
     kind = getattr(torch, _choices("--dtype", dtype, list(_DTYPES), several=False)[0])
     _choices("--backend", backend, list(_backends.NAMES), several=False)
+    _choices("--precision", precision, list(PRECISIONS), several=False)
     if backend in _backends.KERNELS and (obstacle := _backends.KERNELS[backend].obstacle(place)):
         raise ValueError(f"backend {backend!r} cannot run: {obstacle.reason}")
     if route is not None:
@@ -154,6 +156,8 @@ def profile(
         _require_room(w, place, kind.itemsize, train, peers != "none" or bool(trace))
     if threads:
         torch.set_num_threads(threads)
+    if precision == "tf32" and place.type == "cuda":  # the peers have it there too
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
 
     records = []
     for i, w in enumerate(workloads):
@@ -167,9 +171,11 @@ def profile(
 
             p = make_problem(w, place, kind, train, given)
             rivals = suited(p) if peers == "all" else names
-            records.append(measure.measure(p, rivals, rounds, backend, recompute, say))
+            records.append(measure.measure(p, rivals, rounds, backend, recompute, precision, say))
             if trace:
-                measure.write_trace(p, backend, recompute, trace)
+                measure.write_trace(
+                    p, fused(p, backend, recompute=recompute, precision=precision), trace
+                )
             del p
         report.show(out, records[-1])
         if json_path:  # after each, so that an interrupted run keeps what it measured

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from .._api import checks
 from . import _torch
 from .axes import Miss
 from .match import Match, weighted_sums
@@ -68,12 +69,12 @@ def _candidates(tape: Tape) -> Iterator[tuple[Value, Rewrite | str]]:
                 )
 
 
-def fuse(module: fx.GraphModule) -> int:
+def fuse(module: fx.GraphModule, precision: str = "auto") -> int:
     """Edits the graph, and returns how many poolings it replaced."""
     rewrites = [found for _, found in _candidates(Tape(module)) if isinstance(found, Rewrite)]
     replaced: dict[fx.Node, fx.Node] = {}
     for rewrite in rewrites:
-        rewrite.apply(module.graph, replaced)
+        rewrite.apply(module.graph, replaced, precision)
     old = {node for rewrite in rewrites for node in rewrite.stage}
     for node in sorted(old, reverse=True):
         if not node.users:
@@ -87,8 +88,11 @@ def fuse(module: fx.GraphModule) -> int:
 def compile_graph(
     module: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
 ) -> Any:
-    """``torch.compile(model, backend="sase_fast")``. `mode` and `options` are Inductor's."""
-    fuse(module)
+    """``torch.compile(model, backend="sase_fast")``. All options but "precision" are Inductor's."""
+    options = dict(options or {})
+    precision = options.pop("precision", "auto")
+    checks.known_precision(precision)
+    fuse(module, precision)
     return _torch.inductor(module, inputs, mode, options)
 
 

@@ -97,7 +97,9 @@ def _unmasked_scores(x: Inputs, plan: Plan, scores: Tensor) -> Tensor:
     return torch.where(done[:, None], scores, rest)
 
 
-def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) -> Any:
+def replacement(
+    match: Match, symbols: list[Any], want_a: bool, want_s: bool, precision: str
+) -> Any:
     """A function of the operands and then the symbols' sizes, which returns M, A and S."""
     given, k = operands(match), match
     tokens = k.batch, k.n
@@ -125,6 +127,7 @@ def replacement(match: Match, symbols: list[Any], want_a: bool, want_s: bool) ->
         rate = 1 - (math.sqrt(k.keep) if k.gate else k.keep)
         request = Request(
             activation="relu" if k.relu else "tanh",
+            precision=precision,
             hidden_dropout=rate,
             scores=want_a or want_s,
             partial=want_a,

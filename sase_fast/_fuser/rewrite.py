@@ -106,9 +106,10 @@ class Rewrite:
             raise Miss("a size depends on the data")
         self.sizes = {symbol: node for symbol, node in sizes.items() if symbol in needed}
 
-    def apply(self, graph: fx.Graph, replaced: dict[fx.Node, fx.Node]) -> None:
+    def apply(self, graph: fx.Graph, replaced: dict[fx.Node, fx.Node], precision: str) -> None:
         """`replaced` holds what earlier rewrites did, as one pooling may feed the next."""
-        function = call.replacement(self.match, list(self.sizes), *self.wanted[1:])
+        _, want_a, want_s = self.wanted
+        function = call.replacement(self.match, list(self.sizes), want_a, want_s, precision)
         nodes = [replaced.get(value.node, value.node) for value in self.operands]  # type: ignore[arg-type]
         new: dict[fx.Node, fx.Node] = {}
         with graph.inserting_before(self.place):

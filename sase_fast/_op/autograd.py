@@ -127,10 +127,10 @@ class _Transformable(torch.autograd.Function):
 def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Outputs:
     """For whatever observes the call."""
     flops.tell_counters()
-    if _torch.transforming():  # whose backward is the reference's, and reads no hidden layer
-        returned = _Transformable.apply(
-            *POOL.ordered(by_name(x, options, kept) | {"hidden": False})
-        )
+    if _torch.transforming():
+        # vmap's backward may be cut into other calls, whose S would be rounded otherwise.
+        kept = kept._replace(hidden=False, scores=kept.scores or torch.is_grad_enabled())
+        returned = _Transformable.apply(*POOL.ordered(by_name(x, options, kept)))
     else:
         returned = POOL.overload(*POOL.ordered(by_name(x, options, kept)))
     out = Outputs(*returned)

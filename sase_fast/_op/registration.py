@@ -21,7 +21,8 @@ _INPUTS = (
 # Returns the fields of Outputs. Those not asked for have shape [0].
 POOL = Op(
     "pool_v2",
-    f"{_INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden",
+    f"{_INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden, "
+    "bool tf32=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 # Returns the fields of Gradients. Those that `needed` does not mark have shape [0].
@@ -29,7 +30,7 @@ POOL_BACKWARD = Op(
     "pool_v2_backward",
     f"{_INPUTS}, Tensor m, Tensor max, Tensor sum, Tensor? gram, Tensor? scores, Tensor? hidden, "
     "Tensor dm, Tensor? dsum, Tensor? dgram, Tensor? dscores, Tensor? dattention, "
-    "Tensor? dpenalty, bool[] needed",
+    "Tensor? dpenalty, bool[] needed, bool tf32=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 

@@ -86,7 +86,7 @@ def _better_in_pytorch(x: Inputs) -> str | None:
     return "this route was forced" if forced == PLAIN else None
 
 
-def choose(backend: str, x: Inputs, layers: Layers) -> Route:
+def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False) -> Route:
     """`backend` is the caller's. A kernel that is named runs fused or split, or this raises."""
     if backend == "reference":
         return Route(PLAIN, "reference", "the backend is 'reference'")
@@ -116,6 +116,6 @@ def choose(backend: str, x: Inputs, layers: Layers) -> Route:
         return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")
     if forced == SPLIT:
         return Route(SPLIT, kernel, "this route was forced")
-    if forced is None and (faster := _backends.KERNELS[kernel].why_split(x)) is not None:
+    if forced is None and (faster := _backends.KERNELS[kernel].why_split(x, tf32)) is not None:
         return Route(SPLIT, kernel, faster)
     return Route(FUSED, kernel, "the kernel can do all of it")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__
+from .. import __version__, _torch
 from .._api.function import attention_pool
 from .._backends import cpp
 from .._op import routes
@@ -43,6 +43,29 @@ def machine(device: torch.device) -> Record:
 
 def instruction_set() -> str:
     return cpp.extension.instruction_set()
+
+
+def products(p: Problem, step: peers.Step, route: routes.Route, precision: str) -> str:
+    """How a step multiplies the projection, and backward's two products of its size."""
+    dtype = str(p.h.dtype).removeprefix("torch.")
+    if route.name != routes.FUSED:
+        return "PyTorch's, under its own settings"
+    if route.backend == "triton":
+        rounds = p.h.dtype == torch.float32 and (precision == "tf32" or _torch.allows_tf32())
+        return "TF32" if rounds else dtype
+    cpp.extension.take_tally()
+    step()
+    rounded, refused = cpp.extension.take_tally()
+    fastest = cpp.extension.fastest_product()
+    if refused:
+        share = refused / (rounded + refused)
+        return f"{fastest}, but float32 for the {share:.1%} whose numbers were too uneven or large"
+    if rounded:
+        return fastest
+    if precision != "tf32":
+        return "float32"
+    where = "on this CPU" if fastest == "float32" else "at this size"
+    return f"float32, as integers would not be faster {where}"
 
 
 def errors(p: Problem, step: peers.Step) -> dict[str, float]:
@@ -95,10 +118,12 @@ def measure(
     rounds: int,
     backend: str = "auto",
     recompute: bool = False,
+    precision: str = "auto",
     say: Callable[[str], None] = lambda _: None,
 ) -> Record:
     device = p.h.device
-    ours, contest = peers.fused(p, backend, recompute), Contest(device)
+    ours = peers.fused(p, backend, recompute=recompute, precision=precision)
+    contest = Contest(device)
     say("checking against the reference")
     error = errors(p, ours)
     if not all(map(math.isfinite, error.values())):
@@ -117,7 +142,8 @@ def measure(
             contest.sample(name)
 
     say("measuring memory")
-    route = routes.choose(backend, Inputs(h=p.h, mask=p.mask, **p.weights), NO_LAYERS)
+    given = Inputs(h=p.h, mask=p.mask, **p.weights)
+    route = routes.choose(backend, given, NO_LAYERS, tf32=precision == "tf32")
     flops, timings = p.workload.flops(p.tokens, p.train), {}
     for name, samples in contest.samples.items():
         if name == "peak":
@@ -139,6 +165,8 @@ def measure(
         "threads": torch.get_num_threads(),
         "backend": route.backend,
         "route": {"name": route.name, "reason": route.reason},
+        "precision": precision,
+        "products": products(p, ours, route, precision),
         "instruction_set": instruction_set() if route.backend == "cpp" else None,
         "tokens": p.tokens,
         "flops": flops,
@@ -149,8 +177,8 @@ def measure(
     }
 
 
-def write_trace(p: Problem, backend: str, recompute: bool, path: Path) -> None:
-    steps = {OURS: peers.fused(p, backend, recompute), "eager": peers.PEERS["eager"](p)}
+def write_trace(p: Problem, ours: peers.Step, path: Path) -> None:
+    steps = {OURS: ours, "eager": peers.PEERS["eager"](p)}
     with torch.profiler.profile(record_shapes=True, profile_memory=True) as profiler:
         for name, step in steps.items():
             with torch.profiler.record_function(name):

@@ -54,9 +54,9 @@ def _step(p: Problem, forward: Callable[[], Tensor], leaves: list[Tensor] | None
     return train
 
 
-def fused(p: Problem, backend: str = "auto", recompute: bool = False) -> Step:
-    options: dict[str, Any] = {"mask": p.mask, "backend": backend, "recompute": recompute}
-    options |= p.weights
+def fused(p: Problem, backend: str = "auto", **options: Any) -> Step:
+    """`options` are attention_pool's."""
+    options |= {"mask": p.mask, "backend": backend, **p.weights}
     return _step(p, lambda: attention_pool(p.h, **options))
 
 

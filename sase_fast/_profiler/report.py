@@ -34,6 +34,10 @@ def show(console: Console, record: Record) -> None:
     console.print(f"backend: {backend}, {record['dtype']} on {record['device']}{threads}")
     if route := record.get("route"):  # the first release did not record one
         console.print(f"route: {route['name']}, as {route['reason']}")
+    if products := record.get("products"):
+        console.print(f"large products: {products}")
+    if record.get("precision") == "tf32" and record["device"] == "cpu":
+        console.print("precision: tf32, against peers and a peak that are not rounded")
 
     table = Table("", box=None, header_style="dim")
     for title in ("median", "spread", "tokens/s", "extra memory", f"÷ {OURS}"):

@@ -13,6 +13,7 @@ from torch import Tensor
 Record = TypeVar("Record", bound=type)
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PRECISIONS = ("auto", "tf32")
 WEIGHTS = ("w1", "w2", "b1", "b2", "gate_weight", "gate_bias")
 
 
@@ -67,6 +68,7 @@ class Options(NamedTuple):
     input_drop: int = 0  # rates in units of 2^-24
     hidden_drop: int = 0
     auto: bool = False  # the caller named no backend, so PyTorch may stand in for the kernel
+    tf32: bool = False  # a kernel's products need only be as accurate as TF32's
 
 
 class Wrapped(NamedTuple):

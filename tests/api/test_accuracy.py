@@ -6,12 +6,7 @@ import oracle
 import pytest
 import torch
 from drawing import for_draws
-from oracle import Case
-
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-EVERYTHING = Case(
-    n=70, dv=19, padding="mask", bias=True, gated=True, input_dropout=0.5, hidden_dropout=0.25
-)
+from oracle import DTYPES, EVERYTHING, Case, drawn_case
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -83,31 +78,6 @@ def test_one_output_alone_in_the_loss(backend, output):
 @pytest.mark.parametrize("padding", ["none", "mask", "lengths", "packed"])
 def test_nothing_to_pool(backend, size, padding):
     oracle.check(Case(**size, padding=padding, bias=True), backend)
-
-
-def drawn_case(pick):
-    relu = pick([False, True])
-    return Case(
-        batch=pick(range(1, 5)),
-        n=pick(pick([range(1, 21), range(90, 211)])),
-        d=pick(range(1, 71)),
-        da=pick(range(1, 41)),
-        r=pick(range(1, 20)),
-        dv=pick(pick([[0], range(1, 71)])),
-        dtype=pick(DTYPES),
-        padding=pick(["none", "mask", "lengths", "packed"]),
-        layout=pick(list(oracle.LAYOUTS)),
-        peak=pick([0.1, 4, 30]),
-        bias=pick([False, True]),
-        gated=pick([False, True]),
-        relu=relu,
-        input_dropout=pick([0, 0.5 if relu else 0.2]),
-        hidden_dropout=pick([0, 0.25]),
-        recompute=pick([False, True]),
-        outputs=pick(["M", "MA", "MP", "MS", "MAPS"]),
-        frozen=tuple(name for name in ("h", "w1", "b1", "wg", "values") if pick([0, 0, 1])),
-        seed=pick(range(1000)),
-    )
 
 
 def test_drawn_combinations(backend):

@@ -131,19 +131,30 @@ def test_tf32_results_are_as_good_as_float16s(kernel, request):
     assert not any(torch.equal(got[name], exact[name]) for name in ("M", "dh", "dw2"))
 
 
+@both_routes
+def test_precision_allows_tf32_whatever_torchs_setting(kernel, request):
+    case = Case(n=40, r=9, outputs="M")
+    asked, exact = oracle.run(replace(case, precision="tf32"), kernel), oracle.run(case, kernel)
+    assert not any(torch.equal(asked[name], exact[name]) for name in asked)
+    if kernel.route == "fused":  # cuBLAS would make the projection otherwise, on a GPU
+        request.getfixturevalue("tf32")
+        assert all(torch.equal(t, asked[name]) for name, t in oracle.run(case, kernel).items())
+
+
 @fused
 def test_routes_follow_the_cards_thresholds(kernel, card, monkeypatch):
     from sase_fast import _backends
 
-    def route(backend, dtype, d, da, r):
+    def route(backend, dtype, d, da, r, tf32=False):
         h, w1, w2 = (kernel.randn(*shape, dtype=dtype) for shape in [(1, 2, d), (da, d), (r, da)])
         with routes.force(None):
-            return routes.choose(backend, Inputs(h=h, w1=w1, w2=w2), NO_LAYERS).name
+            return routes.choose(backend, Inputs(h=h, w1=w1, w2=w2), NO_LAYERS, tf32).name
 
     monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
     limits = card.thresholds._replace(most_fused_width=10, most_float32_hops=3)
     monkeypatch.setattr(card, "thresholds", limits)
     assert route("auto", torch.float32, 8, 8, 3) == "split"
+    assert route("auto", torch.float32, 8, 8, 3, tf32=True) == "fused"
     assert route("auto", torch.float32, 8, 8, 4) == "plain"
     assert route("triton", torch.float32, 8, 8, 4) == "split"
     assert route("auto", torch.bfloat16, 40, 20, 4) == "fused"

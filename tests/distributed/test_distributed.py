@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention
+from sase_fast._backends import cpp
 from sase_fast.distributed import sequence_parallel_pool
 
 TIMEOUT = 5
@@ -68,6 +69,19 @@ def backward(outputs):
 
 def gradients(model):
     return [p.grad for p in model.parameters()]
+
+
+def _with_the_modules_precision(rank, world):
+    cpp.always_rounds = True
+    model, h, mask = example()
+    for precision in ("auto", "tf32"):
+        model.pool.precision = precision
+        backward(model(h[:, rank::world], mask[:, rank::world], parallel=True))
+        assert (cpp.extension.take_tally()[0] > 0) == (precision == "tf32")
+
+
+def test_ranks_follow_the_modules_precision(tmp_path):
+    run_ranks(_with_the_modules_precision, 2, tmp_path)
 
 
 def _sequence_parallel(rank, world):

@@ -74,6 +74,16 @@ def test_float32_is_split_and_tf32_is_rounded(name, tf32, matrix):
     assert kinds == {(matrix, matrix)}
 
 
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("name", ["long", "gated", "labels"])
+def test_precision_gives_the_kernel_the_projection_in_tf32(name, capability):
+    stand_in.install(capability)
+    case = replace(scan.of_workload(WORKLOADS[name], torch.float32), precision="tf32")
+    binaries = scan.new_binaries(case)
+    assert [b for b in binaries if b["faults"]] == []
+    assert any(b["matrix"] and b["rounds_tf32"] for b in binaries)
+
+
 def test_new_sizes_and_odd_addresses_compile_nothing():
     pool = StructuredSelfAttention(24, 16, 2, backend="triton").bfloat16()
     memory = torch.zeros(100_000).bfloat16()

@@ -10,6 +10,7 @@ import torch
 from commands import fails, succeeds
 from safetensors.torch import save_file
 
+from sase_fast._backends import cpp
 from sase_fast._op import kernel
 from sase_fast._profiler import peers, timing
 from sase_fast._profiler.workloads import WORKLOADS, make_problem
@@ -64,6 +65,22 @@ def test_a_sweep_with_its_files():
     assert set(runs()[0]["errors"]) == {"M", "dw1", "dw2", "dh"}
     assert 0 < max(runs()[0]["errors"].values()) < 1e-5
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("isa", "length", "precision"),
+    [("", 2000, "auto"), ("", 2000, "tf32"), ("", 20, "tf32"), ("generic", 2000, "tf32")],
+)
+def test_the_product_that_ran_is_shown(isa, length, precision, monkeypatch):
+    monkeypatch.setenv("SASE_FAST_ISA", isa)
+    sizes = "--batch", 1, "--length", length, "--attention-dim", 200
+    shown = succeeds(*QUICK, *sizes, "--precision", precision, "--json", "out.json")
+    (run,) = runs()
+    assert f"large products: {run['products']}" in " ".join(shown.split())
+    assert run["precision"] == precision
+    assert run["products"].startswith("int16") == (run["errors"]["M"] > 1e-5)
+    gains = cpp.extension.fastest_product() != "float32"
+    assert run["products"].startswith("int16") == (gains and (length, precision) == (2000, "tf32"))
 
 
 @pytest.mark.parametrize("route", [None, "fused", "split", "plain"])

@@ -1,8 +1,11 @@
 """The accuracy rule, on formulas written apart from the package's own reference.
 
 max|got − truth| ≤ 2 max|plain PyTorch in the same dtype − truth| + floor · scale
+
+With precision="tf32", plain PyTorch rounds the operands of every product to TF32.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -36,6 +39,8 @@ class Case:
     input_dropout: float = 0.0
     hidden_dropout: float = 0.0
     recompute: bool = False
+    precision: str = "auto"
+    change: Callable | None = None  # edits the drawn tensors, given by name
     outputs: str = "MAPS"
     loss: str = "MAPS"  # those of the outputs on which a gradient arrives
     frozen: tuple = ()
@@ -43,6 +48,10 @@ class Case:
     seed: int = 0
 
 
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+EVERYTHING = Case(
+    n=70, dv=19, padding="mask", bias=True, gated=True, input_dropout=0.5, hidden_dropout=0.25
+)
 LAYOUTS = {
     "contiguous": lambda t: t,
     "time-major": lambda t: t.transpose(0, -2).contiguous().transpose(0, -2),
@@ -52,13 +61,40 @@ LAYOUTS = {
 }
 
 
+def drawn_case(pick):
+    relu = pick([False, True])
+    return Case(
+        batch=pick(range(1, 5)),
+        n=pick(pick([range(1, 21), range(90, 211)])),
+        d=pick(range(1, 71)),
+        da=pick(range(1, 41)),
+        r=pick(range(1, 20)),
+        dv=pick(pick([[0], range(1, 71)])),
+        dtype=pick(DTYPES),
+        padding=pick(["none", "mask", "lengths", "packed"]),
+        layout=pick(list(LAYOUTS)),
+        peak=pick([0.1, 4, 30]),
+        bias=pick([False, True]),
+        gated=pick([False, True]),
+        relu=relu,
+        input_dropout=pick([0, 0.5 if relu else 0.2]),
+        hidden_dropout=pick([0, 0.25]),
+        recompute=pick([False, True]),
+        outputs=pick(["M", "MA", "MP", "MS", "MAPS"]),
+        frozen=tuple(name for name in ("h", "w1", "b1", "wg", "values") if pick([0, 0, 1])),
+        seed=pick(range(1000)),
+    )
+
+
 def draw(case):
     """Float64 tensors that the case's dtype holds exactly, the mask, and arriving gradients."""
     c, generator = case, torch.Generator().manual_seed(case.seed)
 
     def normal(*shape, scale=1.0, mean=0.0, grid=None):
         t = torch.randn(*shape, generator=generator) * scale + mean
-        if grid and c.relu:  # products are then exact, so no side of the kink is in doubt
+        if (
+            grid and c.relu and not c.change
+        ):  # products are then exact, so no side of the kink is in doubt
             t = (t * grid).round() / grid
         return t.to(c.dtype).double()
 
@@ -73,6 +109,9 @@ def draw(case):
         x["bg"] = normal(c.da)
     if c.dv:
         x["values"] = normal(c.batch, c.n, c.dv, mean=-1.0)
+    if c.change:
+        c.change(x)
+        x = {name: t.to(c.dtype).double() for name, t in x.items()}
 
     mask = torch.arange(c.n) < torch.randint(c.n + 1, (c.batch, 1), generator=generator)
     mask[:1] = True
@@ -103,21 +142,45 @@ def _dropout_factors(case, mask, device):
     return factors
 
 
+def as_tf32(t):
+    return ((t.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+
+class _Tf32Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(as_tf32(a), as_tf32(b))
+        return as_tf32(a) @ as_tf32(b)
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return as_tf32(grad) @ b.mT, a.mT @ as_tf32(grad)
+
+
 def plain(case, dtype, device):
     """Outputs and gradients by name, and the values between them."""
+    rounded = case.precision == "tf32" and dtype == torch.float32
+    matmul = _Tf32Product.apply if rounded else torch.matmul
+
+    def layer(t, weight, bias):
+        if not rounded:
+            return linear(t, weight, bias)
+        return matmul(t, weight.t()) + (0 if bias is None else bias)
+
     x, mask, arriving = draw(case)
     x = {name: t.to(device, dtype).requires_grad_() for name, t in x.items()}
     drops = [t.to(device, dtype) for t in _dropout_factors(case, mask, device)]
     real = mask.to(device)[:, None, :]
     keys = x["h"] * drops[0]
-    u = (torch.relu if case.relu else torch.tanh)(linear(keys, x["w1"], x.get("b1")))
-    gate = torch.sigmoid(linear(keys, x["wg"], x.get("bg"))) if case.gated else None
+    u = (torch.relu if case.relu else torch.tanh)(layer(keys, x["w1"], x.get("b1")))
+    gate = torch.sigmoid(layer(keys, x["wg"], x.get("bg"))) if case.gated else None
     t = u * drops[1] * (gate * drops[2] if case.gated else 1)
-    s = linear(t, x["w2"], x.get("b2")).mT
+    s = layer(t, x["w2"], x.get("b2")).mT
     a = s.masked_fill(~real & real.any(-1, keepdim=True), -torch.inf).softmax(-1) * real
-    centred = a @ a.mT - torch.eye(case.r, dtype=dtype, device=device)
+    centred = matmul(a, a.mT) - torch.eye(case.r, dtype=dtype, device=device)
     out = {
-        "M": a @ x.get("values", x["h"]),
+        "M": matmul(a, x.get("values", x["h"])),
         "A": a,
         "P": centred.square().sum((1, 2)),
         "S": s * real,
@@ -159,7 +222,7 @@ def limits(case, device="cpu"):
     scales["P"] = case.r
     single = case.dtype == torch.float32
     errors = dict.fromkeys(truth, 0.0)
-    for extra in range(1 if single else 3):
+    for extra in range(1 if single and case.precision == "auto" else 3):
         other = replace(case, seed=case.seed + extra)
         exact = plain(other, torch.float64, device)[0] if extra else truth
         for name, t in plain(other, case.dtype, device)[0].items():
@@ -194,6 +257,7 @@ def product(case, x, mask, backend):
         input_dropout=case.input_dropout,
         hidden_dropout=case.hidden_dropout,
         recompute=case.recompute,
+        precision=case.precision,
         attention="A" in case.outputs,
         penalty="P" in case.outputs,
         scores="S" in case.outputs,

@@ -66,7 +66,7 @@ int main() {
   fill_record(call.arriving, "Arriving");
   fill_record(call.grad, "Gradients");
   const auto pass = find("Arriving.dm") ? sase::backward : sase::forward;
-  pass(sase::isa::generic, call, find("threads")->number);
+  pass({"generic", &sase::isa::generic, sase::kFloat32Product}, call, find("threads")->number);
 
   for (const Field& each : fields) std::cout.write(each.bytes.data(), each.bytes.size());
 }

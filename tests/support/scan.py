@@ -101,7 +101,8 @@ def drawn(seed):
         recompute=pick([False, False, False, True]),
         outputs=pick(["M", "M", "MA", "MP", "MAPS"]),
     )
-    return case, pick([None, None, None, routes.SPLIT]), pick([False, True])
+    route, tf32 = pick([None, None, None, routes.SPLIT]), pick([False, True])
+    return replace(case, precision=pick(["auto", "tf32"])), route, tf32
 
 
 def main():
