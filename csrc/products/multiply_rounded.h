@@ -34,57 +34,95 @@ inline void add_spikes(const Block& floats, Index rows, Index columns, const Spi
   }
 }
 
-// As the other `multiply`, where `keep` is kOverwrite or kAdd.
-inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent extent, Ahead* ahead,
-                     const Integers& integers) {
-  const Product product = integers.product;
-  if (product.kind == kFloat32Product) return multiply(c, keep, a, b, extent, ahead);
-  Scalars a_pairs = integers.a.as_a();
-  a_pairs.data += integers.first_line * a_pairs.row_stride;
-  const Matrix b_pairs = integers.b.pairs();
-  Tally tally = {};
+// Whether no block is refused and none has spikes, which is the usual case.
+inline bool all_rounded(const Integers& integers, Extent extent) {
+  bool all = true;
+  for (Index block = 0; block < ceil_div(extent.depth, block_depth(extent.depth)); ++block) {
+    const Range rows = {integers.first_line, integers.first_line + extent.rows};
+    all &= integers.a.coarsest_step(block, rows) != kRefused;
+    for (Index j = extent.first_column; j < extent.columns; j += kLanes) {
+      all &= integers.b.steps(block)[j] != kRefused && !integers.b.spikes_at(block, j).count;
+    }
+  }
+  return all;
+}
 
-  const auto as_floats = [&](const Part& part) {
-    multiply_part<Floats>(block_for(part, part.terms, c, keep, a, b), part, ahead);
-    tally.refused += size(part.rows) * size(part.columns) * size(part.terms);
-  };
-  const auto as_integers = [&](Part part, const float* a_steps, const float* b_steps) {
-    const Range columns = part.columns, pairs = {part.terms.begin / 2, (part.terms.end + 1) / 2};
+// One product's operands in both forms, and the ways to do a part of it.
+struct RoundedProduct {
+  const Matrix c;
+  const Keep keep;
+  const Scalars a, a_pairs;
+  const Matrix b, b_pairs;
+  const Integers integers;
+  Ahead* const ahead;
+
+  SASE_INLINE void as_integers(const Part& part) const {
+    const Range pairs = {part.terms.begin / 2, (part.terms.end + 1) / 2};
     Block block = block_for(part, pairs, c, keep, a_pairs, b_pairs);
-    block.a_steps = a_steps;
-    block.b_steps = b_steps + columns.begin;
-    product.kind == kVnniProduct ? multiply_part<VnniPairs>(block, part, ahead)
-                                 : multiply_part<Pairs>(block, part, ahead);
-    tally.rounded += size(part.rows) * size(columns) * size(part.terms);
+    block.a_steps = integers.a.steps(part.block) + integers.first_line + part.rows.begin;
+    block.b_steps = integers.b.steps(part.block) + part.columns.begin;
+    integers.product.kind == kVnniProduct ? multiply_part<VnniPairs>(block, part, ahead)
+                                          : multiply_part<Pairs>(block, part, ahead);
+  }
 
+  void with_spikes(Part part) const {
+    as_integers(part);
+    const Range columns = part.columns;
     for (Index j = columns.begin; j < columns.end; j += kLanes) {
-      const Spikes spikes = load<Spikes>(integers.b.spikes(part.block) + j);
+      const Spikes spikes = integers.b.spikes_at(part.block, j);
       if (!spikes.count) continue;
       part.columns = {j, least(j + kLanes, columns.end)};
       add_spikes(block_for(part, part.terms, c, kAdd, a, b), size(part.rows), size(part.columns),
                  spikes);
     }
-  };
+  }
 
-  const Index terms = block_depth(extent.depth);
-  each_part(extent, terms, terms / 2, [&](Part part) SASE_INLINED {
-    const float* a_steps = integers.a.steps(part.block) + integers.first_line + part.rows.begin;
+  // Each run of vectors that are all rounded, or all refused. Returns the multiply-adds refused.
+  Index in_runs(Part part) const {
+    const float* a_steps = integers.a.steps(part.block) + integers.first_line;
     const float* b_steps = integers.b.steps(part.block);
     bool a_rounded = true;
-    for (Index i = 0; i < size(part.rows); ++i) a_rounded &= a_steps[i] != kRefused;
+    for (Index i = part.rows.begin; i < part.rows.end; ++i) a_rounded &= a_steps[i] != kRefused;
     const auto rounded = [&](Index column) { return a_rounded && b_steps[column] != kRefused; };
 
-    // Each run of vectors that are all rounded, or all refused.
+    Index refused = 0;
     const Range columns = part.columns;
     for (Index j = columns.begin; j < columns.end; j = part.columns.end) {
       Index end = j + kLanes;
       while (end < columns.end && rounded(end) == rounded(j)) end += kLanes;
       part.columns = {j, least(end, columns.end)};
-      rounded(j) ? as_integers(part, a_steps, b_steps) : as_floats(part);
+      if (rounded(j)) {
+        with_spikes(part);
+      } else {
+        multiply_part<Floats>(block_for(part, part.terms, c, keep, a, b), part, ahead);
+        refused += size(part.rows) * size(part.columns) * size(part.terms);
+      }
     }
-  });
-  __atomic_fetch_add(&product.tally->rounded, tally.rounded, __ATOMIC_RELAXED);
-  __atomic_fetch_add(&product.tally->refused, tally.refused, __ATOMIC_RELAXED);
+    return refused;
+  }
+};
+
+// As the other `multiply`, where `keep` is kOverwrite or kAdd.
+inline void multiply(Matrix c, Keep keep, Scalars a, Matrix b, Extent extent, Ahead* ahead,
+                     const Integers& integers) {
+  if (integers.product.kind == kFloat32Product) return multiply(c, keep, a, b, extent, ahead);
+  Scalars a_pairs = integers.a.as_a();
+  a_pairs.data += integers.first_line * a_pairs.row_stride;
+  const RoundedProduct product = {c, keep, a, a_pairs, b, integers.b.pairs(), integers, ahead};
+
+  const Index terms = block_depth(extent.depth);
+  Index refused = 0;
+  if (all_rounded(integers, extent)) {
+    each_part(extent, terms, terms / 2,
+              [&](const Part& part) SASE_INLINED { product.as_integers(part); });
+  } else {
+    each_part(extent, terms, terms / 2,
+              [&](const Part& part) { refused += product.in_runs(part); });
+  }
+
+  const Index all = extent.rows * (extent.columns - extent.first_column) * extent.depth;
+  __atomic_fetch_add(&integers.product.tally->rounded, all - refused, __ATOMIC_RELAXED);
+  __atomic_fetch_add(&integers.product.tally->refused, refused, __ATOMIC_RELAXED);
 }
 
 }  // namespace

@@ -32,6 +32,7 @@ struct Rounded {
 
   float* steps(Index block) const { return memory + 2 * block * round_up(lines, kGroup); }
   float* spikes(Index block) const { return steps(block) + round_up(lines, kGroup); }
+  Spikes spikes_at(Index block, Index column) const { return load<Spikes>(spikes(block) + column); }
 
   Matrix pairs() const {
     float* data = steps(ceil_div(depth, kRoundedDepth));
@@ -47,10 +48,10 @@ struct Rounded {
     return {all.data, 1, all.row_stride};
   }
 
-  float coarsest_step(Index block) const {
+  float coarsest_step(Index block, Range some) const {
     Vec found = {};
-    for (Index i = 0; i < lines; i += kLanes) {
-      found = at_least(found, read_lanes<Float32>(steps(block) + i, 1, lines - i));
+    for (Index i = some.begin; i < some.end; i += kLanes) {
+      found = at_least(found, read_lanes<Float32>(steps(block) + i, 1, some.end - i));
     }
     return max_lanes(found);
   }

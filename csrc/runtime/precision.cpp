@@ -1,18 +1,22 @@
 #include "runtime/precision.h"
 
+#include "runtime/plan.h"
+
 namespace sase {
 namespace {
 
 // What rounding costs, as the multiply-adds that repay it on VNNI. Measured, and given a margin.
 constexpr Index kWorkPerWeight = 192;
 constexpr Index kWorkPerFeature = 40, kWorkPerUnit = 24;  // of each token
-constexpr Index kWithoutVnni = 2;                         // times as many
+constexpr Index kWithoutVnni = 3;                         // times as many
+// With hops that take this many times the projection's work, no gain would be noticed.
+constexpr Index kMostHopWork = 2;
 
 Tally tally;
 
 bool repays(ProductKind kind, const Call& call, Index tokens) {
-  if (kind == kFloat32Product) return false;
-  const Index weights = call.d * call.units;
+  const Index weights = projection_work(call);
+  if (kind == kFloat32Product || hop_work(call) > kMostHopWork * weights) return false;
   const Index rounding =
       weights * kWorkPerWeight + tokens * (call.d * kWorkPerFeature + call.units * kWorkPerUnit);
   return tokens * weights > rounding * (kind == kVnniProduct ? 1 : kWithoutVnni);

@@ -86,7 +86,7 @@ inline void round_weight_columns(const Call& call, Matrix packed, Range columns)
 inline void round_keys(const Call& call, const Tile& tile, Matrix turned) {
   const Integers to = for_projection(call, tile);
   round_columns(to.b, turned, {0, tile.count}, call.rounded.by_feature.norms, [&](Index block) {
-    const float coarsest = kMostError / kErrorPerSteps / to.a.coarsest_step(block);
+    const float coarsest = kMostError / kErrorPerSteps / to.a.coarsest_step(block, {0, call.units});
     return Standard{true, coarsest < kCoarsestStep ? coarsest : kCoarsestStep};
   });
 }
