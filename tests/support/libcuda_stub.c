@@ -46,6 +46,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice d) GIVES(context,
 CUresult cuCtxGetLimit(size_t* value, CUlimit limit) GIVES(value, 0)
 CUresult cuModuleLoadData(CUmodule* module, const void* image) GIVES(module, (CUmodule)1)
 CUresult cuModuleGetFunction(CUfunction* f, CUmodule m, const char* name) GIVES(f, (CUfunction)1)
+CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus* status) GIVES(status, CU_STREAM_CAPTURE_STATUS_NONE)
 CUresult cuInit(unsigned flags) ACCEPTS
 CUresult cuModuleUnload(CUmodule module) ACCEPTS
 CUresult cuCtxSetCurrent(CUcontext context) ACCEPTS
