@@ -3,6 +3,7 @@
 A new torch may move any of these; `make test-torch` shows whether it has.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 # The only way to see the ATen operations under a call, and to walk their arguments.
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._sympy.interp import sympy_interp
@@ -44,12 +46,18 @@ def replaying(fake_mode: Any) -> Iterator[None]:
 
 
 def literal(t: Tensor) -> float | None:
-    """The number in a fake tensor that was made from one."""
+    """The number that a fake tensor holds just now, if it was made from one."""
     known = getattr(t, "constant", None)
-    if known is None or known.numel() != 1:
+    if known is None or known.numel() != 1 or known.is_complex():
         return None
-    with unset_fake_temporarily():
-        return float(known)
+    with _disable_current_modes():
+        return float(known.detach())
+
+
+def as_stored(number: float, dtype: torch.dtype) -> float:
+    """Rounded as a tensor of that dtype would hold it, whatever is tracing."""
+    with _disable_current_modes():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
 
 def storage_id(t: Tensor) -> int:
@@ -81,7 +89,7 @@ def evaluated(size: Any, symbols: dict[Any, Any]) -> Any:
 
 
 class _Deferred(DelayGraphBreakVariable):
-    """Sizes such as num_layers are read as usual; anything else breaks the graph when called."""
+    """Its attributes are read and guarded as usual. Calling it, or a method, breaks the graph."""
 
     _nonvar_fields = DelayGraphBreakVariable._nonvar_fields | {"module"}
 
@@ -90,8 +98,9 @@ class _Deferred(DelayGraphBreakVariable):
         self.module = module
 
     def attribute(self, tx: Any, name: str) -> Any:
-        value = vars(self.module).get(name)
-        if isinstance(value, (int, float, str)) and self.source:
+        # Dynamo would take an attribute that it does not know for one that is not None.
+        value = getattr(self.module, name, self.attribute)  # one that is absent goes as a method
+        if self.source and not inspect.ismethod(value):
             return VariableBuilder(tx, AttrSource(self.source, name))(value)
         return getattr(super(), _GET_ATTRIBUTE)(tx, name)
 
@@ -116,6 +125,7 @@ def defer_recurrent_layers(asks: Callable[[Any], bool]) -> None:
     def wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
         refused = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
         if refused and any(map(asks, _backends(builder.tx.output.compiler_fn))):
+            builder.install_guards(GuardBuilder.TYPE_MATCH)  # another model may hold None there
             return _Deferred(module, source=builder.source, msg="a recurrent layer runs eagerly")
         return wrap_module(builder, module)
 

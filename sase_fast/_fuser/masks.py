@@ -29,9 +29,7 @@ class Mask(NamedTuple):
     dtype: torch.dtype  # of the masked scores
 
 
-def constant(x: Any) -> float | None:
-    if not isinstance(x, Value):
-        return float(x) if isinstance(x, (int, float, torch.SymFloat)) else None
+def _number_given_to(x: Value) -> float | None:
     if x.op in ("ones", "ones_like", "new_ones"):
         return 1.0
     if x.op in ("mul", "neg"):
@@ -39,9 +37,20 @@ def constant(x: Any) -> float | None:
         return None if a is None or b is None else a * b
     if x.op in _FILLS:
         return constant(x.args[_FILLS[x.op]])
-    if (source := x.args["self"] if x.op in ("_to_copy", "detach") else view_source(x)) is not None:
-        return constant(source) if x.tensor.is_floating_point() or x.op != "_to_copy" else None
-    return None if x.tensor.requires_grad else _torch.literal(x.tensor)
+    source = x.args["self"] if x.op in ("_to_copy", "detach") else view_source(x)
+    return x.literal if source is None else constant(source)
+
+
+def constant(x: Any) -> float | None:
+    """The one number that it holds everywhere, if that is known and needs no gradient."""
+    if not isinstance(x, Value):
+        return float(x) if isinstance(x, (int, float, torch.SymFloat)) else None
+    dtype = x.tensor.dtype
+    if x.tensor.requires_grad or dtype.is_complex or (number := _number_given_to(x)) is None:
+        return None
+    stored = _torch.as_stored(number, dtype)
+    overflows = not dtype.is_floating_point and not abs(stored - number) < 1
+    return None if overflows else stored
 
 
 def _holds_large_constant(value: Value, depth: int = 8) -> bool:

@@ -27,9 +27,11 @@ class Value:
     node: fx.Node | None = None  # the first that gives it
     users: list["Value"] = field(default_factory=list)
     shape: tuple[Any, ...] = field(init=False)
+    literal: float | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self.shape = tuple(self.tensor.shape)
+        """Whatever a later step may change in the tensor is taken down now."""
+        self.shape, self.literal = tuple(self.tensor.shape), _torch.literal(self.tensor)
 
     @property
     def inputs(self) -> list["Value"]:

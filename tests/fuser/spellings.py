@@ -1,6 +1,6 @@
 """One pooling model in many spellings, and models that only look like it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -57,6 +57,29 @@ LOOK_ALIKES = {
     "gelu": {"activation": functional.gelu},
     "squared": {"pooling": lambda a, v: (a * a) @ v},
 }
+# Numbers that the graph makes, and divides the scores by.
+TEMPERATURES = {
+    "tensor": lambda: torch.tensor(1.5),
+    "full": lambda: torch.full((), 0.7),
+    "one element": lambda: torch.ones(1) * 2.5,
+    "view": lambda: torch.tensor([[0.6]]).view(()),
+    "truncated": lambda: torch.full((), 3.9, dtype=torch.int32),
+    "cast": lambda: torch.tensor(-2.9).long(),
+    "true": lambda: torch.full((), 3.9, dtype=torch.bool),
+    "rounded": lambda: torch.full((), 0.3, dtype=torch.bfloat16),
+    "rounded and widened": lambda: torch.tensor(0.3).bfloat16().float(),
+    "wrapped round": lambda: -torch.full((), 253, dtype=torch.uint8),
+    "learned": lambda: torch.full((), 0.7, requires_grad=True),
+}
+# Changes to a tensor that keep it away from zero.
+EDITS = {
+    "in place": lambda t: t.mul_(t.new_full((), 3)),
+    "through a view": lambda t: t[None].add_(t.new_ones(())),
+    "through data": lambda t: t.data.fill_(2),
+    "assigned": lambda t: t.__setitem__(..., 2),
+}
+EDITED = "temperature", "h", "w1", "scores", "attention"
+PLACES = "start", "hidden", "scores", "attention", "end"
 
 
 def _biased(x, layer):
@@ -79,6 +102,8 @@ class Spelling:
     scale: bool = False
     extra: str = ""  # what else it returns: a, raw or masked
     look_alike: str = ""
+    temperature: str = ""
+    edits: tuple = ()  # of (place, what, how)
 
 
 def drawn(pick, look_alike=False):
@@ -97,6 +122,14 @@ def drawn(pick, look_alike=False):
         pick(["", "a", "raw", "masked"]),
         fault,
     )
+
+
+def with_edits(pick):
+    """Any spelling or look-alike, with a temperature and up to two writes in place."""
+    spelling, temperature = drawn(pick, pick([False] * 4 + [True])), pick(list(TEMPERATURES))
+    targets = ("temperature",) * 4 + EDITED
+    edits = [(pick(PLACES), pick(targets), pick(list(EDITS))) for _ in range(pick(range(3)))]
+    return replace(spelling, temperature=temperature, edits=tuple(edits))
 
 
 class Model(nn.Module):
@@ -118,16 +151,30 @@ class Model(nn.Module):
     def forward(self, given, real):
         k, steps = self.k, self.steps
         h = INPUTS[k.input][1](given)
+        live = {"h": h, "w1": self.ws1.weight}
+        if k.temperature:
+            live["temperature"] = TEMPERATURES[k.temperature]()
+        self.edit("start", live)
         t = steps["activation"](PROJECTIONS[k.first](h, self.ws1))
         if k.gated:
             t = torch.sigmoid(PROJECTIONS[k.second](h, self.gate)) * t
+        self.edit("hidden", live)
         raw = PROJECTIONS[k.second](t, self.ws2)
         raw = raw / 1.5 if k.scale else raw
+        raw = live["scores"] = raw / live["temperature"] if k.temperature else raw
+        self.edit("scores", live)
         masked = steps["masking"](raw, real.unsqueeze(-1))
-        a = steps["softmax"](masked)
+        a = live["attention"] = steps["softmax"](masked)
+        self.edit("attention", live)
         m = steps["pooling"](a, self.before(h) if k.values else h)
+        self.edit("end", live)
         extra = {"a": a, "raw": raw, "masked": masked}.get(k.extra)
         return (m,) if extra is None else (m, extra.clamp(min=-50))
+
+    def edit(self, here, live):
+        for place, what, how in self.k.edits:
+            if place == here and what in live:
+                EDITS[how](live[what])
 
     def example(self, batch=None, n=None):
         batch, n = batch or self.k.sizes[0], n or self.k.sizes[1]

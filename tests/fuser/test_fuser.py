@@ -1,5 +1,6 @@
 """The torch.compile backend changes no result, and fuses what it should and nothing else."""
 
+import copy
 import linecache
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import sase_fast
 from sase_fast._fuser.backend import fuse
+from sase_fast._fuser.recurrent import resumes_after_recurrent_layers
 from sase_fast._op import kernel
 from sase_fast._op.library import by_name
 
@@ -80,6 +82,37 @@ def test_drawn_look_alikes_are_left_alone(calls):
     for_draws(40, lambda pick: spellings.drawn(pick, look_alike=True), check)
 
 
+def agree_without_gradients(spelling):
+    """On copies, as an edit may write to the model or to its input."""
+    torch.compiler.reset(), torch.manual_seed(0)
+    model = Model(spelling)
+    args = model.example()
+    other, other_args = copy.deepcopy((model, args))
+    with torch.no_grad():
+        got = torch.compile(other, backend=without_inductor)(*other_args)
+        assert_close(got, model(*args), rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert_close((other.state_dict(), other_args), (model.state_dict(), args))
+
+
+def test_drawn_edits_change_no_result(calls):
+    for_draws(120, spellings.with_edits, agree_without_gradients)
+    assert len(calls) > 20
+
+
+@pytest.mark.parametrize("temperature", spellings.TEMPERATURES)
+def test_a_constant_is_what_its_dtype_holds(calls, temperature):
+    model = Model(Spelling(temperature=temperature))
+    agree(model, model.example())
+    assert bool(calls) == (temperature not in ("true", "wrapped round", "learned"))
+
+
+@pytest.mark.parametrize("place", ["start", "scores", "end"])
+@pytest.mark.parametrize("how", spellings.EDITS)
+def test_a_constant_is_what_it_held_when_it_was_read(calls, place, how):
+    agree_without_gradients(Spelling(temperature="tensor", edits=((place, "temperature", how),)))
+    assert calls or place == "start"
+
+
 @pytest.mark.parametrize("masking", ["-1e9", "subtracted"])
 def test_through_inductor_with_dynamic_shapes(calls, masking):
     model = Model(Spelling(first="flat", softmax="flat", masking=masking, bias=True, extra="a"))
@@ -115,6 +148,33 @@ def test_inference_after_a_graph_break(calls):
     with torch.no_grad():
         assert_close(torch.compile(model, backend="sase_fast")(x), model(x))
     assert [call.hidden_drop for call in calls] == [0]
+
+
+QUESTIONS = {
+    "is there": lambda rnn: rnn is not None,
+    "kind": lambda rnn: isinstance(rnn, nn.LSTM),
+    "class": lambda rnn: rnn.__class__.__name__ == "GRU",
+    "size": lambda rnn: rnn is not None and rnn.hidden_size == 2,
+    "absent weight": lambda rnn: rnn is not None and rnn.extra is None,
+}
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_models_of_one_class_keep_their_own_recurrent_layers(question):
+    class Either(nn.Module):
+        def __init__(self, rnn, extra=None):
+            super().__init__()
+            self.rnn = rnn
+            if rnn is not None:
+                rnn.register_parameter("extra", extra)
+
+        def forward(self, x):
+            return x * 2 if QUESTIONS[question](self.rnn) else x * 3
+
+    x, backend = torch.randn(3), resumes_after_recurrent_layers(lambda module, _: module.forward)
+    models = [Either(nn.LSTM(4, 4), nn.Parameter(x)), Either(None)]
+    for model in [*models, Either(nn.LSTM(4, 2)), Either(nn.GRU(4, 4))]:
+        assert_close(torch.compile(model, backend=backend)(x), model(x))
 
 
 @pytest.mark.parametrize(("p1", "p2", "p3", "each"), [(0.25, 0.25, 0, 0.25), (0, 0, 0.75, 0.5)])
