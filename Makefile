@@ -149,4 +149,5 @@ bench-record: $(VENV)/.dev
 	$(BIN)/python bench/short_calls.py bench/results/cpu-short.json
 	$(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
 	$(BIN)/python bench/drawn.py --dtype bfloat16 --count 40 --json bench/results/cpu-drawn-bfloat16.json
+	$(BIN)/python bench/precision.py bench/results/cpu-tf32.json
 	$(BIN)/python bench/tables.py

@@ -77,12 +77,16 @@ def tensors(c, dtype):
     return {name: t.to(dtype) for name, t in given.items()}, mask
 
 
-def contenders(c, given, mask):
+def contenders(c, given, mask, precision="auto"):
     identity = torch.eye(c.r if c.penalty else 0, dtype=given["h"].dtype)
 
     def ours():
         out = attention_pool(
-            **given, mask=mask, return_attention=c.attention, return_penalty=c.penalty
+            **given,
+            mask=mask,
+            return_attention=c.attention,
+            return_penalty=c.penalty,
+            precision=precision,
         )
         return out if c.attention or c.penalty else (out,)
 

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md from the results in bench/results."""
+"""Writes the docs' tables of speed from the results in bench/results."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from sase_fast._profiler.peers import OURS
 from sase_fast._profiler.workloads import HEADLINE
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parent.parent / "docs/performance.md"
+PAGES = [Path(__file__).parents[1] / f"docs/{name}.md" for name in ("performance", "precision")]
 
 
 def table(rows):
@@ -77,6 +77,20 @@ def short_calls(result):
     return table([header, *([name, *row] for name, row in marked.items())])
 
 
+def rounded(result):
+    names = [row["workload"] for row in result["runs"][0]["workloads"]]
+    rows = [["Products", "Mode", *names, "Mean", "Error", "Drawn sizes", "Their mean", "Worst"]]
+    for run in result["runs"]:
+        fixed, sizes = run["workloads"], run["drawn"]
+        gains = [*(cell([row], "ratio") for row in fixed), cell(fixed, "ratio")]
+        error = f"{max(row['error'] for row in fixed):.0e}"
+        worst = min(sizes, key=lambda row: row["ratio"])
+        drawn_cells = f"{len(sizes)} of {result['setting']['draws']}", cell(sizes, "ratio")
+        title = f"{run['isa']}, {run['products']}"
+        rows.append([title, run["mode"], *gains, error, *drawn_cells, cell([worst], "ratio")])
+    return table(rows)
+
+
 def read(name):
     return json.loads((RESULTS / f"{name}.json").read_bytes())
 
@@ -94,11 +108,13 @@ def may_be_published(gpu):
     return gpu["runs"] and not gpu["rehearsal"] and not tests & {"failed", "crashed", "timed out"}
 
 
-def page():
+def pages():
+    """Each page's text, with its tables brought up to date."""
     forward = read("cpu-forward")
     blocks = {
         "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
         "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16")),
+        "tf32": rounded(read("cpu-tf32")),
         "short": short_calls(read("cpu-short")),
         "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
     }
@@ -108,13 +124,14 @@ def page():
             runs = [run for run in gpu["runs"] if run["dtype"] == dtype]
             parts += setting(gpu | {"runs": runs}), timings(runs)
         blocks["gpu"] = "\n\n".join(parts)
-    text = PAGE.read_text(encoding="utf-8")
-    for name, block in blocks.items():
-        text = re.sub(
-            rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{block}\n\2", text, count=1
-        )
-    return text
+    texts = {page: page.read_text(encoding="utf-8") for page in PAGES}
+    for page in PAGES:
+        for name, block in blocks.items():
+            marked = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
+            texts[page] = re.sub(marked, rf"\g<1>{block}\n\2", texts[page], count=1)
+    return texts
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")

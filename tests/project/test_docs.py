@@ -17,7 +17,11 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     "page",
-    ["README", "docs/migration", "docs/large-sequences", "docs/compile-backend", "docs/text"],
+    ["README"]
+    + [
+        f"docs/{n}"
+        for n in ("migration", "large-sequences", "compile-backend", "precision", "text")
+    ],
 )
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -35,7 +39,7 @@ def test_links_lead_somewhere():
 
 def test_the_performance_tables_match_the_recorded_results():
     tables = runpy.run_path(str(ROOT / "bench/tables.py"))
-    assert tables["page"]() == tables["PAGE"].read_text("utf-8")
+    assert tables["pages"]() == {page: page.read_text("utf-8") for page in tables["PAGES"]}
 
 
 @pytest.mark.parametrize(
