@@ -103,6 +103,8 @@ def _overwritten_operands(code, after, writes):
 
 
 def _uniform_reads(i, writes):
+    if "gdesc[URZ]" in i.text:  # an empty product, with which the assembler closes a group
+        return set()
     if i.op.startswith("HGMMA"):  # two descriptors of two registers, or one beside a register A
         base = int(re.search(r"gdesc\[UR(\d+)", i.text)[1])
         first = 2 if re.fullmatch(r"R\d+", i.operands[1]) else 0
