@@ -87,7 +87,7 @@ __attribute__((noinline)) void micro_kernel(const Block& block) {
       if constexpr (Arithmetic::kRounded) {
         const Vec kept = keep.weight ? read_lanes<Float32>(to, 1, lanes) : Vec{};
         const Vec scaled = __builtin_convertvector(sum, Vec) * load(b_steps + j * kLanes);
-        write_lanes<Float32>(to, scaled * a_steps[i] + kept, lanes);
+        write_lanes<Float32>(to, unfused(scaled * a_steps[i]) + kept, lanes);
       } else {
         if (keep.weight) sum += keep.weight[i * keep.stride] * read_lanes<Float32>(to, 1, lanes);
         write_lanes<Float32>(to, sum, lanes);

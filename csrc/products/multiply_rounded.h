@@ -37,7 +37,7 @@ inline void add_spikes(const Block& floats, Index rows, Index columns, const Spi
 // Whether no block is refused and none has spikes, which is the usual case.
 inline bool all_rounded(const Integers& integers, Extent extent) {
   bool all = true;
-  for (Index block = 0; block < ceil_div(extent.depth, block_depth(extent.depth)); ++block) {
+  for (Index block = 0; block < ceil_div(extent.depth, kRoundedDepth); ++block) {
     const Range rows = {integers.first_line, integers.first_line + extent.rows};
     all &= integers.a.coarsest_step(block, rows) != kRefused;
     for (Index j = extent.first_column; j < extent.columns; j += kLanes) {

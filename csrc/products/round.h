@@ -17,7 +17,8 @@ namespace {
 // add less than 5. By Cauchy-Schwarz, the products of any of two blocks' numbers then sum to at
 // most 46,017^2, which is below 2^31. No single number passes kLargest, so each fits 16 bits.
 constexpr float kLongest = 46000.f, kLargest = 32767.f;
-static_assert(kRoundedDepth < 4 * 12 * 12);
+static_assert(kRoundedDepth * 0.5f * 0.5f < 12 * 12, "rounding moves a norm by less than 12");
+static_assert((kLongest + 12 + 5) * (kLongest + 12 + 5) < 0x1p31f);
 
 // The deviation of a block's product is at most this times its two steps: kLongest sqrt(2 / 12).
 constexpr float kErrorPerSteps = 18780.f;

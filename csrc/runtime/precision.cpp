@@ -41,6 +41,7 @@ void round_weights(const Kernel& kernel, Call& call, bool projects, Workspace& w
   RoundedWeights& to = call.rounded;
   if (projects) {
     to.by_feature = take_balance(workspace, call.d);
+    to.most_error = workspace.take(1);
     to.rows = workspace.take(rounded_floats(call.units, call.d));
   }
   if (call.grad.h) {

@@ -12,9 +12,10 @@
 namespace sase {
 namespace {
 
-// The largest deviation allowed in Z. Where Z is large enough to pass it, most of TF32's error
-// falls on units that are saturated, and vanishes, while ours falls on all units alike.
-constexpr float kMostError = 2e-3f;
+// Balancing holds the error in Z to TF32's in total, but ours falls on all units alike. That shows
+// where TF32's falls on units that are saturated, or that w2 all but ignores. So the deviations of
+// Z and of the scores have limits of their own.
+constexpr float kMostError = 2e-3f, kMostScoreError = 1e-2f;
 
 inline bool rounds(const Call& call) { return call.product.kind != kFloat32Product; }
 
@@ -53,8 +54,17 @@ SASE_INLINE void each_weight(const Call& call, Body body) {
   if (call.gated) body(Scalars{call.in.gate_weight, call.d, 1}, call.da);
 }
 
+inline float most_error(const Call& call) {
+  Vec longest = splat(kMostScoreError / kMostError);
+  for (Index i = 0; i < call.r; i += kLanes) {
+    longest = at_least(longest, row_norms({call.in.w2, call.da, 1}, i, call.r, call.da));
+  }
+  return kMostScoreError / max_lanes(longest);
+}
+
 inline void balance_weights(const Call& call, Share share) {
   const RoundedWeights& to = call.rounded;
+  if (to.rows && share.part == 0) *to.most_error = most_error(call);
   const Range features = range_of(share, call.d, kGroup), units = range_of(share, call.da, kGroup);
   for (Index j = features.begin; to.rows && j < features.end; j += kLanes) {
     Vec norms = {};
@@ -86,7 +96,8 @@ inline void round_weight_columns(const Call& call, Matrix packed, Range columns)
 inline void round_keys(const Call& call, const Tile& tile, Matrix turned) {
   const Integers to = for_projection(call, tile);
   round_columns(to.b, turned, {0, tile.count}, call.rounded.by_feature.norms, [&](Index block) {
-    const float coarsest = kMostError / kErrorPerSteps / to.a.coarsest_step(block, {0, call.units});
+    const float weights_step = to.a.coarsest_step(block, {0, call.units});
+    const float coarsest = *call.rounded.most_error / kErrorPerSteps / weights_step;
     return Standard{true, coarsest < kCoarsestStep ? coarsest : kCoarsestStep};
   });
 }

@@ -33,6 +33,7 @@ struct Balance {
 struct RoundedWeights {
   Balance by_feature, by_unit;
   float *rows, *columns;  // for the projection, and for the gradient of h
+  float* most_error;      // one number: the deviation allowed in Z
 };
 
 struct Call : Settings {

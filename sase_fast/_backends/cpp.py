@@ -113,11 +113,6 @@ def _dense(record: Any, names: list[str]) -> Any:
     return record._replace(**{name: t.contiguous() for name, t in widened.items()})
 
 
-def _hides_rounding(x: Inputs, options: Options) -> bool:
-    """16 bits' own error covers that of integers. But any error can flip a ReLU's gradient."""
-    return x.h.itemsize == 2 and not options.relu
-
-
 class _Launch:
     ROUNDS_GRADIENTS = False
 
@@ -135,7 +130,7 @@ class _Launch:
             relu=options.relu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
-            tf32=options.tf32 or _hides_rounding(x, options),
+            tf32=options.tf32,
             always_rounds=always_rounds,
             hidden_is_seen=not direct,
             dtype=_dtype_code(x.h.dtype),

@@ -18,7 +18,6 @@ pytestmark = pytest.mark.parametrize("backend", ways.INSTRUCTION_SETS, indirect=
 
 # Separate values, since with tokens near 1e22 the true gradient of w1 would pass float32's range.
 WIDE = Case(batch=3, n=100, d=512, da=96, r=6, dv=16, precision="tf32")
-SMALL = Case(n=70, d=40, da=30, precision="tf32")
 
 
 @pytest.fixture(autouse=True)
@@ -117,19 +116,29 @@ def test_each_cut_gives_the_same_bits_again(backend, threads, case, rounded_shar
     assert rounded_share() > 0.95
 
 
+@pytest.mark.parametrize("d", [200, 530])
 @pytest.mark.parametrize("layout", ["contiguous", "channels-first"])
-def test_backward_recomputes_the_very_scores_of_forward(backend, layout):
-    """In other tiles too. With scores in the thousands, any other rounding would show in A."""
-    h = oracle.LAYOUTS[layout](torch.randn(2, 333, 200))
+def test_backward_recomputes_the_very_scores_of_forward(backend, layout, d, rounded_share):
+    """In other tiles too. Any other rounding would show in A."""
+    h = oracle.LAYOUTS[layout](torch.randn(2, 333, d))
     h[:, ::37, 5], h[:, ::101] = 300, 50 * h[:, ::101]
-    pool = backend.module(200, 80, 3, precision="tf32", recompute=True)
-    pool.ws2.weight.data *= 3000
+    pool = backend.module(d, 80, 3, precision="tf32", recompute=True)
+    pool.ws2.weight.data *= 15
     values = torch.ones(2, 333, 1, requires_grad=True)
     torch.set_num_threads(3)
     m = pool(h, values=values)
     torch.set_num_threads(2)
     m.sum().backward()  # each hop's attention sums to 1
     torch.testing.assert_close(values.grad.sum(1), torch.full((2, 1), 3.0), rtol=1e-5, atol=0)
+    assert rounded_share() > 0.5
+
+
+def test_scores_do_not_depend_on_the_number_of_threads(backend):
+    pool, h, scores = backend.module(530, 300, 1, precision="tf32"), torch.randn(20, 47, 530), []
+    for threads in (1, 5):
+        torch.set_num_threads(threads)
+        scores.append(pool(h, return_scores=True)[1])
+    assert torch.equal(*scores)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf, 3e38])
@@ -157,15 +166,17 @@ def test_nan_and_inf_reach_what_they_reach_in_float32(backend, name, bad):
 @pytest.mark.parametrize(
     "name", ["normal", "peaked", "zeros", "one-huge-1000", "all-huge-sparse-20", "two-sources-10"]
 )
-def test_16_bits_are_rounded_unasked_and_keep_their_rule(backend, dtype, name, rounded_share):
+def test_16_bits_may_be_rounded_too(backend, dtype, name, rounded_share):
     change = (hard_inputs.ROUNDED | hard_inputs.OTHERS)[name]
-    oracle.check(replace(WIDE, n=50, precision="auto", dtype=dtype, change=change), backend)
+    oracle.check(replace(WIDE, n=50, dtype=dtype, change=change), backend)
     assert rounded_share() > 0.5
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16, "relu": True}], ids=str)
-def test_the_default_is_otherwise_exact(backend, options, rounded_share):
-    oracle.check(replace(SMALL, precision="auto", **options), backend)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_default_is_exact(backend, dtype, rounded_share):
+    """In 16 bits too, whose own error would not cover that of integers on such tokens."""
+    case = replace(WIDE, n=50, precision="auto", dtype=dtype, change=hard_inputs.cancelled_mean)
+    oracle.check(case, backend)
     assert rounded_share() == 0
 
 

@@ -58,6 +58,19 @@ def two_sources(size):
     return change
 
 
+def quiet_units_decide(x):
+    """Two sources, with a second layer that makes up for the size of each."""
+    two_sources(1000)(x)
+    x["w1"] /= 1000
+    x["w2"][:, x["w2"].shape[1] // 2 :] *= 1000
+
+
+def cancelled_mean(x):
+    """Tokens share a large mean, to which the first layer is blind."""
+    x["h"] += 30
+    x["w1"] -= x["w1"].mean(1, keepdim=True)
+
+
 def large_rows(count, size):
     return lambda x: x["w1"][:count].mul_(size)
 
@@ -97,7 +110,7 @@ ROUNDED = {
     "values-1e-22": in_units(lambda d: 1e-22),
     "tokens-1e-22": scaled("h", 1e-22),
     "weights-1e-22": scaled("w1", 1e-22),
-    "peaked": scaled("w2", 10),
+    "peaked": scaled("w2", 4),
     "zeros": zeros,
     "sparse-tokens": sparse_tokens,
     "sparse-weights": huge_feature(1, density=0.05),
@@ -112,7 +125,10 @@ OTHERS = {
     "units-1e8-unmatched": lambda x: x["h"].mul_(torch.logspace(-4, 4, x["h"].shape[-1])),
     "one-unit-1e-8": in_units(lambda d: torch.where(torch.arange(d) == 3, 1e-8, 1.0)),
     "tokens-1e22": scaled("h", 1e22),
+    "very-peaked": scaled("w2", 10),
     "many-huge": many_huge_features,
+    "quiet-units-decide": quiet_units_decide,
+    "cancelled-mean": cancelled_mean,
     **{f"two-sources-{size:g}": two_sources(size) for size in (5, 10, 30)},
     **{f"{count}-rows-{size:g}": large_rows(count, size) for count in (1, 20) for size in (8, 1e4)},
 }
