@@ -1,6 +1,7 @@
 """precision="tf32" on real data, for docs/precision.md. Usage: precision_study.py TRAIN DEV TEST
 
 The files have text and label columns. Run it with tests/support on PYTHONPATH, and transformers.
+Every call takes integers, so it serves on a CPU where they are no faster.
 """
 
 import sys
@@ -10,12 +11,11 @@ from unittest.mock import patch
 
 import oracle
 import torch
-from precision import gain
 from text_study import BASE, SEEDS, read
 from transformers import AutoModel, AutoTokenizer
 from ways import Backend
 
-from sase_fast import StructuredSelfAttention, attention_pool
+from sase_fast import StructuredSelfAttention
 from sase_fast._backends import cpp
 from sase_fast.text import _networks, train
 
@@ -35,16 +35,21 @@ def hidden_states(name, texts):
     return {layer: torch.cat([states[layer][0] for states in each]) for layer in (last // 2, last)}
 
 
+def share_on_integers():
+    rounded, refused = cpp.extension.take_tally()
+    return f"{rounded / max(rounded + refused, 1):.1%}"
+
+
 def on_tokens(tokens):
-    """The largest feature, the forward gain, and the worst error as a share of TF32's."""
+    """The largest feature, the share of the work on integers, and the worst error ÷ TF32's."""
     h = tokens[:3200].view(32, 100, -1)
     case = oracle.Case(*h.shape, 256, 8, precision="tf32", change=lambda x: x["h"].copy_(h))
+    cpp.extension.take_tally()
     got = oracle.run(case, Backend("cpp", "cpu", "fused"))
+    on_integers = share_on_integers()
     truth, rival = (oracle.plain(case, dtype, "cpu")[0] for dtype in (torch.float64, torch.float32))
     share = max((got[k] - t).abs().max() / (rival[k] - t).abs().max() for k, t in truth.items())
-    x = {name: t.float() for name, t in oracle.draw(case)[0].items()}
-    ratio = gain({p: partial(attention_pool, **x, precision=p) for p in ("auto", "tf32")})
-    return f"{h.abs().max():,.0f}", f"{ratio:.2f}×", f"{share:.2f}"
+    return f"{h.abs().max():,.0f}", on_integers, f"{share:.2f}"
 
 
 def accuracy(precision, seed, data, dev, test):
@@ -56,6 +61,7 @@ def accuracy(precision, seed, data, dev, test):
 
 
 if __name__ == "__main__":
+    cpp.always_rounds = True
     files = [read(path) for path in sys.argv[1:]]
     for name in MODELS:
         for layer, tokens in hidden_states(name, files[1][0][:200]).items():
@@ -63,5 +69,4 @@ if __name__ == "__main__":
     for precision in ("auto", "tf32"):
         cpp.extension.take_tally()
         scores = ", ".join(f"{accuracy(precision, seed, *files):.1%}" for seed in SEEDS)
-        rounded, refused = cpp.extension.take_tally()
-        print(f"{precision}: {scores}; {rounded:.3g} multiply-adds rounded, {refused:.3g} refused")
+        print(f"{precision}: {scores}; {share_on_integers()} on integers", flush=True)
