@@ -31,6 +31,7 @@ class Request(NamedTuple):
     penalty: bool = False
     scores: bool = False
     partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
+    projected: bool = False  # h is the projection already, as on the split route
     from_module: bool = False  # errors then name its layers
 
 
@@ -48,7 +49,8 @@ _for_one_size: Store[_Planned] = Store()
 
 def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
     checks.options(request.activation, request.backend, request.precision)
-    required = {"h": True, "w1": layers.ws1 is None, "w2": layers.ws2 is None}
+    needs_w1 = layers.ws1 is None and not request.projected
+    required = {"h": True, "w1": needs_w1, "w2": layers.ws2 is None}
     for name, value in zip(Inputs._fields, x, strict=True):
         if value is not None or required.get(name, False):
             checks.tensor(name, value)

@@ -26,7 +26,7 @@ def autocast_dtype(h: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _without_autocast(h: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(h: Tensor) -> AbstractContextManager[Any]:
     if autocast_dtype(h) is None:
         return nullcontext()
     return torch.autocast(h.device.type, enabled=False)
@@ -41,7 +41,7 @@ def _layer(
         if wrapped is not None:
             return wrapped.call(t.to(dtype)).to(t.dtype)
         assert weight is not None
-        with _without_autocast(t):
+        with without_autocast(t):
             return linear(t, weight.to(t.dtype), None if bias is None else bias.to(t.dtype))
 
     return apply
@@ -205,7 +205,7 @@ def pool(
         if zeros is not None:  # E = A ℓ
             zeros = _by_sequence(zeros, places, 0) * softmax.sum.detach()[:, :, None]
             softmax = softmax._replace(e=softmax.e + zeros)
-    with _without_autocast(h):
+    with without_autocast(h):
         whole = reference.pool(softmax, values, wanted.gram or wanted.penalty)
     return Outputs(
         m=whole.m,

@@ -4,7 +4,8 @@ A new torch may move any of these; `make test-torch` shows whether it has.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils.checkpoint import checkpoint
 
 
 def inductor(module: fx.GraphModule, inputs: list[Any], mode: str | None, options: Any) -> Any:
@@ -62,7 +64,16 @@ def as_stored(number: float, dtype: torch.dtype) -> float:
 
 def storage_id(t: Tensor) -> int:
     """Fake tensors have no address by which to tell aliases."""
-    return int(t.untyped_storage()._cdata)
+    return int(t.untyped_storage()._cdata) if t.layout == torch.strided else id(t)
+
+
+def name_of(op: Any) -> str:
+    """ATen's, less the underscore of a form that works in place."""
+    return str(op.overloadpacket.__name__.rstrip("_"))
+
+
+def is_composite(op: Any) -> bool:
+    return bool(op.namespace == "aten" and op._can_decompose())
 
 
 def arguments_of(op: Any) -> Any:
@@ -75,8 +86,81 @@ def holds_a_graph(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
+def checkpointed_part(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
+    if not holds_a_graph(node.target) or "activation_checkpoint" not in str(node.target):
+        return None
+    body: Any = node.args[0]
+    part: fx.GraphModule = getattr(module, body.target)
+    return part
+
+
+def as_eager(module: fx.GraphModule) -> Any:
+    """Dynamo's form of checkpointing is for a compiler: run as it is, it draws dropout anew."""
+    for node in module.graph.nodes:
+        if (part := checkpointed_part(module, node)) is not None:
+            as_eager(part)
+            context = part.meta.get("_checkpoint_context_fn")
+            node.target = _checkpoint(context and {"context_fn": context})
+    module.recompile()
+    return module.forward
+
+
+def _checkpoint(more: dict[str, Any] | None) -> Callable[..., Any]:
+    def checkpointed(part: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        options |= {"use_reentrant": False, **(more or {})}
+        return checkpoint(part.forward, *args, **options)
+
+    return checkpointed
+
+
+# A model that is compiled already. Nothing public tells by which backend, or undoes it.
+def unwrapped(model: Any) -> Any:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
+def backends_in_place(model: Any) -> list[Any]:
+    compiled = getattr(model, "_compiled_call_impl", None)
+    callback = compiled and inspect.getclosurevars(compiled).nonlocals.get("callback")
+    return list(_backends(callback))
+
+
+@contextmanager
+def not_compiled_in_place(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    compiled = {m: m._compiled_call_impl for m in modules if m._compiled_call_impl is not None}
+    try:
+        for module in compiled:
+            module._compiled_call_impl = None
+        yield
+    finally:
+        for module, call in compiled.items():
+            module._compiled_call_impl = call
+
+
+# Dynamo's records of where it stopped. Only its logs and `explain` show them.
+def forget_graph_breaks() -> None:
+    torch._dynamo.utils.graph_break_reasons.clear()
+    torch._dynamo.utils.clear_compilation_metrics()
+
+
+def graph_breaks_around(module: Any) -> tuple[Any, Any]:
+    """The user's stack at the last break before this graph, and at the one that ends it."""
+    own = module.compile_subgraph_reason
+    earlier = [found for found in torch._dynamo.utils.graph_break_reasons if found is not own]
+    return earlier[-1].user_stack if earlier else None, own.user_stack if own.graph_break else None
+
+
+def abandoned_functions() -> Iterator[tuple[str, str, int, str]]:
+    """The file, name, line and cause of each that runs eagerly as a whole."""
+    for found in torch._dynamo.utils.get_compilation_metrics():
+        if found.fail_reason and found.co_filename and found.co_name:
+            name = re.sub(r"torch_dynamo_resume_in_|_at_\d+$", "", found.co_name)
+            inside = found.fail_user_frame_filename == found.co_filename
+            line = found.fail_user_frame_lineno if inside else found.co_firstlineno
+            yield found.co_filename, name, line or 0, found.fail_reason
+
+
 # A symbolic size can be compared and computed with, and adds no guard, only as an expression.
-def expression(size: torch.SymInt) -> Any:
+def expression(size: torch.SymInt | torch.SymFloat) -> Any:
     return size.node.expr
 
 
@@ -96,6 +180,9 @@ class _Deferred(DelayGraphBreakVariable):
     def __init__(self, module: torch.nn.Module, **options: Any) -> None:
         super().__init__(**options)
         self.module = module
+
+    def python_type(self) -> type:
+        return type(self.module)
 
     def attribute(self, tx: Any, name: str) -> Any:
         # Dynamo would take an attribute that it does not know for one that is not None.

@@ -134,6 +134,23 @@ def back_through_views(seen: Seen | None) -> Iterator[Seen]:
         seen = seen.operand(value.args["self"]) if is_cast(value) else before_view(seen)
 
 
+def origin(value: Value) -> Value:
+    """What it is a view or a cast of, at any remove."""
+    while (source := value.args["self"] if is_cast(value) else view_source(value)) is not None:
+        value = source
+    return value
+
+
+def before_sum(seen: Seen) -> tuple[Seen, list[Axis]]:
+    """A sum's terms, and the axes that it takes away."""
+    a = seen.value.args
+    shape = a["self"].shape
+    dims = {dim % max(len(shape), 1) for dim in a.get("dim") or range(len(shape))}
+    kept = iter(axes for i, axes in enumerate(seen.layout) if not (a.get("keepdim") and i in dims))
+    layout = [fresh(size) if i in dims else next(kept) for i, size in enumerate(shape)]
+    return Seen(a["self"], layout), [a for i, axes in enumerate(layout) if i in dims for a in axes]
+
+
 class Product(NamedTuple):
     left: Seen
     right: Seen
@@ -148,15 +165,11 @@ def as_product(seen: Seen) -> Product | None:
     if value.op not in PRODUCTS or a.get("alpha", 1) != 1 or a.get("beta", 1) != 1:
         return None
     if value.op == "sum":
-        shape = a["self"].shape
-        dims = {dim % len(shape) for dim in a.get("dim") or range(len(shape))}
-        kept = iter(axes for i, axes in enumerate(out) if not (a.get("keepdim") and i in dims))
-        layout = [fresh(size) if i in dims else next(kept) for i, size in enumerate(shape)]
-        *_, terms = chain = list(back_through_views(Seen(a["self"], layout)))
+        given, summed = before_sum(seen)
+        *_, terms = chain = list(back_through_views(given))
         if terms.value.op != "mul" or len(terms.value.inputs) != 2:
             return None
         left, right = map(terms.operand, terms.value.inputs)
-        summed = [axis for i in sorted(dims) for axis in layout[i]]
         return Product(left, right, summed, inner=tuple(link.value for link in chain))
     if value.op == "convolution":
         x, w, k = a["input"], a["weight"], fresh(a["weight"].shape[1])

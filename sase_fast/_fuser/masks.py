@@ -1,5 +1,6 @@
 """Telling a mask from anything else that is put into the scores."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,8 +8,8 @@ import torch
 from . import _torch
 from .axes import Axis, Miss, Seen, back_through_views, view_source
 from .tape import Value
+from .tidy import MASKS as MASKS
 
-MASKS = -1e4  # a fill at or below this is taken to mask
 _FILLS = {
     "scalar_tensor": "s",
     "full": "fill_value",
@@ -20,13 +21,19 @@ _POINTWISE = {
     *("bitwise_not", "bitwise_and", "bitwise_or", "logical_not", "logical_and", "logical_or"),
     *("where", "masked_fill"),
 }
+SIMPLE_STEPS = {*_POINTWISE, *_FILLS, "ones", "ones_like", "new_ones"}
+
+
+class Masking(NamedTuple):
+    dtype: torch.dtype  # of the masked scores
+    fill: float | None = None  # None if the mask is added or multiplied
+    flipped: bool = False  # the fill goes where it is false, or it is subtracted
+    multiplied: bool = False  # into the exponentials of a hand-written softmax
 
 
 class Mask(NamedTuple):
-    tensor: Seen  # where to fill, or what to add
-    fill: float | None  # None if it is added
-    flipped: bool  # the fill goes where it is false, or it is subtracted
-    dtype: torch.dtype  # of the masked scores
+    tensor: Seen
+    masking: Masking
 
 
 def _number_given_to(x: Value) -> float | None:
@@ -44,7 +51,11 @@ def _number_given_to(x: Value) -> float | None:
 def constant(x: Any) -> float | None:
     """The one number that it holds everywhere, if that is known and needs no gradient."""
     if not isinstance(x, Value):
-        return float(x) if isinstance(x, (int, float, torch.SymFloat)) else None
+        # Reading a symbolic number pins it. That suits a float attribute, and never a size.
+        if isinstance(x, torch.SymFloat):
+            symbols = _torch.expression(x).free_symbols
+            return None if any(symbol.is_integer for symbol in symbols) else float(x)
+        return float(x) if isinstance(x, int | float) else None
     dtype = x.tensor.dtype
     if x.tensor.requires_grad or dtype.is_complex or (number := _number_given_to(x)) is None:
         return None
@@ -90,12 +101,26 @@ def split(seen: Seen) -> tuple[Seen, Mask] | None:
             raise Miss("the fill is not a constant")
         if not number <= MASKS:
             raise Miss(f"a fill of {number:g} does not mask; that takes {MASKS:g} or less")
-        return seen.operand(scores), Mask(seen.operand(where), number, flipped, value.tensor.dtype)
+        masking = Masking(value.tensor.dtype, number, flipped)
+        return seen.operand(scores), Mask(seen.operand(where), masking)
     if value.op in ("add", "sub") and len(value.inputs) == 2 and a["alpha"] == 1:
         for scores, added in [value.inputs, value.inputs[::-1]][: 2 if value.op == "add" else 1]:
             if _holds_large_constant(added):
                 if added.tensor.requires_grad:
                     raise Miss("the additive mask needs a gradient")
-                mask = Mask(seen.operand(added), None, value.op == "sub", value.tensor.dtype)
-                return seen.operand(scores), mask
+                masking = Masking(value.tensor.dtype, flipped=value.op == "sub")
+                return seen.operand(scores), Mask(seen.operand(added), masking)
     return None
+
+
+def multiplied(factor: Seen) -> Mask:
+    """What a hand-written softmax multiplies its exponentials by."""
+    if factor.value.tensor.requires_grad:
+        raise Miss("the multiplied mask needs a gradient")
+    *_, source = back_through_views(factor)
+    if source.value.op == "_to_copy":
+        given = source.operand(source.value.args["self"])
+        source = given if given.value.tensor.device == factor.value.tensor.device else source
+    if source.value.tensor.dtype == torch.bool:
+        return Mask(source, Masking(torch.float32, fill=-math.inf, flipped=True))
+    return Mask(factor, Masking(torch.float32, multiplied=True))

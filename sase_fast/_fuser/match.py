@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import fx
 
 from .._terms.inputs import KERNEL_DTYPES
-from . import masks
+from . import _torch, masks, sightings
 from .axes import (
     PRODUCTS,
     Axis,
@@ -19,8 +20,10 @@ from .axes import (
     fresh,
     is_cast,
     leaves,
+    origin,
     view_source,
 )
+from .softmax import Softmax, read_softmax
 from .tape import Tape, Value
 
 ACTIVATIONS = ("tanh", "relu", "sigmoid")
@@ -37,14 +40,14 @@ def weighted_sums(value: Value, multiplied: bool = False) -> Iterator[Value]:
             yield from weighted_sums(user, True)
 
 
-def _origin(value: Value) -> Value:
-    while (source := value.args["self"] if is_cast(value) else view_source(value)) is not None:
-        value = source
-    return value
+class Temperature(NamedTuple):
+    by: Seen | fx.Node  # a tensor, or a symbolic number
+    divides: bool
 
 
 class Layer(NamedTuple):
     inputs: Seen
+    output: Seen
     weight: Seen
     bias: Seen | None
     summed: list[Axis]
@@ -60,14 +63,15 @@ class Match:
     product: Value
     stages: dict[str, set[Value]] = field(default_factory=dict)  # what is computed on the way
     mask: masks.Mask | None = None
-    scale: float = 1.0  # on the scores
+    scale: float = 1.0  # on the scores: every temperature that is a constant
+    temperatures: list[Temperature] = field(default_factory=list)  # and the others
+    floor: float = 0.0  # added to the softmax's sum
+    split: bool = False  # the model keeps its projection, as it uses that elsewhere too
     keep: float = 1.0  # the share of T that survives every dropout
 
     def __post_init__(self) -> None:
         self._stage = "sum"
-        self._pooling()
-        self._stage = "scores"
-        second = self._layer(self._scores(), scaled=True)
+        second = self._layer(self._scores(self._pooling()), scaled=True)
         self.w2, self.b2, self._units = second.weight, second.bias, second.summed
         branches = self._branches(second.inputs)
         names = sorted(name for name, _ in branches)
@@ -76,7 +80,7 @@ class Match:
         self.gate = dict(branches).get("sigmoid")
         self.relu = "relu" in names
         self.first = dict(branches)["relu" if self.relu else "tanh"]
-        self.h, self.dtype = self._root(self.first.inputs), self.first.dtype
+        self.h, self.dtype = self.root(self.first.inputs), self.first.dtype
         self._assign_axes()
         self._check_dtypes([second.dtype, *(layer.dtype for _, layer in branches)])
 
@@ -88,7 +92,7 @@ class Match:
         self._take(*(link.value for link in chain))
         return chain[-1]
 
-    def _root(self, seen: Seen) -> Seen:
+    def root(self, seen: Seen) -> Seen:
         """The earliest form of an operand that is a node of the graph and has the same gradient."""
         found, modes = None, self.tape.modes
         with suppress(Miss):  # the operand is then whatever came out of that reshape
@@ -101,10 +105,10 @@ class Match:
             raise Miss("an operand exists only inside another operation")
         return found
 
-    def _pooling(self) -> None:
+    def _pooling(self) -> Softmax:
         """M = A h."""
         result = self.tape.result.get(self.tape.nodes[self.product.step])
-        if result is None or _origin(result) is not self.product:
+        if result is None or origin(result) is not self.product:
             raise Miss("the weighted sum is part of a larger operation")
         self.m = Seen(result, [fresh(size) for size in result.shape])
         product = as_product(self._source(self.m))
@@ -112,23 +116,29 @@ class Match:
             raise Miss("the attention is not used for a plain weighted sum")
         self._take(*product.inner)
         weights, values = product.left, product.right
-        if _origin(weights.value) is not self.softmax:
+        if origin(weights.value) is not self.softmax:
             weights, values = values, weights
-        if _origin(values.value) is self.softmax or _origin(weights.value) is not self.softmax:
+        if origin(values.value) is self.softmax or origin(weights.value) is not self.softmax:
             raise Miss("the attention does not weight any values")
-        self._stage, self.values = "attention", self._root(values)
+        self._stage, self.values = "attention", self.root(values)
         self.a = self._source(weights)
-        self._tokens = self.a.layout[self.softmax.args["dim"]] if self.a.layout else []
+        found = read_softmax(self.a)
+        self._tokens, self.floor = found.tokens, found.floor
+        self.stages["exponentials"] = set(found.inner)
         if not self._tokens:
             raise Miss("the softmax is over an axis of size 1")
         if leaves(self._tokens) != leaves(product.summed):
             raise Miss("the softmax is not over the axis that is summed: over hops, or reshaped")
+        return found
 
-    def _scores(self) -> Seen:
+    def _scores(self, found: Softmax) -> Seen:
         """A = softmax(S) over the real tokens. Returns S before any mask."""
-        seen = self.a.operand(self.softmax.args["self"])
+        seen, self._stage = found.scores, "scores"
         if split := masks.split(self._source(seen)):
             seen, self.mask = split
+        if found.factor and self.mask:
+            raise Miss("it has two masks")
+        self.mask = masks.multiplied(found.factor) if found.factor else self.mask
         chain = list(back_through_views(seen))
         self._take(*(link.value for link in chain))
         named = [link for link in chain if link.value.node is not None]
@@ -144,18 +154,11 @@ class Match:
 
     def _layer(self, seen: Seen, scaled: bool = False) -> Layer:
         """x wᵀ + b, where x is the operand that has the tokens."""
-        bias = None
+        bias, output = None, seen
         while (product := as_product(seen := self._source(seen))) is None:
             value, a = seen.value, seen.value.args
-            number = masks.constant(a.get("other"))
-            if (
-                scaled
-                and value.op in ("mul", "div")
-                and number
-                and not (bias or a.get("rounding_mode"))
-            ):
-                self.scale *= number if value.op == "mul" else 1 / number
-                seen = seen.operand(a["self"])
+            if scaled and value.op in ("mul", "div") and not (bias or a.get("rounding_mode")):
+                seen = self._before_temperature(seen)
             elif value.op == "add" and len(value.inputs) == 2 and a["alpha"] == 1 and not bias:
                 bias, seen = sorted(map(seen.operand, value.inputs), key=self._over_tokens)
                 if self._over_tokens(bias):
@@ -163,7 +166,7 @@ class Match:
                         f"a term is added for each token, and is no mask of {masks.MASKS:g} or less"
                     )
             else:
-                found = value.op or "an input or an in-place write"
+                found = value.op or "an in-place write, or an input of the captured graph,"
                 raise Miss(f"found {found} where only a linear layer, and then one mask, may be")
         if bias and product.bias:
             raise Miss("a layer has two biases")
@@ -174,11 +177,35 @@ class Match:
         bias = bias or product.bias
         return Layer(
             inputs,
-            self._root(weight),
-            bias and self._root(bias),
+            output,
+            self.root(weight),
+            bias and self.root(bias),
             product.summed,
             seen.value.tensor.dtype,
         )
+
+    def _before_temperature(self, seen: Seen) -> Seen:
+        value, divides = seen.value, seen.value.op == "div"
+        scores, by = value.args["self"], value.args["other"]
+        if not divides and isinstance(by, Value) and self._over_tokens(seen.operand(by)):
+            scores, by = by, scores
+        if isinstance(by, torch.SymInt | torch.SymFloat):
+            self.temperatures.append(Temperature(self._node_of(by, value), divides))
+        elif number := masks.constant(by):
+            self.scale *= 1 / number if divides else number
+        elif isinstance(by, Value) and not self._over_tokens(seen.operand(by)):
+            self.temperatures.append(Temperature(self.root(seen.operand(by)), divides))
+        else:
+            raise Miss("the scores are scaled by 0 or token by token; a mask has to be a fill")
+        return seen.operand(scores)
+
+    def _node_of(self, number: torch.SymInt | torch.SymFloat, user: Value) -> fx.Node:
+        inputs: list[fx.Node] = self.tape.nodes[user.step].all_input_nodes
+        for node in inputs:
+            given = self.tape.numbers.get(node)
+            if given is not None and _torch.expression(given) == _torch.expression(number):
+                return node
+        raise Miss("the temperature exists only inside another operation")
 
     def _branches(self, seen: Seen) -> list[tuple[str, Layer]]:
         """T: activations of linear layers, multiplied together, with dropout anywhere."""
@@ -191,6 +218,9 @@ class Match:
             return self._branches(seen.operand(value.args["input"]))
         if value.op == "mul" and len(value.inputs) == 2:
             return [found for x in value.inputs for found in self._branches(seen.operand(x))]
+        if value.op in sightings.ACTIVATIONS and value.op not in ACTIVATIONS:
+            name = value.op.strip("_")
+            raise Miss(f"the scorer's activation is {name}; to be fused it has to be tanh or ReLU")
         if value.op not in ACTIVATIONS:
             found = value.op or "a weight or an input"
             raise Miss(f"along the softmax's axis is {found}, where tanh or ReLU should be")
@@ -199,7 +229,7 @@ class Match:
     def _assign_axes(self) -> None:
         layers = [self.first, *([self.gate] if self.gate else [])]
         if self.gate:  # its own name for d becomes the first layer's
-            other = self._root(self.gate.inputs)
+            other = self.root(self.gate.inputs)
             pairs = list(zip(leaves(self.gate.summed), leaves(self.first.summed), strict=False))
             for mine, theirs in pairs:
                 mine.halves = (theirs,) if mine.size == theirs.size else ()
@@ -226,10 +256,13 @@ class Match:
         for bias, axes in [(self.b2, self.r), *((layer.bias, self.da) for layer in layers)]:
             if bias and not set(bias.axes) <= set(axes):
                 raise Miss("a bias differs between sequences")
+        for by, _ in self.temperatures:
+            if isinstance(by, Seen) and not set(by.axes) <= set(self.r):
+                raise Miss("the temperature differs between sequences")
         if self.mask:
             if not masks.varying(self.mask.tensor) <= set(leaves(self.batch + self.n)):
                 raise Miss("the mask differs between hops")
-            self.mask = self.mask._replace(tensor=self._root(self.mask.tensor))
+            self.mask = self.mask._replace(tensor=self.root(self.mask.tensor))
 
     def _check_dtypes(self, products: list[torch.dtype]) -> None:
         if self.dtype not in KERNEL_DTYPES:

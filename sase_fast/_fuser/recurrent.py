@@ -18,4 +18,8 @@ def resumes_after_recurrent_layers(backend: Backend) -> Backend:
     return backend
 
 
-_torch.defer_recurrent_layers(asks=lambda backend: hasattr(backend, _MARK))
+def resumes(backend: object) -> bool:
+    return hasattr(backend, _MARK)
+
+
+_torch.defer_recurrent_layers(asks=resumes)

@@ -1,31 +1,38 @@
 """Deciding whether one call can stand for a match's nodes, and putting it there."""
 
-import operator
-from typing import Any
-
+import sympy
 import torch
 from torch import fx
 
 from .._op import routes
 from .._terms.inputs import NO_LAYERS, Inputs
-from . import call
-from .axes import Miss, symbolic, view_source
+from . import replacement
+from .arrange import Arranger, memory_order
+from .axes import PRODUCTS, Miss, Seen, view_source
 from .match import Match
 from .tape import Tape
 
+_MOST_HOPS_SCORED_TWICE = 8
 _QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
 _TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 _AS_OTHER = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
 
-def _reads(tape: Tape, user: fx.Node, node: fx.Node) -> bool:
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def asks_for_size(node: fx.Node) -> bool:
+    return _name(node) in _QUERIES
+
+
+def reads(tape: Tape, user: fx.Node, node: fx.Node) -> bool:
     """Whether it takes the node's numbers, and not just its shape or dtype."""
-    name = getattr(user.target, "__name__", user.target)
-    result = tape.result.get(user)
-    if name in _QUERIES and result is None:
+    name, result = _name(user), tape.result.get(user)
+    if asks_for_size(user) and result is None:
         return False
     if result and view_source(result) is tape.result[node]:  # as in s.mT.shape
-        return any(_reads(tape, later, user) for later in user.users)
+        return any(reads(tape, later, user) for later in user.users)
     first = bool(user.args) and user.args[0] is node
     return not (first if name in _TEMPLATES else name in _AS_OTHER and not first)
 
@@ -36,19 +43,18 @@ class Rewrite:
     def __init__(self, match: Match) -> None:
         self.match, self.tape = match, match.tape
         self.step = {node: i for i, node in enumerate(self.tape.nodes)}
-        self.stage = {
-            node: name
-            for name in ("hidden", "scores", "attention", "sum")
-            for node, value in self.tape.result.items()
-            if value in match.stages[name]
-        }
+        self.shared: list[fx.Node] = []  # those before the scores, if the model keeps them
+        self._assign_stages("hidden")
+        if "hidden" in self.used or match.values.value in match.stages["hidden"]:
+            self.shared = [node for node, name in self.stage.items() if name == "hidden"]
+            self._refuse_costly_or_unsafe_sharing()
+            self._assign_stages()
+            match.split = True
         self.own_steps = {self.step[node] for node in self.stage}
-        # In-place steps, such as masked_fill_, change what a reader of an earlier node sees.
-        self.readers = {node: self._readers_of(node) for node in self.stage}
-        self.used = {self.stage[node] for node, readers in self.readers.items() if readers}
         self.ends = [seen.value.node for seen in (match.m, match.a, match.s)]
         self.wanted = True, "attention" in self.used, "scores" in self.used
-        self.operands = [seen.value for seen in call.operands(match).values()]
+        temperatures = [by for by, _ in match.temperatures if isinstance(by, Seen)]
+        self.operands = [*replacement.operands(match).values(), *temperatures]
         read_at = [self.step[reader] for readers in self.readers.values() for reader in readers]
         self.place = min([match.product.step, *read_at])  # the step before which the call goes
 
@@ -59,11 +65,39 @@ class Rewrite:
         self._refuse_changed_results()
         self._refuse_interruptions()
         self._refuse_the_plain_route()
-        self.sizes = self._nodes_of_sizes()
+        self._refuse_sizes_from_data()
+
+    def _assign_stages(self, *earlier: str) -> None:
+        self.stage = {
+            node: name
+            for name in (*earlier, "scores", "exponentials", "attention", "sum")
+            for node, value in self.tape.result.items()
+            if value in self.match.stages[name]
+        }
+        # In-place steps, such as masked_fill_, change what a reader of an earlier node sees.
+        self.readers = {node: self._readers_of(node) for node in self.stage}
+        self.used = {self.stage[node] for node, readers in self.readers.items() if readers}
 
     def _readers_of(self, node: fx.Node) -> list[fx.Node]:
         others = [user for user in node.users if user not in self.stage]
-        return [user for user in others if _reads(self.tape, user, node)]
+        return [user for user in others if reads(self.tape, user, node)]
+
+    def _refuse_costly_or_unsafe_sharing(self) -> None:
+        """On the split route the kernel does the activation and the second layer once more."""
+        match, hidden = self.match, self.match.stages["hidden"]
+        if match.keep < 1:
+            raise Miss("the hidden layer is used elsewhere too, and the kernel draws other dropout")
+        read = [self.tape.result[node] for node in self.shared if self.readers[node]]
+        if any(map(self.tape.writes, read)):
+            raise Miss("the hidden layer is used elsewhere too, and is changed in place")
+        last = max(value.step for value in hidden if value.op in PRODUCTS)
+        scores_used = any(self.readers[node] for node in self.shared if self.step[node] >= last)
+        hops = sympy.Mul(*(axis.size for axis in match.r))
+        if scores_used and not (hops.is_number and hops <= _MOST_HOPS_SCORED_TWICE):
+            raise Miss(
+                "scores before their bias or temperature are used elsewhere, so many hops would be "
+                "scored twice; use the final scores there"
+            )
 
     def _refuse_results_inside_other_operations(self) -> None:
         if None in self.ends:
@@ -71,8 +105,8 @@ class Rewrite:
 
     def _refuse_other_uses(self) -> None:
         match = self.match
-        if "hidden" in self.used or match.values.value in match.stages["hidden"]:
-            raise Miss("the hidden layer, or scores before their bias or scale, are used elsewhere")
+        if "exponentials" in self.used:
+            raise Miss("a step of the hand-written softmax is used elsewhere too")
         for node, readers in self.readers.items():
             before_m = self.stage[node] == "sum" and self.tape.result[node] is not match.m.value
             if readers and before_m:
@@ -82,10 +116,10 @@ class Rewrite:
         match = self.match
         for seen, wanted in zip((match.m, match.a, match.s), self.wanted, strict=True):
             if wanted:
-                call.memory_order(seen)
+                memory_order(seen.value)
 
     def _refuse_late_or_changed_operands(self) -> None:
-        for value in self.operands:
+        for value, _ in self.operands:
             node = value.node
             if node is None or node in self.stage or self.step[node] >= self.place:
                 raise Miss("the attention or the scores are used before the other operands exist")
@@ -112,41 +146,30 @@ class Rewrite:
             raise Miss("grad mode or autocast changes along the way")
 
     def _refuse_the_plain_route(self) -> None:
-        h = self.match.h.value.tensor.to(self.match.dtype)
-        if (route := routes.choose("auto", Inputs(h=h), NO_LAYERS)).name == routes.PLAIN:
+        """Our plain PyTorch would be no faster than the model's own."""
+        match = self.match
+        sizes = [sympy.Mul(*(axis.size for axis in axes)) for axes in (match.r, match.da)]
+        known = all(size.is_number for size in sizes)
+        w2 = torch.empty([int(size) for size in sizes], device="meta") if known else None
+        x = Inputs(h=match.h.value.tensor.to(match.dtype), w2=w2)
+        if (route := routes.choose("auto", x, NO_LAYERS)).name == routes.PLAIN:
             raise Miss(route.reason)
 
-    def _nodes_of_sizes(self) -> dict[Any, fx.Node]:
-        """The graph's inputs that give the symbolic sizes which the call needs."""
-        sizes = {
-            symbolic(size): node
-            for node in self.tape.nodes
-            if node.op == "placeholder"
-            and isinstance(size := node.meta.get("example_value"), torch.SymInt)
-        }
-        involved = *call.operands(self.match).values(), self.match.m
-        needed = {
-            symbol for seen in involved for axis in seen.axes for symbol in axis.size.free_symbols
-        }
-        if not needed <= sizes.keys():
+    def _refuse_sizes_from_data(self) -> None:
+        axes = [axis for seen in (*self.operands, self.match.m) for axis in seen.axes]
+        if not {s for axis in axes for s in axis.size.free_symbols} <= self.tape.sizes.keys():
             raise Miss("a size depends on the data")
-        return {symbol: node for symbol, node in sizes.items() if symbol in needed}
 
     def apply(self, graph: fx.Graph, replaced: dict[fx.Node, fx.Node], precision: str) -> None:
         """`replaced` holds what earlier rewrites did, as one pooling may feed the next."""
         _, want_a, want_s = self.wanted
-        function = call.replacement(self.match, list(self.sizes), want_a, want_s, precision)
-        nodes = [replaced.get(value.node, value.node) for value in self.operands]  # type: ignore[arg-type]
-        new: dict[fx.Node, fx.Node] = {}
         with graph.inserting_before(self.tape.nodes[self.place]):
-            results = graph.call_function(function, (*nodes, *self.sizes.values()))
-            for i, end in enumerate(self.ends):
-                if self.wanted[i] and end is not None:
-                    new[end] = graph.call_function(operator.getitem, (results, i))
-                    new[end].meta = dict(end.meta)
+            arrange = Arranger(graph, self.tape.sizes)
+            results = replacement.write(self.match, arrange, replaced, want_a, want_s, precision)
+        new = {old: node for old, node in zip(self.ends, results, strict=True) if old and node}
+        first = last = max(new.values())
         # The views and the masking that follow A and S are done again, on the new ones.
         again = {"sum", *(["attention"] * self.wanted[1]), *(["scores"] * self.wanted[2])}
-        last = max([results, *new.values()])
         for node in sorted(self.stage):
             if (
                 node in new
@@ -161,6 +184,6 @@ class Rewrite:
             last = new[node] if node < last else last
         for node, substitute in new.items():
             for user in list(node.users):
-                if user not in self.stage and user > results and _reads(self.tape, user, node):
+                if user not in self.stage and user > first and reads(self.tape, user, node):
                     user.replace_input_with(node, substitute)
         replaced |= new

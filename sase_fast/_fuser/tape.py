@@ -4,6 +4,7 @@ At this level Linear, matmul and einsum are the same few products and views.
 """
 
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch import Tensor, fx
 
 from . import _torch
 from ._torch import TorchDispatchMode, tree_leaves, tree_map_only
+from .tidy import tidy
 
 _DEVICES = ("cpu", "cuda")
+_FIRST_OF_TWO = torch.ops.aten.native_dropout.default, torch.ops.aten.max.dim
 
 
 @dataclass(eq=False)
@@ -27,19 +30,25 @@ class Value:
     node: fx.Node | None = None  # the first that gives it
     users: list["Value"] = field(default_factory=list)
     shape: tuple[Any, ...] = field(init=False)
+    strides: tuple[Any, ...] = field(init=False)
     literal: float | None = field(init=False)
 
     def __post_init__(self) -> None:
         """Whatever a later step may change in the tensor is taken down now."""
         self.shape, self.literal = tuple(self.tensor.shape), _torch.literal(self.tensor)
+        self.strides = self.tensor.stride() if self.tensor.layout == torch.strided else ()
 
     @property
     def inputs(self) -> list["Value"]:
         return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Value)]
 
-
-def _storage(t: Tensor) -> int:
-    return _torch.storage_id(t) if t.layout == torch.strided else id(t)
+    def follows(self, ops: Collection[str], depth: int = 32) -> bool:
+        level = {self}
+        for _ in range(depth):
+            level = {source for value in level for source in value.inputs}
+            if any(value.op in ops for value in level):
+                return True
+        return False
 
 
 def _modes() -> tuple[Any, ...]:
@@ -50,7 +59,11 @@ def _modes() -> tuple[Any, ...]:
 class Tape(TorchDispatchMode):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__()
-        self.nodes = list(module.graph.nodes)
+        tidy(module.graph)
+        self.module, self.nodes = module, list(module.graph.nodes)
+        self.parts: list[Tape] = []  # of the graphs under activation checkpointing
+        self.numbers: dict[fx.Node, Any] = {}  # those that are symbolic, such as sqrt(n)
+        self.writers: set[fx.Node] = set()
         self.values: list[Value] = []
         self.result: dict[fx.Node, Value] = {}
         self.modes: list[tuple[Any, ...]] = []  # grad mode and autocast, at each node
@@ -75,9 +88,23 @@ class Tape(TorchDispatchMode):
                 torch.set_autocast_dtype(device, dtype)
             torch.clear_autocast_cache()
 
+    @staticmethod
+    def of(module: fx.GraphModule) -> Iterator["Tape"]:
+        """The graph's own, and those of its parts."""
+        tapes = [Tape(module)]
+        for tape in tapes:
+            tapes += tape.parts
+            yield tape
+
+    @property
+    def sizes(self) -> dict[Any, fx.Node]:
+        """The graph's inputs that give its symbolic sizes."""
+        inputs = [node for node in self.numbers if node.op == "placeholder"]
+        return {_torch.expression(self.numbers[node]): node for node in inputs}
+
     def writes(self, value: Value) -> list[int]:
         """The steps that write to its memory, through any alias."""
-        return self._writes[_storage(value.tensor)]
+        return self._writes[_torch.storage_id(value.tensor)]
 
     def _run(self, interpreter: fx.Interpreter) -> None:
         for self._step, node in enumerate(self.nodes):  # noqa: B020
@@ -85,20 +112,26 @@ class Tape(TorchDispatchMode):
             result = node.meta.get("example_value")
             if _torch.holds_a_graph(node.target):
                 self.opaque.append(self._step)
+                part = _torch.checkpointed_part(self.module, node)
+                self.parts += [] if part is None else [Tape(part)]  # in this step's modes
             elif node.op.startswith("call") and not node.meta.get("unbacked_bindings"):
                 try:
                     with self:
                         result = interpreter.run_node(node)
-                except Exception:  # whatever it is, Inductor gets it unchanged
+                except Exception:  # whatever it is, it is left as it is
                     self.opaque.append(self._step)
             interpreter.env[node] = result
             if isinstance(result, Tensor):
                 value = self.result[node] = self._value(result)
                 value.node = value.node or node
+            elif isinstance(result, torch.SymInt | torch.SymFloat):
+                self.numbers[node] = result
+            elif isinstance(result, torch.return_types.max):  # it goes by its values
+                self.result[node] = self._value(result[0])
 
     def _value(self, t: Tensor) -> Value:
         value, writes = self._current.get(id(t), (None, 0))
-        if value is None or writes != len(self._writes[_storage(t)]):
+        if value is None or writes != len(self._writes[_torch.storage_id(t)]):
             earlier = {"earlier": value}  # only so that a near miss can be traced through it
             value = self._record(Value(t, self._step, "", earlier, value.node if value else None))
         return value
@@ -122,9 +155,9 @@ class Tape(TorchDispatchMode):
             if argument.is_write:
                 for t in tree_leaves(given[argument.name]):
                     if isinstance(t, Tensor):
-                        self._writes[_storage(t)].append(self._step)
-        first = result[0] if func is torch.ops.aten.native_dropout.default else result
+                        self._writes[_torch.storage_id(t)].append(self._step)
+                        self.writers.add(self.nodes[self._step])
+        first = result[0] if func in _FIRST_OF_TWO else result
         if isinstance(first, Tensor) and func.namespace == "aten":
-            name = func.overloadpacket.__name__.rstrip("_")
-            self._record(Value(first, self._step, name, named))
+            self._record(Value(first, self._step, _torch.name_of(func), named))
         return result

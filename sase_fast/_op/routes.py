@@ -114,7 +114,7 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False) -> Route
         return Route(PLAIN, "reference", better)
     if (wrapped := layers.ws1 or layers.gate) is not None:
         return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")
-    if forced == SPLIT:
+    if forced == SPLIT and (x.w1 is not None or x.values is None):  # unless it is split already
         return Route(SPLIT, kernel, "this route was forced")
     if forced is None and (faster := _backends.KERNELS[kernel].why_split(x, tf32)) is not None:
         return Route(SPLIT, kernel, faster)

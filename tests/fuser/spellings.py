@@ -6,6 +6,21 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+
+def _assigned(s, real):
+    s[~real.squeeze(-1)] = -torch.inf
+    return s
+
+
+def _assigned_to_each(s, real):
+    s[real.expand_as(s) == 0] = -1e9
+    return s
+
+
+def _by_hand(e, dim=-2):
+    return e / e.sum(dim, keepdim=True)
+
+
 PROJECTIONS = {
     "module": lambda x, layer: layer(x),
     "linear": lambda x, layer: functional.linear(x, layer.weight, layer.bias),
@@ -20,6 +35,8 @@ MASKINGS = {
     "-inf": lambda s, real: s.masked_fill(~real, float("-inf")),
     "-1e9": lambda s, real: s.masked_fill(real.expand_as(s) == 0, -1e9),
     "in place": lambda s, real: s.masked_fill_(~real, -1e4),
+    "assigned": _assigned,
+    "assigned to each": _assigned_to_each,
     "minimum": lambda s, real: torch.where(real, s, torch.finfo(s.dtype).min),
     "full": lambda s, real: torch.where(~real, torch.full_like(s, -1e9), s),
     "ones": lambda s, real: torch.where(real, s, torch.ones_like(s) * (-(2**32) + 1)),
@@ -30,6 +47,8 @@ SOFTMAXES = {  # [B, n, r] to [B, r, n]
     "tokens": lambda s: functional.softmax(s, dim=-2).mT,
     "last": lambda s: s.transpose(-1, -2).softmax(-1),
     "flat": lambda s: s.mT.contiguous().view(-1, s.size(-2)).softmax(1).view(s.mT.shape),
+    "by hand": lambda s: _by_hand((s - s.amax(-2, keepdim=True)).exp()).mT,
+    "by hand, last": lambda s: _by_hand((s.mT - s.mT.max(-1, keepdim=True)[0]).exp(), -1),
 }
 POOLINGS = {
     "@": lambda a, v: a @ v,
@@ -54,6 +73,9 @@ LOOK_ALIKES = {
     "weak addition": {"masking": lambda s, real: s + (1 - real.float()) * -5},
     "multiplied": {"masking": lambda s, real: s * real},
     "mask by hop": {"masking": lambda s, real: s.masked_fill(torch.ones_like(s).triu(1) > 0, -1e9)},
+    "by hand over hops": {"softmax": lambda s: _by_hand(s.exp(), -1).mT},
+    "sum of other terms": {"softmax": lambda s: (s.exp() / (s * 2).exp().sum(-2, True)).mT},
+    "maximum over hops": {"softmax": lambda s: _by_hand((s - s.amax(-1, True)).exp()).mT},
     "gelu": {"activation": functional.gelu},
     "squared": {"pooling": lambda a, v: (a * a) @ v},
 }
@@ -100,7 +122,7 @@ class Spelling:
     relu: bool = False
     values: bool = False
     scale: bool = False
-    extra: str = ""  # what else it returns: a, raw or masked
+    extra: str = ""  # what else it returns: a, raw, masked or t
     look_alike: str = ""
     temperature: str = ""
     edits: tuple = ()  # of (place, what, how)
@@ -119,7 +141,7 @@ def drawn(pick, look_alike=False):
             for options in (PROJECTIONS, PROJECTIONS, MASKINGS, SOFTMAXES, POOLINGS, INPUTS)
         ),
         *(pick([False, True]) for _ in range(5)),
-        pick(["", "a", "raw", "masked"]),
+        pick(["", "a", "raw", "masked", "t"]),
         fault,
     )
 
@@ -168,7 +190,7 @@ class Model(nn.Module):
         self.edit("attention", live)
         m = steps["pooling"](a, self.before(h) if k.values else h)
         self.edit("end", live)
-        extra = {"a": a, "raw": raw, "masked": masked}.get(k.extra)
+        extra = {"a": a, "raw": raw, "masked": masked, "t": t}.get(k.extra)
         return (m,) if extra is None else (m, extra.clamp(min=-50))
 
     def edit(self, here, live):
@@ -180,7 +202,31 @@ class Model(nn.Module):
         batch, n = batch or self.k.sizes[0], n or self.k.sizes[1]
         real = torch.rand(batch, n) < 0.6
         real[:, -1] = True
-        if self.k.masking not in ("-inf", "added"):  # under "added", rounding decides; see its test
+        if self.k.masking not in (
+            "-inf",
+            "assigned",
+            "added",
+        ):  # under "added", rounding decides; see its test
             real[1:2] = False
         h = INPUTS[self.k.input][0](torch.randn(batch, n, self.k.sizes[2]) + 0.5)
         return h.requires_grad_(), real[0] if self.k.input == "unbatched" else real
+
+
+class Tagger(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.lstm, self.norm = nn.LSTM(6, 3, bidirectional=True), nn.BatchNorm1d(6)
+        self.score = nn.Sequential(
+            nn.Linear(6, 50), nn.ReLU(True), nn.Dropout(dropout), nn.Linear(50, 1)
+        )
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        start = x.new_zeros(
+            self.lstm.num_layers * (2 if self.lstm.bidirectional else 1),
+            x.size(1),
+            self.lstm.hidden_size,
+        )
+        h = self.lstm(x, (start, start))[0].transpose(0, 1)
+        a = self.score(h).squeeze(-1).softmax(1)
+        return self.norm((a.unsqueeze(2) * h).sum(1))

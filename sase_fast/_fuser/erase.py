@@ -1,0 +1,35 @@
+"""Taking the replaced nodes out of the graph. Without a compiler, any that stayed would run."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from . import masks
+from .arrange import Arranger
+from .axes import view_source
+from .rewrite import Rewrite, asks_for_size, reads
+from .tape import Tape
+
+
+def _has_no_effect(tape: Tape, node: fx.Node) -> bool:
+    """Of those that only helped a replaced node: sizes, views, fills and masks."""
+    if not node.op.startswith("call") or node in tape.writers:
+        return False
+    if (value := tape.result.get(node)) is None:
+        return asks_for_size(node)
+    return value.op in masks.SIMPLE_STEPS or view_source(value) is not None
+
+
+def erase_replaced(graph: fx.Graph, tape: Tape, rewrites: Sequence[Rewrite]) -> None:
+    old = {node for rewrite in rewrites for node in rewrite.stage}
+    shared = {node for rewrite in rewrites for node in rewrite.shared}
+    freed: set[fx.Node] = set()
+    for node in reversed(tape.nodes):
+        if node in old and node.users and not any(reads(tape, user, node) for user in node.users):
+            with graph.inserting_before(node):  # its shape or dtype is still asked for
+                stand_in = Arranger(graph, tape.sizes).unfilled(tape.result[node])
+            node.replace_all_uses_with(stand_in.node)
+        spare = node in old or node in shared or (node in freed and _has_no_effect(tape, node))
+        if spare and not node.users:
+            freed.update(node.all_input_nodes)
+            graph.erase_node(node)

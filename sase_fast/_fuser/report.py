@@ -1,0 +1,173 @@
+"""`find_poolers`: what would be fused, and the true cause for each pooling that would not."""
+
+import linecache
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from . import _torch
+from .axes import PRODUCTS
+from .backend import Pooler, verdicts
+from .recurrent import resumes, resumes_after_recurrent_layers
+from .restore import modules_of, own_compilations, unchanged
+from .rewrite import Rewrite
+from .sightings import ACTIVATIONS, Sighting, Watcher
+from .tape import Tape, Value
+
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
+_ALREADY_COMPILED = (
+    "the model is already compiled in place by another backend, which wins over any later one; "
+    'compile it once, with backend="sase_fast_eager"'
+)
+_CHECKPOINTED = (
+    "activation checkpointing covers only a part of it; "
+    "checkpoint all of it, from the first layer to the weighted sum, or none"
+)
+
+
+class _Place(NamedTuple):
+    file: str
+    line: int
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}, `{self.source}`"
+
+
+def _users_place(frames: Iterable[Any]) -> _Place:
+    """The innermost in the user's own code. Each frame starts with its file and line."""
+    places = [_Place(frame[0], int(frame[1])) for frame in frames]
+    own = [p for p in places if not any(map(Path(p.file).is_relative_to, _LIBRARIES))]
+    return (own or places or [_Place("unknown", 0)])[-1]
+
+
+def _left_alone(place: _Place, reason: str) -> Pooler:
+    return Pooler(False, place.file, place.line, place.source, {}, reason)
+
+
+def _fused(place: _Place, rewrite: Rewrite) -> Pooler:
+    k = rewrite.match
+    groups = {"B": k.batch, "n": k.n, "d": k.d, "da": k.da, "r": k.r, "dv": k.dv}
+    hints = {
+        symbol: _torch.example_size(node.meta["example_value"])
+        for symbol, node in rewrite.tape.sizes.items()
+    }
+    sizes = {
+        name: int(sympy.Mul(*(axis.size for axis in axes)).subs(hints))
+        for name, axes in groups.items()
+    }
+    return Pooler(True, place.file, place.line, place.source, sizes, None)
+
+
+def _is_pooled(value: Value) -> bool:
+    level = {value}
+    while level := {user for v in level for user in v.users}:
+        if any(user.op in PRODUCTS for user in level):
+            return True
+    return False
+
+
+def _why_uncaptured(sighting: Sighting) -> str | None:
+    for frame in reversed(sighting.stack):
+        for file, function, line, cause in _torch.abandoned_functions():
+            if file == frame.filename and function == frame.name:
+                what = "the recurrent layer" if "recurrent layer" in cause else "the graph break"
+                return (
+                    f"Dynamo runs all of {function}() eagerly, as it cannot resume inside a loop "
+                    f"or block after {what} at {_Place(file, line)}; "
+                    "move that loop or block, or else the pooling, into a function of its own"
+                )
+    return None
+
+
+class _Report:
+    def __init__(self, sightings: list[Sighting]) -> None:
+        self.sighted = {_users_place(s.stack): s for s in sightings if s.pools}
+        self.found: list[Pooler] = []
+
+    def add(self, module: fx.GraphModule) -> None:
+        tapes = list(Tape.of(module))
+        for tape in tapes:
+            for softmax, verdict in verdicts(tape):
+                trace = tape.nodes[softmax.step].meta.get("stack_trace") or ""
+                place = _users_place(re.findall(r'File "(.*)", line (\d+), in ', trace))
+                if isinstance(verdict, Rewrite):
+                    self.found.append(_fused(place, verdict))
+                elif place in self.sighted:
+                    cut = self._why_cut(module, len(tapes) > 1, softmax, self.sighted[place])
+                    self.found.append(_left_alone(place, cut or verdict))
+
+    def _why_cut(
+        self, module: fx.GraphModule, checkpoints: bool, softmax: Value, sighting: Sighting
+    ) -> str | None:
+        """The eager run had an activation before it and a product after it. This graph may not."""
+        has_start = softmax.follows(ACTIVATIONS)
+        if has_start and _is_pooled(softmax):
+            return None
+        if checkpoints:
+            return _CHECKPOINTED
+        earlier, own = _torch.graph_breaks_around(module)
+        if (stack := own if has_start else earlier) is None:
+            return _why_uncaptured(sighting)
+        return (
+            f"a graph break at {_users_place(stack)} cuts it in two; "
+            "remove that step, or move it before the first layer or after the weighted sum"
+        )
+
+    def poolers(self) -> list[Pooler]:
+        judged = {(pooler.file, pooler.line) for pooler in self.found}
+        elsewhere = (
+            "Dynamo does not capture this code; take it out of any torch.compiler.disable, "
+            "TorchScript or other torch.compile"
+        )
+        return self.found + [
+            _left_alone(place, _why_uncaptured(sighting) or elsewhere)
+            for place, sighting in self.sighted.items()
+            if place not in judged
+        ]
+
+
+def poolers_of(model: Any, inputs: Any, keywords: dict[str, Any]) -> list[Pooler]:
+    """As if no part of the model were compiled yet."""
+    with _torch.not_compiled_in_place(modules_of(model)):
+        with (
+            unchanged(model, inputs, keywords),
+            torch.compiler.set_stance("force_eager"),
+            Watcher() as watcher,
+        ):
+            model(*inputs, **keywords)
+        report = _Report(watcher.sightings)
+
+        @resumes_after_recurrent_layers
+        def inspect(module: fx.GraphModule, _: list[Any]) -> Any:
+            report.add(module)
+            return _torch.as_eager(module)
+
+        with unchanged(model, inputs, keywords), own_compilations():
+            _torch.forget_graph_breaks()
+            torch.compile(model, backend=inspect, dynamic=False)(*inputs, **keywords)
+            return report.poolers()
+
+
+def find_poolers(model: Any, *example_inputs: Any, **keywords: Any) -> list[Pooler]:
+    """Reports what either of the compile backends would fuse, and every near miss.
+
+    It runs the model twice, and restores its weights, its buffers and the random state. It also
+    empties torch.compile's in-memory cache, so that its tracing counts against no recompile limit.
+    """
+    found = poolers_of(_torch.unwrapped(model), example_inputs, keywords)
+    backends = _torch.backends_in_place(_torch.unwrapped(model))
+    if not backends or any(map(resumes, backends)):
+        return found
+    return [
+        replace(p, fused=False, sizes={}, reason=_ALREADY_COMPILED) if p.fused else p for p in found
+    ]

@@ -1,0 +1,89 @@
+"""Reading a softmax: torch's own, or exp(s) · mask / (its sum + a floor) written by hand."""
+
+from typing import NamedTuple
+
+from . import masks
+from .axes import Axis, Miss, Seen, back_through_views, before_sum, leaves, origin
+from .tape import Value
+
+_FORM = "a hand-written softmax is fused only as e / (e.sum() + a constant), for e = exp(s) * mask"
+
+
+class Softmax(NamedTuple):
+    scores: Seen
+    tokens: list[Axis]
+    inner: tuple[Value, ...] = ()  # the steps of a hand-written one
+    factor: Seen | None = None  # what its exponentials are multiplied by
+    floor: float = 0.0
+
+
+def may_be_one(value: Value) -> bool:
+    return value.op == "_softmax" or (value.op == "div" and value.follows({"exp"}, depth=12))
+
+
+def read_softmax(a: Seen) -> Softmax:
+    if a.value.op == "_softmax":
+        tokens = a.layout[a.value.args["dim"]] if a.layout else []
+        return Softmax(a.operand(a.value.args["self"]), tokens)
+    return _Handwritten().read(a)
+
+
+class _Handwritten:
+    def __init__(self) -> None:
+        self.inner: list[Value] = []
+
+    def _source(self, seen: Seen) -> Seen:
+        chain = list(back_through_views(seen))
+        self.inner += [link.value for link in chain]
+        return chain[-1]
+
+    def read(self, a: Seen) -> Softmax:
+        if len(a.value.inputs) != 2 or a.value.args.get("rounding_mode"):
+            raise Miss(_FORM)
+        terms, total = (self._source(a.operand(value)) for value in a.value.inputs)
+        floor: float | None = 0.0
+        if total.value.op == "add" and total.value.args["alpha"] == 1:
+            floor = masks.constant(total.value.args["other"])
+            total = self._source(total.operand(total.value.args["self"]))
+        if total.value.op != "sum" or floor is None or not 0 <= floor < 1e30:
+            raise Miss(_FORM)
+        tokens = self._summed_axes(terms, total)
+        exp, factor = self._exponentials(terms)
+        scores = self._without_maximum(exp.operand(exp.value.args["self"]), tokens, floor)
+        return Softmax(scores, tokens, tuple(self.inner), factor, floor)
+
+    def _summed_axes(self, terms: Seen, total: Seen) -> list[Axis]:
+        """Those of `terms`, if `total` is their own sum, and lies along their other axes."""
+        given, summed = before_sum(total)
+        given, found = self._source(given), []
+        if given.value is not terms.value or len(given.axes) != len(terms.axes):
+            raise Miss(_FORM)
+        for mine, theirs in zip(terms.axes, given.axes, strict=True):
+            if theirs in leaves(summed) and theirs.size == mine.size:
+                found.append(mine)
+            elif theirs is not mine:
+                raise Miss("the exponentials are divided by the sums of other sequences or hops")
+        return found
+
+    def _exponentials(self, terms: Seen) -> tuple[Seen, Seen | None]:
+        factor = None
+        if terms.value.op == "mul" and len(terms.value.inputs) == 2:
+            pair = sorted(terms.value.inputs, key=lambda value: origin(value).op == "exp")
+            factor, terms = terms.operand(pair[0]), self._source(terms.operand(pair[1]))
+        if terms.value.op != "exp":
+            raise Miss(_FORM)
+        return terms, factor
+
+    def _without_maximum(self, scores: Seen, tokens: list[Axis], floor: float) -> Seen:
+        """Subtracting one number from all of a sequence's scores changes nothing."""
+        value = scores.value
+        if value.op != "sub" or len(value.inputs) != 2:
+            return scores
+        maximum = scores.operand(value.args["other"])
+        if origin(maximum.value).op not in ("max", "amax") or value.args["alpha"] != 1:
+            return scores
+        if floor or set(maximum.axes) & set(leaves(tokens)):
+            raise Miss("the maximum that is subtracted does not cancel, so this is no softmax")
+        self.inner.append(value)
+        self._source(maximum)
+        return scores.operand(value.args["self"])

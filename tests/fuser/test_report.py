@@ -1,0 +1,148 @@
+"""find_poolers: each pooling is fused, or reported with its line, its cause and the mend."""
+
+import linecache
+
+import pytest
+import spellings
+import torch
+from agreeing import fused
+from spellings import Model, Spelling, Tagger
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import sase_fast
+
+
+def test_find_poolers_names_the_line_and_leaves_no_trace():
+    model, x = Tagger(0.5), torch.randn(9, 4, 6)
+    state = torch.get_rng_state()
+    (found,) = sase_fast.find_poolers(model, x)
+    assert (found.fused, found.file) == (True, spellings.__file__)
+    assert ".softmax(1)" in linecache.getline(found.file, found.line)
+    assert found.sizes == {"B": 4, "n": 9, "d": 6, "da": 50, "r": 1, "dv": 6}
+    assert "softmax(1)" in str(found)
+    assert torch.equal(state, torch.get_rng_state())
+    assert model.norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("over hops", "over hops"), ("weak fill", "-20 does not mask"), ("per channel", "channel")],
+)
+def test_find_poolers_explains_a_near_miss(fault, reason):
+    model = Model(Spelling(sizes=(4, 4, 4, 4, 4), look_alike=fault))
+    (found,) = sase_fast.find_poolers(model, *model.example())
+    assert not found.fused
+    assert reason in found.reason
+
+
+class Plain(nn.Module):
+    def __init__(self, activation=nn.Tanh):
+        super().__init__()
+        self.rnn = nn.LSTM(6, 6, batch_first=True)
+        self.score = nn.Sequential(nn.Linear(6, 5), activation(), nn.Linear(5, 2))
+
+    def forward(self, h, mask):
+        return self.score(h).softmax(1).mT @ h
+
+
+class BreakBefore(Plain):
+    def forward(self, h, mask):
+        s = self.score(h)
+        if mask.any():
+            s = s.masked_fill(~mask[:, :, None], -1e9)
+        return s.softmax(1).mT @ h
+
+
+class BreakAfter(Plain):
+    def forward(self, h, mask):
+        a = self.score(h).softmax(1)
+        if mask.all():
+            h = h * 2
+        return a.mT @ h
+
+
+class InALoop(Plain):
+    def forward(self, h, mask):
+        for _ in range(2):
+            h = self.rnn(h)[0]
+        return self.score(h).softmax(1).mT @ h
+
+
+class PartlyCheckpointed(Plain):
+    def forward(self, h, mask):
+        return checkpoint(self.score, h, use_reentrant=False).softmax(1).mT @ h
+
+
+class Checkpointed(Plain):
+    def forward(self, h, mask):
+        return checkpoint(super().forward, h, mask, use_reentrant=False)
+
+
+class Disabled(Plain):
+    @torch.compiler.disable
+    def forward(self, h, mask):
+        return self.score(h).softmax(1).mT @ h
+
+
+def compiled_in_place(backend):
+    model = Plain()
+    model.compile(backend=backend)
+    model(*example())
+    return model
+
+
+def example():
+    return torch.randn(3, 7, 6), torch.ones(3, 7, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (BreakBefore, ["graph break", "`if mask.any():`", "move it before"]),
+        (BreakAfter, ["graph break", "`if mask.all():`", "after the weighted sum"]),
+        (InALoop, ["recurrent layer", "`h = self.rnn(h)[0]`", "a function of its own"]),
+        (PartlyCheckpointed, ["checkpoint all of it"]),
+        (lambda: Plain(nn.LeakyReLU), ["leaky_relu", "tanh or ReLU"]),
+        (lambda: compiled_in_place("eager"), ["already compiled", "sase_fast_eager"]),
+        (Disabled, ["torch.compiler.disable"]),
+    ],
+)
+def test_no_silent_miss(calls, make, words):
+    model = make()
+    (found,) = sase_fast.find_poolers(model, *example())
+    assert (found.fused, found.file) == (False, __file__)
+    assert ".softmax(1)" in found.source
+    assert all(word in found.reason for word in words), found.reason
+    fused(model)(*example())
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    "make", [Checkpointed, lambda: compiled_in_place("sase_fast_eager"), lambda: fused(Plain())]
+)
+def test_what_is_reported_as_fused_is(calls, make):
+    model = make()
+    assert [found.fused for found in sase_fast.find_poolers(model, *example())] == [True]
+    calls.clear()
+    fused(model)(*example())
+    assert len(calls) == 1
+
+
+def test_the_mend_for_a_loop_works():
+    class Mended(Plain):
+        def encode(self, h):
+            for _ in range(2):
+                h = self.rnn(h)[0]
+            return h
+
+        def forward(self, h, mask):
+            return super().forward(self.encode(h), mask)
+
+    assert [found.fused for found in sase_fast.find_poolers(Mended(), *example())] == [True]
+
+
+def test_other_softmaxes_are_no_near_misses():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    model = nn.Sequential(layer, layer, nn.Tanh(), nn.Linear(6, 3), nn.Softmax(-1))
+    assert sase_fast.find_poolers(model, example()[0]) == []
