@@ -9,15 +9,18 @@ from ._api.streaming import StreamingPool
 
 if _typing.TYPE_CHECKING:
     from ._fuser import find_poolers
+    from ._profiler.comparison import compare
 
 __version__ = "0.1.0"
-__all__ = ["StreamingPool", "StructuredSelfAttention", "attention_pool", "find_poolers"]
+__all__ = ["StreamingPool", "StructuredSelfAttention", "attention_pool", "compare", "find_poolers"]
 
 
 def __getattr__(name: str) -> _typing.Any:
     """What the core does not need is imported on first use."""
     if name == "find_poolers":
         return _importlib.import_module("._fuser", __name__).find_poolers
+    if name == "compare":
+        return _importlib.import_module("._profiler.comparison", __name__).compare
     if name == "distributed":
         return _importlib.import_module(".distributed", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ from rich.console import Console
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-_OPTIONAL = ("numpy", "safetensors", "matplotlib", "regex")
+_OPTIONAL = ("h5py", "numpy", "safetensors", "matplotlib", "regex")
 
 
 def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,6 +36,13 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
         raise typer.Exit(1)
 
     return guarded
+
+
+def choices(flag: str, text: str, known: list[str], several: bool = True) -> list[str]:
+    names = [name.strip() for name in text.split(",")] if several else [text]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"{flag} has {unknown[0]!r}, expected one of: {', '.join(known)}")
+    return names
 
 
 def parse_device(name: str) -> torch.device:

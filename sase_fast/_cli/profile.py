@@ -1,23 +1,23 @@
 """`sase-fast profile`."""
 
 import json
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from rich.text import Text
-from typer import Option
+from typer import Exit, Option
 
 from .. import _backends
 from .._op import routes
-from .._profiler import measure, memory, report, tensors
+from .._profiler import baseline, formats, measure, memory, report
 from .._profiler.peers import PEERS, fused, suited
-from .._profiler.workloads import CPU_WORKLOADS, HEADLINE, WORKLOADS, Workload, make_problem
+from .._profiler.workloads import WORKLOADS, Workload, make_problem
 from .._terms.inputs import NO_LAYERS, PRECISIONS, Inputs
-from .common import err, out, parse_device, require_writable
+from . import cases
+from .common import choices, err, out, parse_device, require_writable
 
-_GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS}
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -31,20 +31,6 @@ def _run(text: str, *names: str, **options: Any) -> Any:
 
 def _output(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Output")
-
-
-def _choices(flag: str, text: str, known: list[str], several: bool = True) -> list[str]:
-    names = [name.strip() for name in text.split(",")] if several else [text]
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"{flag} has {unknown[0]!r}, expected one of: {', '.join(known)}")
-    return names
-
-
-def _swept(workloads: list[Workload], sweep: str) -> list[Workload]:
-    lengths = [part.strip() for part in sweep.split(",")]
-    if not all(n.isdecimal() and 0 < int(n) < 2**62 for n in lengths):
-        raise ValueError(f"--sweep is {sweep!r}, expected lengths such as 512,2048,8192")
-    return [replace(w, n=int(n)) for w in workloads for n in lengths]
 
 
 def _require_room(
@@ -61,7 +47,7 @@ def _require_room(
 
 
 def _require_route(route: str, backend: str, h: torch.Tensor) -> None:
-    _choices("--route", route, list(routes.NAMES), several=False)
+    choices("--route", route, list(routes.NAMES), several=False)
     with routes.force(route):
         taken = routes.choose(backend, Inputs(h=h), NO_LAYERS)
     if taken.name != route:
@@ -71,7 +57,7 @@ def _require_route(route: str, backend: str, h: torch.Tensor) -> None:
 
 def profile(
     workload: Annotated[
-        str | None, _input(f"{', '.join([*WORKLOADS, *_GROUPS])}, or a list. Default: long.")
+        str | None, _input(f"{', '.join([*WORKLOADS, *cases.GROUPS])}, or a list. Default: long.")
     ] = None,
     batch: Annotated[int | None, _input("B, in place of the workload's.", min=1)] = None,
     length: Annotated[int | None, _input("n, likewise.", min=1)] = None,
@@ -82,10 +68,15 @@ def profile(
         float | None, _input("The share of each sequence that is padding.", min=0, max=1)
     ] = None,
     gated: Annotated[bool, _input("Add the sigmoid gate.", "--gated")] = False,
-    file: Annotated[
-        Path | None, _input("Your tensors: .npy, .pt or .safetensors.", "--tensors")
-    ] = None,
+    activation: Annotated[str, _input("tanh or relu.")] = "tanh",
+    channels_first: Annotated[
+        bool, _input("The tokens are stored as B, d, n.", "--channels-first")
+    ] = False,
+    file: Annotated[Path | None, _input(f"Your tensors: {formats.ENDINGS}.", "--tensors")] = None,
     key: Annotated[str | None, _input("The file's name for the tokens, if not h.")] = None,
+    prefix: Annotated[
+        str | None, _input("What stands before ws1.weight, if the file has several poolers.")
+    ] = None,
     sweep: Annotated[str | None, _input("Lengths to run in turn, as 512,2048,8192.")] = None,
     train: Annotated[bool, _run("Forward plus backward.", "--train")] = False,
     recompute: Annotated[bool, _run("Train without saving T.", "--recompute")] = False,
@@ -104,50 +95,52 @@ def profile(
     json_path: Annotated[Path | None, _output("Write the measurements.", "--json")] = None,
     plot: Annotated[Path | None, _output("Plot a sweep's time and memory.")] = None,
     trace: Annotated[Path | None, _output("Write a torch.profiler trace.")] = None,
+    baseline_path: Annotated[
+        Path | None,
+        _output("Exit 1 if a ratio to eager has fallen since this --json file.", "--baseline"),
+    ] = None,
 ) -> None:
     """Time the fused kernel beside its peers, and check it against the reference."""
     place, train = parse_device(device), train or recompute
     dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
-    kind = getattr(torch, _choices("--dtype", dtype, list(_DTYPES), several=False)[0])
-    _choices("--backend", backend, list(_backends.NAMES), several=False)
-    _choices("--precision", precision, list(PRECISIONS), several=False)
+    kind = getattr(torch, choices("--dtype", dtype, list(_DTYPES), several=False)[0])
+    choices("--backend", backend, list(_backends.NAMES), several=False)
+    choices("--precision", precision, list(PRECISIONS), several=False)
+    choices("--activation", activation, ["tanh", "relu"], several=False)
     if backend in _backends.KERNELS and (obstacle := _backends.KERNELS[backend].obstacle(place)):
         raise ValueError(f"backend {backend!r} cannot run: {obstacle.reason}")
     if route is not None:
         _require_route(route, backend, torch.empty(0, 1, device=place, dtype=kind))
-    names = [] if peers in ("all", "none") else _choices("--peers", peers, list(PEERS))
-    require_writable(json_path, plot, trace, reading=[file])
+    names = [] if peers in ("all", "none") else choices("--peers", peers, list(PEERS))
+    require_writable(json_path, plot, trace, reading=[file, baseline_path])
+    before = baseline.Baseline(baseline_path) if baseline_path else None
+    if before and "eager" not in names:
+        names.append("eager")
 
     sizes = {"batch": batch, "n": length, "d": input_dim, "da": attention_dim, "r": hops}
     changes: dict[str, Any] = {name: size for name, size in sizes.items() if size}
     changes |= {"gated": True} if gated else {}
     changes |= {} if padding is None else {"padding": padding, "ragged": False}
-    chosen = _choices("--workload", workload or "long", [*WORKLOADS, *_GROUPS])
-    workloads = [
-        replace(WORKLOADS[name], name=f"{name}, changed" if changes else name, **changes)
-        for group in chosen
-        for name in _GROUPS.get(group, [group])
-    ]
+    changes |= {} if activation == "tanh" else {"activation": activation}
+    changes |= {"channels_first": True} if channels_first else {}
+    workloads = cases.named(workload or "long", changes)
     if ((sweep or file or trace) and len(workloads) > 1) or (sweep and trace):
         raise ValueError("--sweep, --tensors and --trace take one workload, and --trace one length")
-    if key and not file:
-        raise ValueError("--key names a tensor in the file given by --tensors")
+    if (key or prefix) and not file:
+        raise ValueError("--key and --prefix name tensors in the file given by --tensors")
+    if file and sweep:
+        raise ValueError("--tensors sets the length, and so has no --sweep")
     given = None
     if file:
-        if batch or length or input_dim or sweep:
-            raise ValueError("--tensors sets --batch, --length and --input-dim, and has no --sweep")
-        first, given = tensors.describe(tensors.load(file, key, err.print), workloads[0])
-        if "mask" in given and padding is not None:
-            raise ValueError(f"got --padding, though {file} has a mask or lengths of its own")
-        workloads = [replace(first, name=file.name)]
+        workloads[0], given = cases.from_file(file, key, prefix, workloads[0], changes)
     if sweep:
-        workloads = _swept(workloads, sweep)
+        workloads = cases.swept(workloads[0], sweep)
     if plot:
         from matplotlib.backend_bases import FigureCanvasBase
 
         if not sweep:
             raise ValueError("--plot draws a sweep; add lengths, as in --sweep 512,2048,8192")
-        _choices(
+        choices(
             "--plot's ending",
             plot.suffix[1:].lower(),
             [*FigureCanvasBase.get_supported_filetypes()],
@@ -159,7 +152,7 @@ def profile(
     if precision == "tf32" and place.type == "cuda":  # the peers have it there too
         torch.backends.cuda.matmul.fp32_precision = "tf32"
 
-    records = []
+    records, fell = [], False
     for i, w in enumerate(workloads):
         title = f"[{i + 1}/{len(workloads)}] {w.name}, n={w.n}"
         if not err.is_terminal:
@@ -171,15 +164,24 @@ def profile(
 
             p = make_problem(w, place, kind, train, given)
             rivals = suited(p) if peers == "all" else names
-            records.append(measure.measure(p, rivals, rounds, backend, recompute, precision, say))
+            earlier = before and before.of(measure.setting(p, recompute, precision))
+            run = partial(measure.measure, p, rivals, rounds, backend, recompute, precision, say)
+            records.append(earlier.best_of(run) if earlier else run())
             if trace:
                 measure.write_trace(
                     p, fused(p, backend, recompute=recompute, precision=precision), trace
                 )
-            del p
+            del p, run
         report.show(out, records[-1])
+        if earlier:
+            fell |= not earlier.is_kept_by(records[-1])
+            out.print(earlier.verdict(records[-1]), end="\n\n")
         if json_path:  # after each, so that an interrupted run keeps what it measured
             result = {"format": measure.FORMAT, "machine": measure.machine(place), "runs": records}
             json_path.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
     if plot:
         report.plot(records, plot)
+    if before and (other := before.other_hardware(measure.machine(place))):
+        err.print(f"{before.path} was recorded on {other}, where the ratios may differ")
+    if fell:
+        raise Exit(1)

@@ -8,8 +8,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import GuardBuilder
@@ -111,6 +114,38 @@ def _checkpoint(more: dict[str, Any] | None) -> Callable[..., Any]:
         return checkpoint(part.forward, *args, **options)
 
     return checkpointed
+
+
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    """Modules and functions alike end in these. Inductor must neither cache that nor draw anew."""
+    with (
+        mock.patch.multiple(torch._VF, dropout=lambda x, *_: x, dropout_=lambda x, *_: x),
+        torch._functorch.config.patch(
+            enable_autograd_cache=False, enable_remote_autograd_cache=False
+        ),
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        yield
+
+
+# Autograd numbers its steps as it makes them, which tells one node's from those of its inputs.
+def next_autograd_number() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+def autograd_steps(results: Sequence[Tensor], since: int | None = None) -> set[Any]:
+    """All that backward would take from these results, or those made from that number on."""
+    found: set[Any] = set()
+    left: list[Any] = [t.grad_fn for t in results]
+    while left:
+        step = left.pop()
+        if step is None or step in found:
+            continue
+        if since is None or since <= step._sequence_nr() < next_autograd_number():
+            found.add(step)
+            left += [earlier for earlier, _ in step.next_functions]
+    return found
 
 
 # A model that is compiled already. Nothing public tells by which backend, or undoes it.

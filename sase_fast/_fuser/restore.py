@@ -1,7 +1,11 @@
 """Running a user's model, and leaving no trace of it."""
 
+import inspect
+import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +15,28 @@ from . import _torch
 
 
 def modules_of(model: Any) -> list[nn.Module]:
-    """Also for a module's method. Those that a function uses cannot be known."""
-    owner = getattr(model, "__self__", model)
-    return list(owner.modules()) if isinstance(owner, nn.Module) else []
+    """Outermost first. Those of a function are the ones that it names itself."""
+    owners = [model, getattr(model, "__self__", None)]
+    if isinstance(model, partial):
+        owners += [*modules_of(model.func), *model.args, *model.keywords.values()]
+    elif inspect.isroutine(model) and hasattr(model, "__code__"):
+        named = inspect.getclosurevars(model)
+        owners += [*named.nonlocals.values(), *named.globals.values()]
+    roots = [owner for owner in owners if isinstance(owner, nn.Module)]
+    return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    states = random.getstate(), numpy and numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            yield
+    finally:
+        random.setstate(states[0])
+        if numpy:
+            numpy.random.set_state(states[1])
 
 
 @contextmanager
@@ -27,7 +50,7 @@ def unchanged(model: Any, *inputs: Any) -> Iterator[None]:
     dense = [t for t in tensors if isinstance(t, Tensor) and t.layout == torch.strided]
     saved = [(t, t.detach().clone()) for t in dense if not nn.parameter.is_lazy(t)]
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        with _same_random_state():
             yield
     finally:
         for module, mode in zip(modules, modes, strict=True):

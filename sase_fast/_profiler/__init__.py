@@ -1,1 +1,1 @@
-"""What `sase-fast profile` and the benchmarks share: workloads, peers, timing and reports."""
+"""Measuring: what `sase-fast profile`, `compare` and the benchmarks share."""

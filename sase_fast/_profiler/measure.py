@@ -86,7 +86,9 @@ def errors(p: Problem, step: peers.Step) -> dict[str, float]:
     for rows in (slice(i, i + size) for i in range(0, len(p.h), size)):
         h = p.h[rows].detach().double().requires_grad_("dh" in got)
         mask = None if p.mask is None else p.mask[rows]
-        m = attention_pool(h, mask=mask, backend="reference", **weights)
+        m = attention_pool(
+            h, mask=mask, backend="reference", activation=p.workload.activation, **weights
+        )
         compare("M", got["M"][rows], m.detach())
         if p.train:
             m.backward(p.dm[rows].double())
@@ -110,6 +112,20 @@ def enter_peers(contest: Contest, p: Problem, names: Sequence[str]) -> dict[str,
         except Exception as error:
             skipped[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return skipped
+
+
+def setting(p: Problem, recompute: bool, precision: str) -> Record:
+    """The part of a record that says what was asked for."""
+    return {
+        "workload": asdict(p.workload),
+        "tokens": p.tokens,
+        "mode": "train" if p.train else "forward",
+        "recompute": recompute,
+        "device": str(p.h.device),
+        "dtype": str(p.h.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "precision": precision,
+    }
 
 
 def measure(
@@ -157,18 +173,11 @@ def measure(
             "extra_bytes": memory.extra_bytes(contest.steps[name], device) if measured else None,
         }
     return {
-        "workload": asdict(p.workload),
-        "mode": "train" if p.train else "forward",
-        "recompute": recompute,
-        "device": str(device),
-        "dtype": str(p.h.dtype).removeprefix("torch."),
-        "threads": torch.get_num_threads(),
+        **setting(p, recompute, precision),
         "backend": route.backend,
         "route": {"name": route.name, "reason": route.reason},
-        "precision": precision,
         "products": products(p, ours, route, precision),
         "instruction_set": instruction_set() if route.backend == "cpp" else None,
-        "tokens": p.tokens,
         "flops": flops,
         "share_of_peak": peak_flops and flops / peak_flops * contest.ratio("peak", OURS),
         "errors": error,

@@ -21,24 +21,24 @@ Step = Callable[[], Any]
 Weights = dict[str, Tensor]
 
 
-def _hidden(h: Tensor, w: Weights) -> Tensor:
-    t = linear(h, w["w1"], w.get("b1")).tanh()
+def _hidden(h: Tensor, w: Weights, activation: str) -> Tensor:
+    t: Tensor = getattr(torch, activation)(linear(h, w["w1"], w.get("b1")))
     if "gate_weight" in w:
         t = t * linear(h, w["gate_weight"], w.get("gate_bias")).sigmoid()
     return t
 
 
-def eager(h: Tensor, mask: Tensor | None, w: Weights) -> Tensor:
-    s = linear(_hidden(h, w), w["w2"], w.get("b2")).mT
+def eager(h: Tensor, mask: Tensor | None, w: Weights, activation: str = "tanh") -> Tensor:
+    s = linear(_hidden(h, w, activation), w["w2"], w.get("b2")).mT
     if mask is not None:
         s = s.masked_fill(~mask[:, None], -torch.inf)
     return s.softmax(-1) @ h
 
 
-def _sdpa(h: Tensor, mask: Tensor | None, w: Weights) -> Tensor:
+def _sdpa(h: Tensor, mask: Tensor | None, w: Weights, activation: str) -> Tensor:
     queries = w["w2"].expand(len(h), 1, -1, -1)  # b2 cancels in the softmax
     allowed = None if mask is None else mask[:, None, None]
-    keys = _hidden(h, w)[:, None]
+    keys = _hidden(h, w, activation)[:, None]
     return scaled_dot_product_attention(queries, keys, h[:, None], allowed, scale=1.0)[:, 0]
 
 
@@ -56,12 +56,17 @@ def _step(p: Problem, forward: Callable[[], Tensor], leaves: list[Tensor] | None
 
 def fused(p: Problem, backend: str = "auto", **options: Any) -> Step:
     """`options` are attention_pool's."""
-    options |= {"mask": p.mask, "backend": backend, **p.weights}
+    options |= {
+        "mask": p.mask,
+        "backend": backend,
+        "activation": p.workload.activation,
+        **p.weights,
+    }
     return _step(p, lambda: attention_pool(p.h, **options))
 
 
-def _direct(function: Callable[[Tensor, Tensor | None, Weights], Tensor], p: Problem) -> Step:
-    return _step(p, lambda: function(p.h, p.mask, p.weights))
+def _direct(function: Callable[..., Tensor], p: Problem) -> Step:
+    return _step(p, lambda: function(p.h, p.mask, p.weights, p.workload.activation))
 
 
 def _compiled(p: Problem) -> Step:
@@ -77,7 +82,8 @@ def _loop(p: Problem) -> Step:
 
     def forward() -> Tensor:
         # Iterating unbinds h, whose backward is one stack rather than a full tensor per sequence.
-        return torch.stack([eager(h[i], None, p.weights) for h, i in zip(p.h, rows, strict=True)])
+        pairs = zip(p.h, rows, strict=True)
+        return torch.stack([eager(h[i], None, p.weights, p.workload.activation) for h, i in pairs])
 
     return _step(p, forward)
 
@@ -91,7 +97,7 @@ def _padded(p: Problem) -> Step:
         for name, t in p.weights.items()
     }
     leaves = [*weights.values(), *p.leaves[len(weights) :]]
-    return _step(p, lambda: eager(p.h, p.mask, weights), leaves)
+    return _step(p, lambda: eager(p.h, p.mask, weights, p.workload.activation), leaves)
 
 
 def _as_onnx(p: Problem) -> tuple[bytes, list[Any]]:
@@ -99,7 +105,7 @@ def _as_onnx(p: Problem) -> tuple[bytes, list[Any]]:
 
     class Model(torch.nn.Module):
         def forward(self, h: Tensor, mask: Tensor | None = None) -> Tensor:
-            return eager(h, mask, p.weights)
+            return eager(h, mask, p.weights, p.workload.activation)
 
     args = (p.h,) if p.mask is None else (p.h, p.mask)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -8,13 +8,7 @@ from rich.table import Table
 
 from .measure import Record
 from .peers import OURS
-
-
-def _seconds(value: float) -> str:
-    for unit, size in (("s", 1), ("ms", 1e-3)):
-        if value >= size:
-            return f"{value / size:.3g} {unit}"
-    return f"{value * 1e6:.0f} µs"
+from .timing import readable
 
 
 def _spread(samples: list[float]) -> str:
@@ -27,6 +21,9 @@ def _spread(samples: list[float]) -> str:
 def show(console: Console, record: Record) -> None:
     w, isa = record["workload"], record["instruction_set"]
     sizes = f"B={w['batch']} n={w['n']} d={w['d']} da={w['da']} r={w['r']}"
+    sizes += ", ReLU" * (w.get("activation") == "relu") + ", channels-first" * w.get(
+        "channels_first", 0
+    )
     real = record["tokens"] / (w["batch"] * w["n"])
     console.print(f"{w['name']}: {sizes}, {real:.0%} real tokens, {record['mode']}", style="bold")
     backend = f"{record['backend']} ({isa})" if isa else record["backend"]
@@ -46,7 +43,7 @@ def show(console: Console, record: Record) -> None:
         extra = timing["extra_bytes"]
         table.add_row(
             name,
-            _seconds(timing["seconds"]),
+            readable(timing["seconds"]),
             _spread(timing["samples"]),
             f"{record['tokens'] / timing['seconds']:,.0f}",
             "" if extra is None else f"{extra / 2**20:,.1f} MiB",

@@ -13,6 +13,13 @@ from .peers import Step
 BURST = 0.1  # seconds of back-to-back calls in one sample
 
 
+def readable(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} µs"
+
+
 def settle() -> None:
     """Waits until the previous contender's threads have stopped spinning."""
     for _ in range(100):

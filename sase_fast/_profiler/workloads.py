@@ -19,6 +19,8 @@ class Workload:
     gated: bool = False
     bias: bool = False
     input_grad: bool = True
+    activation: str = "tanh"
+    channels_first: bool = False  # h is a view of [B, d, n]
 
     def lengths(self) -> Tensor | None:
         if self.ragged:
@@ -110,4 +112,6 @@ def make_problem(
     mask, lengths = given.get("mask"), w.lengths()
     if mask is None and lengths is not None:
         mask = torch.arange(w.n) < lengths[:, None]
-    return Problem(w, tensors.pop("h"), None if mask is None else mask.to(device), tensors, train)
+    h = tensors.pop("h")
+    h = h.mT.contiguous().mT if w.channels_first else h
+    return Problem(w, h, None if mask is None else mask.to(device), tensors, train)

@@ -11,7 +11,7 @@ from .outputs import Arriving, Outputs
 
 Shape = tuple[int, ...]
 ANY = -1  # stands for any size above 0
-_IN_A_MODULE = {
+IN_A_MODULE = {
     "w1": "ws1.weight",
     "b1": "ws1.bias",
     "w2": "ws2.weight",
@@ -86,7 +86,7 @@ def check_weights(x: Inputs, *, or_float32: bool = False, from_module: bool = Fa
 
     def check(name: str, shape: Shape, meaning: str) -> None:
         if (weight := getattr(x, name)) is not None:
-            name = _IN_A_MODULE[name] if from_module else name
+            name = IN_A_MODULE[name] if from_module else name
             _like_h(name, weight, x.h, or_float32)
             _has_shape(name, weight, shape, meaning)
 

@@ -4,24 +4,16 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from commands import fails, succeeds
-from safetensors.torch import save_file
 
 from sase_fast._backends import cpp
 from sase_fast._op import kernel
-from sase_fast._profiler import peers, timing
+from sase_fast._profiler import peers
 from sase_fast._profiler.workloads import WORKLOADS, make_problem
 
 QUICK = "profile", "--rounds", 1, "--attention-dim", 8, "--hops", 2
-
-
-@pytest.fixture(autouse=True)
-def _quickly(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "BURST", 1e-4)
-    monkeypatch.chdir(tmp_path)
 
 
 def runs():
@@ -44,6 +36,7 @@ def test_ragged_workloads_have_their_stated_share():
 @pytest.mark.parametrize("name", [name for name in peers.PEERS if name != "compile"])
 def test_every_peer_computes_the_same_thing(name):
     w = replace(WORKLOADS["gated"], batch=3, n=20, d=8, da=6, r=2, ragged=True, input_grad=True)
+    w = replace(w, activation="relu", channels_first=True)
     exported = name in ("onnx", "openvino")
     p = make_problem(w, torch.device("cpu"), torch.float32, train=not exported)
     if reason := peers.obstacle(name, p):
@@ -98,38 +91,6 @@ def test_the_route_that_ran_is_shown_and_can_be_forced(route, monkeypatch):
     assert ran == {route or "fused"} - {"plain"}
     assert runs()[0]["route"]["name"] == (route or "fused")
     assert max(runs()[0]["errors"].values()) < 1e-5
-
-
-@pytest.mark.parametrize("name", ["[b]x.pt", "x.safetensors", "x.npy"])
-def test_the_users_tensors(name):
-    given = {
-        "h": torch.randn(2, 9, 4),
-        "lengths": torch.tensor([9, 3]),
-        "ws2.weight": torch.randn(5, 8),
-    }
-    if name.endswith("npy"):
-        np.save(name, np.asfortranarray(given["h"][0].numpy().astype(">f8")))
-    else:
-        (torch.save if name.endswith("pt") else save_file)(given, name)
-    assert name in succeeds(
-        *QUICK, "--tensors", name, "--json", "out.json", "--trace", "trace.json"
-    )
-    (run,) = runs()
-    assert (run["tokens"], run["workload"]["r"]) == ((9, 2) if name.endswith("npy") else (12, 5))
-    assert "sase_fast::pool" in Path("trace.json").read_text()
-
-
-class Marker:
-    def __reduce__(self):
-        return open, ("marker", "w")
-
-
-def test_no_file_runs_code():
-    torch.save({"h": Marker()}, "x.pt")
-    np.save("x.npy", np.array([Marker()]))
-    assert "never loaded" in fails("profile", "--tensors", "x.pt")
-    assert "cannot read x.npy" in fails("profile", "--tensors", "x.npy")
-    assert not Path("marker").exists()
 
 
 @pytest.mark.parametrize(

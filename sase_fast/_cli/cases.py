@@ -1,0 +1,46 @@
+"""What `sase-fast profile` is to measure: workloads, changed by flags or read from a file."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .._profiler import tensors
+from .._profiler.workloads import CPU_WORKLOADS, HEADLINE, WORKLOADS, Workload
+from .common import choices, err
+
+GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS}
+_FLAGS = {"batch": "--batch", "n": "--length", "d": "--input-dim", "da": "--attention-dim"}
+_FLAGS |= {"r": "--hops"}
+
+
+def named(names: str, changes: dict[str, Any]) -> list[Workload]:
+    return [
+        replace(WORKLOADS[name], name=f"{name}, changed" if changes else name, **changes)
+        for group in choices("--workload", names, [*WORKLOADS, *GROUPS])
+        for name in GROUPS.get(group, [group])
+    ]
+
+
+def swept(base: Workload, sweep: str) -> list[Workload]:
+    lengths = [part.strip() for part in sweep.split(",")]
+    if not all(n.isdecimal() and 0 < int(n) < 2**62 for n in lengths):
+        raise ValueError(f"--sweep is {sweep!r}, expected lengths such as 512,2048,8192")
+    return [replace(base, n=int(n)) for n in lengths]
+
+
+def from_file(
+    file: Path, key: str | None, prefix: str | None, base: Workload, changes: dict[str, Any]
+) -> tuple[Workload, dict[str, Tensor]]:
+    """`base` has the flags' `changes` in it. They fill in what the file leaves open."""
+    found, given = tensors.describe(tensors.load(file, key, prefix, err.print), base)
+    for size, flag in _FLAGS.items():
+        if size in changes and changes[size] != getattr(found, size):
+            raise ValueError(
+                f"got {flag} {changes[size]}, though {file} has {getattr(found, size)}; "
+                "leave the flag out"
+            )
+    if "mask" in given and "padding" in changes:
+        raise ValueError(f"got --padding, though {file} has a mask or lengths of its own")
+    return replace(found, name=file.name), given

@@ -1,0 +1,157 @@
+"""sase_fast.compare sees a difference where there is one, and leaves the model as it was."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import sase_fast
+from sase_fast._fuser.call import Pooling
+from sase_fast._profiler import agreement, comparison
+
+
+@pytest.fixture(autouse=True)
+def _few_rounds(monkeypatch):
+    monkeypatch.setattr(comparison, "ROUNDS", 1)
+
+
+@dataclass
+class Output:
+    logits: torch.Tensor
+    more: dict
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(6, 6, 2, batch_first=True, dropout=0.5)
+        self.score = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Dropout(), nn.Linear(5, 1))
+        self.norm, self.head = nn.BatchNorm1d(6), nn.Linear(6, 3)
+
+    def forward(self, x, mask):
+        h = self.rnn(x)[0]
+        s = self.score(h).masked_fill(~mask[:, :, None], -1e9)
+        m = nn.functional.dropout(self.norm((s.softmax(1) * h).sum(1)), 0.5, self.training)
+        return Output(self.head(m + torch.randn_like(m)), {"scores": [s], "name": "any"})
+
+
+def example():
+    return torch.randn(4, 7, 6), torch.arange(7).expand(4, 7) != 2
+
+
+@pytest.mark.parametrize(
+    ("train", "backend"),
+    [(False, "sase_fast_eager"), (True, "sase_fast_eager"), (True, "sase_fast")],
+)
+def test_a_model_with_dropout_agrees_and_is_left_as_it_was(train, backend):
+    model, (x, mask) = Model(), example()
+    model.norm.eval()
+    model.head.weight.grad = kept = torch.ones(3, 6)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+
+    found = sase_fast.compare(model, x, mask=mask, train=train, backend=backend)
+
+    assert found.agrees, found
+    assert [pooler.fused for pooler in found.poolers] == [True]
+    assert {"output.logits", "output.more['scores'][0]"} <= found.errors.keys()
+    assert ("gradient of rnn.weight_ih_l0" in found.errors) == train
+    assert 0 < found.share < 1 < found.most_gain
+    assert found.speedup == pytest.approx(found.eager_seconds / found.fused_seconds)
+    assert all(words in str(found) for words in ("agrees with eager", "at most", "softmax(1)"))
+    assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == ["head.weight"]
+    assert model.head.weight.grad is kept
+    assert (kept == 1).all()
+    assert (model.training, model.norm.training) == (True, False)
+    assert (nn.functional.dropout(torch.ones(100)) == 0).any()
+
+
+def test_inductor_keeps_no_code_that_lacks_dropout():
+    model, x = nn.Sequential(nn.Dropout()), torch.ones(100, requires_grad=True)
+    assert sase_fast.compare(model, x, train=True, backend="sase_fast").agrees
+    with torch._inductor.config.patch(fallback_random=True):
+        assert (torch.compile(model, backend="sase_fast")(x) == 0).any()
+
+
+FAULTS = {
+    "M": (lambda m, a, s: (m * 1.01, a, s), "output.logits", False),
+    "scores beside their fill": (lambda m, a, s: (m, a, s + 0.01), "scores", False),
+    "NaN": (lambda m, a, s: (m * torch.nan, a, s), "output.logits", False),
+    "a lost gradient": (lambda m, a, s: (m.detach(), a, s), "gradient of", True),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_seen(monkeypatch, fault):
+    (spoil, name, train), results = FAULTS[fault], Pooling._results
+    monkeypatch.setattr(Pooling, "_results", lambda *args: spoil(*results(*args)))
+    found = sase_fast.compare(Model(), *example(), train=train)
+    assert not found.agrees
+    assert name in next(iter(found.errors))
+    assert str(found).startswith("DIFFERS")
+
+
+def test_a_function_and_whatever_it_uses():
+    model, scale, (x, mask) = Model(), torch.ones((), requires_grad=True), example()
+    source = x.clone().requires_grad_()
+    given, state = source.exp(), random.getstate()
+
+    def loss(x):
+        with torch.autocast("cpu", enabled=False):
+            logits = checkpoint(lambda x: model(x, mask).logits, x, use_reentrant=True)
+        return (logits * scale).square().mean()
+
+    def jittered(x):
+        return loss(x) + model.head.bias.sum() + torch.compiler.disable(random.random)()
+
+    found = sase_fast.compare(jittered, given, train=True)
+    assert found.agrees, found
+    assert {"gradient of input[0]", "gradient of head.weight"} <= found.errors.keys()
+    assert (scale.grad, source.grad, model.head.weight.grad) == (None, None, None)
+    assert (model.norm.num_batches_tracked, random.getstate()) == (0, state)
+    given.sum().backward()
+
+
+def test_autocast_is_judged_at_its_own_precision():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert sase_fast.compare(Model(), *example()).agrees
+
+
+def test_a_model_with_nothing_to_fuse():
+    found = sase_fast.compare(sase_fast.StructuredSelfAttention(6, 5, 2), example()[0], train=True)
+    assert (found.agrees, found.poolers, found.share) == (True, [], 0)
+    assert "no pooling was fused" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (torch.sin, {"backend": "inductor"}, "expected one of: sase_fast_eager"),
+        (torch.sin, {"train": True}, "no output of the model needs a gradient"),
+        (lambda x: "text", {}, "returns no tensor"),
+    ],
+)
+def test_refusals(model, options, message):
+    with pytest.raises(ValueError, match=message):
+        sase_fast.compare(model, torch.ones(2), **options)
+
+
+@pytest.mark.parametrize(
+    ("got", "eager", "error"),
+    [
+        ([1.0, -torch.inf, torch.nan], [1.0, -torch.inf, torch.nan], 0),
+        ([1.5, -1e9], [1.0, -1e9], 0.5),
+        ([0.0, 1], [torch.nan, 1], torch.inf),
+        ([1.0], [1.0, 1], torch.inf),
+        ([1, 2], [1, 4], 0.5),
+        ([1e-9], [0.0], torch.inf),
+    ],
+)
+def test_errors_of_outputs(got, eager, error):
+    named = [{"x": torch.tensor(numbers)} for numbers in (got, eager)]
+    assert agreement.output_errors(*named) == {"x": error}
