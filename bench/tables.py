@@ -9,7 +9,10 @@ from sase_fast._profiler.peers import OURS
 from sase_fast._profiler.workloads import HEADLINE
 
 RESULTS = Path(__file__).parent / "results"
-PAGES = [Path(__file__).parents[1] / f"docs/{name}.md" for name in ("performance", "precision")]
+PAGES = [
+    Path(__file__).parents[1] / f"docs/{name}.md"
+    for name in ("performance", "precision", "compile-backend")
+]
 
 
 def table(rows):
@@ -91,6 +94,17 @@ def rounded(result):
     return table(rows)
 
 
+def whole_models(result):
+    rows = [["Model", "Mode", "Eager, ms", "Pooling's share", "Most gain", "Gain", "Error"]]
+    for run in result["runs"]:
+        before = f"{run['eager_seconds'] * 1e3:,.0f}", f"{run['share']:.0%}"
+        gains = cell([run], "most_gain"), cell([run], "speedup")
+        rows.append([run["model"], run["mode"], *before, *gains, f"{run['error']:.0e}"])
+    machine = result["machine"]
+    where = f"torch {machine['torch']} on {machine['cpu']}, {result['threads']} threads"
+    return f"{table(rows)}\n\nMeasured in float32 with {where}."
+
+
 def read(name):
     return json.loads((RESULTS / f"{name}.json").read_bytes())
 
@@ -115,6 +129,7 @@ def pages():
         "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
         "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16")),
         "tf32": rounded(read("cpu-tf32")),
+        "models": whole_models(read("cpu-models")),
         "short": short_calls(read("cpu-short")),
         "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
     }

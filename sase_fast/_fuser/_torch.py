@@ -19,6 +19,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 # The only way to see the ATen operations under a call, and to walk their arguments.
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -105,6 +106,7 @@ def as_eager(module: fx.GraphModule) -> Any:
             context = part.meta.get("_checkpoint_context_fn")
             node.target = _checkpoint(context and {"context_fn": context})
     module.recompile()
+    _LazyGraphModule.force_recompile(module)  # or each call would go through the module's hooks
     return module.forward
 
 
@@ -131,7 +133,7 @@ def without_dropout() -> Iterator[None]:
 
 # Autograd numbers its steps as it makes them, which tells one node's from those of its inputs.
 def next_autograd_number() -> int:
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def autograd_steps(results: Sequence[Tensor], since: int | None = None) -> set[Any]:

@@ -20,10 +20,10 @@ from .masks import MASKS, Masking
 Results = tuple[Tensor, Tensor | None, Tensor | None]  # M, A and S
 
 
-def _may_be_true(t: Tensor) -> bool:
+def _surely_all(t: Tensor) -> bool:
     """It is looked at only where that neither waits for a device nor stops a trace."""
     readable = type(t) is Tensor and t.is_cpu and not _torch.transforming()
-    return not readable or bool(t.any())
+    return readable and bool(t.all())
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ class Pooling:
         """Under a finite fill, a sequence with no real token has equal scores."""
         if self.masking is None or self.masking.fill in (None, -math.inf) or x.mask is None:
             return m, a
-        empty = ~x.mask.any(1)[:, None, None]
-        if not _may_be_true(empty):
+        if _surely_all(has_tokens := x.mask.any(1)):
             return m, a
+        empty = ~has_tokens[:, None, None]
         m = torch.where(empty, x.pooled.mean(1, keepdim=True, dtype=m.dtype), m)
         return m, None if a is None else torch.where(empty, a.new_ones(()) / a.shape[2], a)
 
@@ -98,8 +98,8 @@ class Pooling:
         maxima, sums = [first.max], [first.sum]
         if self.masking and self.masking.multiplied:
             assert mask is not None
-            if _may_be_true(negative := mask < 0):
-                outs.append(run(plan.for_other_inputs(), x._replace(mask=negative), NO_LAYERS))
+            if not _surely_all(mask >= 0):
+                outs.append(run(plan.for_other_inputs(), x._replace(mask=mask < 0), NO_LAYERS))
                 maxima.append(Partial.of(outs[1]).max)
                 sums.append(-Partial.of(outs[1]).sum)
         if self.floor:
@@ -121,8 +121,9 @@ def _unmasked_scores(x: Inputs, plan: Plan, out: Outputs) -> Tensor:
     if x.mask is None:
         return out.scores
     done = x.mask if x.shift is None else x.mask & (x.shift == 0)
-    if not _may_be_true(~done):
+    if _surely_all(done):
         return out.scores
-    rest = run(plan.for_other_inputs(), x._replace(mask=~done, shift=None), NO_LAYERS).scores
+    padding = x._replace(mask=~done, shift=None, values=x.h[..., :1].detach())  # its M is unused
+    rest = run(plan.for_other_inputs(), padding, NO_LAYERS).scores
     assert rest is not None
     return torch.where(done[:, None], out.scores, rest)

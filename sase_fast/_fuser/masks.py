@@ -1,6 +1,7 @@
 """Telling a mask from anything else that is put into the scores."""
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -88,6 +89,16 @@ def varying(seen: Seen, depth: int = 8) -> set[Axis]:
     return {axis for axes in found for axis in Seen(seen.value, [list(axes)]).axes}
 
 
+def _before_negation(mask: Mask) -> Mask:
+    """~real would only have to be negated again."""
+    with suppress(Miss):
+        *_, source = back_through_views(mask.tensor)
+        if source.value.op == "bitwise_not" and (given := source.value.args["self"]).node:
+            flipped = not mask.masking.flipped
+            return Mask(source.operand(given), mask.masking._replace(flipped=flipped))
+    return mask
+
+
 def split(seen: Seen) -> tuple[Seen, Mask] | None:
     """The scores and the mask, if this is the step that masks."""
     value, a = seen.value, seen.value.args
@@ -101,8 +112,8 @@ def split(seen: Seen) -> tuple[Seen, Mask] | None:
             raise Miss("the fill is not a constant")
         if not number <= MASKS:
             raise Miss(f"a fill of {number:g} does not mask; that takes {MASKS:g} or less")
-        masking = Masking(value.tensor.dtype, number, flipped)
-        return seen.operand(scores), Mask(seen.operand(where), masking)
+        mask = Mask(seen.operand(where), Masking(value.tensor.dtype, number, flipped))
+        return seen.operand(scores), _before_negation(mask)
     if value.op in ("add", "sub") and len(value.inputs) == 2 and a["alpha"] == 1:
         for scores, added in [value.inputs, value.inputs[::-1]][: 2 if value.op == "add" else 1]:
             if _holds_large_constant(added):

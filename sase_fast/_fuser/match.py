@@ -67,10 +67,12 @@ class Match:
     temperatures: list[Temperature] = field(default_factory=list)  # and the others
     floor: float = 0.0  # added to the softmax's sum
     split: bool = False  # the model keeps its projection, as it uses that elsewhere too
+    unscaled: bool = False  # `s` is from before the temperatures, where the model reads it
     keep: float = 1.0  # the share of T that survives every dropout
 
     def __post_init__(self) -> None:
         self._stage = "sum"
+        self._before_scaling: tuple[Seen, set[Value]] | None = None  # and the steps from there on
         second = self._layer(self._scores(self._pooling()), scaled=True)
         self.w2, self.b2, self._units = second.weight, second.bias, second.summed
         branches = self._branches(second.inputs)
@@ -139,15 +141,27 @@ class Match:
         if found.factor and self.mask:
             raise Miss("it has two masks")
         self.mask = masks.multiplied(found.factor) if found.factor else self.mask
+        self._name_scores(seen)
+        self._stage = "hidden"
+        return seen
+
+    def _name_scores(self, seen: Seen) -> None:
         chain = list(back_through_views(seen))
-        self._take(*(link.value for link in chain))
         named = [link for link in chain if link.value.node is not None]
         if not named:
             raise Miss("the scores are written in place, or exist only inside another operation")
         self.s = named[-1]
+        self.stages["scores"] |= {link.value for link in chain}
         self.stages["scores"] -= {link.value for link in chain[chain.index(self.s) + 1 :]}
-        self._stage = "hidden"
-        return seen
+
+    def unscale_scores(self) -> None:
+        """Moves `s` before the temperatures, unless one of them is a factor that may be 0."""
+        undoable = all(divides or isinstance(by, fx.Node) for by, divides in self.temperatures)
+        if self._before_scaling and undoable:
+            seen, later_steps = self._before_scaling
+            self.stages["scores"] |= later_steps
+            self._name_scores(seen)
+            self.unscaled = True
 
     def _over_tokens(self, seen: Seen) -> bool:
         return bool(masks.varying(seen) & set(leaves(self._tokens)))
@@ -159,6 +173,7 @@ class Match:
             value, a = seen.value, seen.value.args
             if scaled and value.op in ("mul", "div") and not (bias or a.get("rounding_mode")):
                 seen = self._before_temperature(seen)
+                self._before_scaling = seen, set(self.stages["hidden"])
             elif value.op == "add" and len(value.inputs) == 2 and a["alpha"] == 1 and not bias:
                 bias, seen = sorted(map(seen.operand, value.inputs), key=self._over_tokens)
                 if self._over_tokens(bias):

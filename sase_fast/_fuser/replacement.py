@@ -58,15 +58,17 @@ def _pooling(match: Match, want_a: bool, want_s: bool, precision: str) -> Poolin
     )
 
 
-def _scaled(k: Match, arrange: Arranger, t: Any, hops: list[list[Axis]], latest: Any) -> Any:
-    """w2 or b2, with every temperature in it."""
-    t = t if k.scale == 1 else t * k.scale
+def _scaled(
+    k: Match, arrange: Arranger, t: Any, hops: list[list[Axis]], latest: Any, undo: bool = False
+) -> Any:
+    """With every temperature put into it, or taken out again."""
+    t = t if k.scale == 1 else t / k.scale if undo else t * k.scale
     for by, divides in k.temperatures:
         if isinstance(by, fx.Node):
             factor = arrange.proxy(by)
         else:  # one number stays without axes, as it may be on another device
             factor = arrange.take(latest(by), by, hops if by.axes else [])
-        t = t / factor if divides else t * factor
+        t = t / factor if divides != undo else t * factor
     return t
 
 
@@ -96,9 +98,12 @@ def write(
             t[name] = t[name].to(k.dtype)
 
     results = arrange.call(_pooling(k, want_a, want_s, precision).function(), **t)
-    by_token = [k.batch, k.r, k.n]
+    by_token, scores = [k.batch, k.r, k.n], results[2] if want_s else None
+    if want_s and k.unscaled:
+        scores = _scaled(k, arrange, scores, [k.r, []], latest, undo=True)
+        scores = scores.to(k.s.value.tensor.dtype)
     return [
         arrange.give(results[0], [k.batch, k.r, k.dv], k.m).node,
         arrange.give(results[1], by_token, k.a).node if want_a else None,
-        arrange.give(results[2], by_token, k.s).node if want_s else None,
+        arrange.give(scores, by_token, k.s).node if want_s else None,
     ]

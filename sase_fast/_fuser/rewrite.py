@@ -12,7 +12,6 @@ from .axes import PRODUCTS, Miss, Seen, view_source
 from .match import Match
 from .tape import Tape
 
-_MOST_HOPS_SCORED_TWICE = 8
 _QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
 _TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 _AS_OTHER = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
@@ -45,6 +44,9 @@ class Rewrite:
         self.step = {node: i for i, node in enumerate(self.tape.nodes)}
         self.shared: list[fx.Node] = []  # those before the scores, if the model keeps them
         self._assign_stages("hidden")
+        if self._reads_unfinished_scores():
+            match.unscale_scores()
+            self._assign_stages("hidden")
         if "hidden" in self.used or match.values.value in match.stages["hidden"]:
             self.shared = [node for node, name in self.stage.items() if name == "hidden"]
             self._refuse_costly_or_unsafe_sharing()
@@ -82,22 +84,23 @@ class Rewrite:
         others = [user for user in node.users if user not in self.stage]
         return [user for user in others if reads(self.tape, user, node)]
 
+    def _reads_unfinished_scores(self) -> bool:
+        last = max(value.step for value in self.match.stages["hidden"] if value.op in PRODUCTS)
+        hidden = [node for node, name in self.stage.items() if name == "hidden"]
+        return any(self.readers[node] for node in hidden if self.step[node] >= last)
+
     def _refuse_costly_or_unsafe_sharing(self) -> None:
         """On the split route the kernel does the activation and the second layer once more."""
-        match, hidden = self.match, self.match.stages["hidden"]
-        if match.keep < 1:
+        if self._reads_unfinished_scores():
+            raise Miss(
+                "the scores are used elsewhere before their bias or a learned factor, so they "
+                "would be made twice; use the final scores there"
+            )
+        if self.match.keep < 1:
             raise Miss("the hidden layer is used elsewhere too, and the kernel draws other dropout")
         read = [self.tape.result[node] for node in self.shared if self.readers[node]]
         if any(map(self.tape.writes, read)):
             raise Miss("the hidden layer is used elsewhere too, and is changed in place")
-        last = max(value.step for value in hidden if value.op in PRODUCTS)
-        scores_used = any(self.readers[node] for node in self.shared if self.step[node] >= last)
-        hops = sympy.Mul(*(axis.size for axis in match.r))
-        if scores_used and not (hops.is_number and hops <= _MOST_HOPS_SCORED_TWICE):
-            raise Miss(
-                "scores before their bias or temperature are used elsewhere, so many hops would be "
-                "scored twice; use the final scores there"
-            )
 
     def _refuse_results_inside_other_operations(self) -> None:
         if None in self.ends:

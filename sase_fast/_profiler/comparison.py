@@ -60,7 +60,8 @@ class _Pooling(NamedTuple):
 
 def _time_the_pooling(step: ModelStep, device: torch.device) -> _Pooling:
     """Both times come from the same runs, so the machine's drift cancels."""
-    wait, shares = Contest(device).wait, []
+    wait = Contest(device).wait
+    shares: list[float] = []
     clock = PoolingClock(wait)
     with own_compilations(), step.leaving_no_trace():
         clocked = torch.compile(step.model, backend=clock.backend())

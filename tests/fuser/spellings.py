@@ -122,7 +122,7 @@ class Spelling:
     relu: bool = False
     values: bool = False
     scale: bool = False
-    extra: str = ""  # what else it returns: a, raw, masked or t
+    extra: str = ""  # what else it returns: a, unscaled, raw, masked or t
     look_alike: str = ""
     temperature: str = ""
     edits: tuple = ()  # of (place, what, how)
@@ -141,7 +141,7 @@ def drawn(pick, look_alike=False):
             for options in (PROJECTIONS, PROJECTIONS, MASKINGS, SOFTMAXES, POOLINGS, INPUTS)
         ),
         *(pick([False, True]) for _ in range(5)),
-        pick(["", "a", "raw", "masked", "t"]),
+        pick(["", "a", "unscaled", "raw", "masked", "t"]),
         fault,
     )
 
@@ -181,7 +181,7 @@ class Model(nn.Module):
         if k.gated:
             t = torch.sigmoid(PROJECTIONS[k.second](h, self.gate)) * t
         self.edit("hidden", live)
-        raw = PROJECTIONS[k.second](t, self.ws2)
+        raw = unscaled = PROJECTIONS[k.second](t, self.ws2)
         raw = raw / 1.5 if k.scale else raw
         raw = live["scores"] = raw / live["temperature"] if k.temperature else raw
         self.edit("scores", live)
@@ -190,7 +190,7 @@ class Model(nn.Module):
         self.edit("attention", live)
         m = steps["pooling"](a, self.before(h) if k.values else h)
         self.edit("end", live)
-        extra = {"a": a, "raw": raw, "masked": masked, "t": t}.get(k.extra)
+        extra = {"a": a, "unscaled": unscaled, "raw": raw, "masked": masked, "t": t}.get(k.extra)
         return (m,) if extra is None else (m, extra.clamp(min=-50))
 
     def edit(self, here, live):

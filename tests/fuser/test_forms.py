@@ -61,6 +61,19 @@ def test_a_temperature_may_change_without_a_recompilation(calls, name, backend):
     assert len(calls) == 3
 
 
+@pytest.mark.parametrize("name", TEMPERATURES)
+def test_scores_may_be_used_before_their_temperature(calls, name):
+    def attend(model, s, real):
+        model.raw = s
+        return TEMPERATURES[name](model, s).masked_fill(~real, -1e9).softmax(1)
+
+    model = Pool(attend)
+    model.register_forward_hook(lambda model, _, out: (*out, model.raw))
+    agree(model, example())
+    assert bool(calls) == (name not in ("its exponential", "for each hop"))  # they may be 0
+    assert all(call.w1 is not None for call in calls)
+
+
 MASKS = {
     "bool": [[True, False, True], [False, False, True]],
     "0 and 1": [[1.0, 0, 1], [0, 0, 1]],

@@ -20,6 +20,8 @@ print(f"{len(seen)} warnings", *(warning.message for warning in seen))
 if not seen:
     pool.backend = "cpp"
     assert torch.equal(pool(h), m)
+    found = sase_fast.compare(lambda h: pool.ws2(pool.ws1(h).tanh()).softmax(1).mT @ h, h)
+    assert found.agrees and found.poolers[0].fused, found
 """
 
 
@@ -65,6 +67,10 @@ def test_the_wheel_runs_the_kernel(slim):
     slim.install(wheel)
     assert "0 warnings" in slim.run("python", "-c", CHECK)
     assert "available on cpu" in slim.run("sase-fast", "info")
+    profile = "sase-fast", "profile", "--workload=single", "--rounds=1"
+    slim.run(*profile, "--json=before.json")
+    other = slim.run(*profile, "--train", "--baseline=before.json", fails=True)
+    assert "mode=forward, not train" in other
 
 
 def test_the_source_installs_and_names_the_missing_compiler(slim, source):

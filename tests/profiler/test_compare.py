@@ -2,7 +2,9 @@
 
 import copy
 import random
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import sase_fast
 from sase_fast._fuser.call import Pooling
 from sase_fast._profiler import agreement, comparison
+
+WHOLE_MODELS = runpy.run_path(str(Path(__file__).parents[2] / "bench/models.py"))["MODELS"]
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +119,14 @@ def test_a_function_and_whatever_it_uses():
     assert (scale.grad, source.grad, model.head.weight.grad) == (None, None, None)
     assert (model.norm.num_batches_tracked, random.getstate()) == (0, state)
     given.sum().backward()
+
+
+@pytest.mark.parametrize("name", WHOLE_MODELS)
+def test_the_whole_models_are_fused_and_agree(name):
+    model = WHOLE_MODELS[name]()
+    found = sase_fast.compare(model, *model.example(0.04), train=True)
+    assert found.agrees, found
+    assert {pooler.fused for pooler in found.poolers} == {True}
 
 
 def test_autocast_is_judged_at_its_own_precision():

@@ -15,6 +15,12 @@ from sase_fast import StructuredSelfAttention
 ROOT = Path(__file__).parents[2]
 
 
+def code_of(page):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"))
+    assert blocks
+    return "\n".join(blocks)
+
+
 @pytest.mark.parametrize(
     "page",
     ["README"]
@@ -25,10 +31,17 @@ ROOT = Path(__file__).parents[2]
 )
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"))
-    assert blocks
-    Path("page.py").write_text("\n".join(blocks), "utf-8")
+    Path("page.py").write_text(code_of(page), "utf-8")
     runpy.run_path("page.py")
+
+
+def test_the_benchmark_of_a_users_model(tmp_path, python):
+    """With another bar for its speed, which no test here may depend on."""
+    code = code_of("docs/performance").replace("speedup > 1", "speedup > 0")
+    (tmp_path / "test_mine.py").write_text(code, "utf-8")
+    done = python("-m", "pytest", "test_mine.py", "--benchmark-json=mine.json")
+    assert done.returncode == 0, done.stdout
+    assert "speedup" in (tmp_path / "mine.json").read_text()
 
 
 def test_links_lead_somewhere():
