@@ -26,6 +26,13 @@ def _surely_all(t: Tensor) -> bool:
     return readable and bool(t.all())
 
 
+def _with_gradient_in_its_layout(t: Tensor) -> Tensor:
+    """The kernel's is token by token, which slows an activation before a channels-first `t`."""
+    if not t.requires_grad or t.dim() != 3 or t.is_contiguous() or not t.mT.is_contiguous():
+        return t
+    return t.mT.view(-1).view(t.mT.shape).mT  # backward has to copy it into this order
+
+
 @dataclass(frozen=True)
 class Pooling:
     """What a model's pooling does beyond its operands. The dtypes are None for unused results."""
@@ -39,7 +46,9 @@ class Pooling:
 
     def function(self) -> Callable[..., Results]:
         def sase_fast_pool(mask: Tensor | None = None, **operands: Tensor) -> Results:
-            x = new_inputs(**operands)
+            x = new_inputs(
+                **{name: _with_gradient_in_its_layout(t) for name, t in operands.items()}
+            )
             with without_autocast(x.h):
                 return self._results(x, mask)
 

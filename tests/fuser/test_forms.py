@@ -162,6 +162,16 @@ def test_a_result_made_without_gradients_may_be_changed_with_them():
     assert m.mul_(torch.ones((), requires_grad=True)).requires_grad
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_channels_first_input_gets_its_gradient_channels_first(backend):
+    model = Model(Spelling(input="channels-first"))
+    h, real = model.example()
+    (m,) = torch.compile(model, backend=backend, dynamic=True)(h, real)
+    (got,) = torch.autograd.grad(m.square().sum(), h)
+    assert got.is_contiguous()
+    assert_close(got, torch.autograd.grad(model(h, real)[0].square().sum(), h)[0])
+
+
 def test_the_eager_backend_runs_the_rest_bit_for_bit():
     model = nn.Sequential(nn.Conv1d(3, 4, 2), nn.BatchNorm1d(4), nn.Dropout(), nn.GELU())
     x, found = torch.randn(2, 3, 9), []
