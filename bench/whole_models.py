@@ -21,7 +21,7 @@ def runs():
             print(name, found, sep="\n", flush=True)
             if not found.agrees or not all(pooler.fused for pooler in found.poolers):
                 sys.exit(f"{name} differs from eager, or is not fused")
-            figures = "eager_seconds", "fused_seconds", "speedup", "share", "most_gain"
+            figures = "eager_seconds", "speedup", "share", "most_gain"
             run = {"model": name, "mode": mode, "error": max(found.errors.values())}
             yield run | {figure: getattr(found, figure) for figure in figures}
 

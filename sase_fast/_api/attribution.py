@@ -18,6 +18,7 @@ from torch.autograd.graph import GradientEdge
 from .. import _torch
 
 _GRAD = torch.autograd.grad.__code__
+_THE_REFERENCE = 'pass or set backend="reference"'
 _DEPTH = 4  # of the frames between torch.autograd.grad and a hook
 
 
@@ -48,8 +49,8 @@ class _Watch:
 
     __torch_unserializable__ = True  # or torch.save would warn of it
 
-    def __init__(self, name: str, output: Tensor) -> None:
-        self.name, self.output = name, weakref.ref(output)
+    def __init__(self, name: str, output: Tensor, mend: str) -> None:
+        self.name, self.output, self.mend = name, weakref.ref(output), mend
         self.hooks = _torch.hooks_beside(output.register_hook(self))  # they outlive the tensor
 
     def __call__(self, _: Tensor | None) -> None:
@@ -61,19 +62,19 @@ class _Watch:
         if asked:
             warnings.warn(
                 f"the gradient of sase-fast's {self.name} leaves out what passes through the other "
-                "outputs, as they are all made at once. For attribution, pass or set "
-                'backend="reference". The gradients of the inputs and weights are right',
+                f"outputs, as they are all made at once. For attribution, {self.mend}. "
+                "The gradients of the inputs and weights are right",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
 
-def watch(name: str, output: Tensor, m: Tensor) -> None:
+def watch(name: str, output: Tensor, m: Tensor, mend: str = _THE_REFERENCE) -> None:
     """`output` is what the caller gets, and `m` is as the op gave it."""
     if not output.requires_grad or torch.compiler.is_compiling():
         return
     if _torch.transforming() or _torch.jit_tracing():
         return
-    hook = _Watch(name, output)
+    hook = _Watch(name, output, mend)
     if m.requires_grad and output.grad_fn is not m.grad_fn:  # backward may never reach it
         m.register_hook(hook)

@@ -68,6 +68,8 @@ def as_stored(number: float, dtype: torch.dtype) -> float:
 
 def storage_id(t: Tensor) -> int:
     """Fake tensors have no address by which to tell aliases."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(t):
+        t = torch._C._functorch.get_unwrapped(t)
     return int(t.untyped_storage()._cdata) if t.layout == torch.strided else id(t)
 
 
@@ -113,7 +115,9 @@ def as_eager(module: fx.GraphModule) -> Any:
 def _checkpoint(more: dict[str, Any] | None) -> Callable[..., Any]:
     def checkpointed(part: fx.GraphModule, *args: Any, **options: Any) -> Any:
         options |= {"use_reentrant": False, **(more or {})}
-        return checkpoint(part.forward, *args, **options)
+        # Its arguments must not change before backward, as a BatchNorm's buffers do.
+        free = [t for t in args if isinstance(t, Tensor) and t.requires_grad]
+        return checkpoint(lambda *_: part.forward(*args), *free, **options)
 
     return checkpointed
 
@@ -187,7 +191,11 @@ def graph_breaks_around(module: Any) -> tuple[Any, Any]:
 
 
 def abandoned_functions() -> Iterator[tuple[str, str, int, str]]:
-    """The file, name, line and cause of each that runs eagerly as a whole."""
+    """The file, name, line and cause of each that runs eagerly, as a whole or from that line on."""
+    for stop in torch._dynamo.utils.graph_break_reasons:
+        if stop.reason == "step_unsupported":
+            frame = stop.user_stack[-1]
+            yield frame.filename, frame.name, frame.lineno or 0, stop.reason
     for found in torch._dynamo.utils.get_compilation_metrics():
         if found.fail_reason and found.co_filename and found.co_name:
             name = re.sub(r"torch_dynamo_resume_in_|_at_\d+$", "", found.co_name)

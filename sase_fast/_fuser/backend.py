@@ -10,7 +10,7 @@ from .._api import checks
 from . import _torch, softmax
 from .axes import Miss
 from .erase import erase_replaced
-from .match import Match, weighted_sums
+from .match import NO_VALUES, Match, weighted_sums
 from .recurrent import resumes_after_recurrent_layers
 from .rewrite import Rewrite
 from .tape import Tape, Value
@@ -49,6 +49,7 @@ def verdicts(tape: Tape) -> Iterator[tuple[Value, Rewrite | str]]:
             except Miss as miss:
                 reasons.append(str(miss))
         else:
+            reasons.sort(key=NO_VALUES.__eq__)  # the penalty's product says least
             yield value, [*reasons, "its result does not go straight into a weighted sum"][0]
 
 

@@ -75,7 +75,8 @@ class Pooling:
         if how.multiplied:
             return x._replace(mask=given > 0, shift=given.float().abs().log())
         if how.fill is not None:
-            return x._replace(mask=given if how.flipped else ~given)
+            # A copy, as backward reads it, and the caller may fill theirs anew before that.
+            return x._replace(mask=given.clone() if how.flipped else ~given)
         # The kernel adds it as the model did, and skips the tokens that it pushes out of reach.
         shift = -given.to(how.dtype) if how.flipped else given.to(how.dtype)
         return x._replace(mask=shift.float() - shift.amax(1, keepdim=True) > MASKS / 2, shift=shift)

@@ -26,7 +26,8 @@ from .axes import (
 from .softmax import Softmax, read_softmax
 from .tape import Tape, Value
 
-ACTIVATIONS = ("tanh", "relu", "sigmoid")
+NO_VALUES = "the attention does not weight any values"
+_FUSED_ACTIVATIONS = ("tanh", "relu", "sigmoid")
 
 
 def weighted_sums(value: Value, multiplied: bool = False) -> Iterator[Value]:
@@ -100,12 +101,20 @@ class Match:
         with suppress(Miss):  # the operand is then whatever came out of that reshape
             for link in back_through_views(seen):
                 found = link if link.value.node else found
-                written_cast = link.value.node and is_cast(link.value)
-                if written_cast or modes[link.value.step][0] != modes[self.product.step][0]:
+                if (
+                    self._has_to_stay(link.value)
+                    or modes[link.value.step][0] != modes[self.product.step][0]
+                ):
                     break
         if found is None:
             raise Miss("an operand exists only inside another operation")
         return found
+
+    def _has_to_stay(self, value: Value) -> bool:
+        """A cast that the model wrote, or a copy that keeps backward safe from later writes."""
+        if value.node is None or value.op != "clone":
+            return value.node is not None and is_cast(value)
+        return value.name == "clone" or bool(self.tape.writes(value.args["self"]))
 
     def _pooling(self) -> Softmax:
         """M = A h."""
@@ -121,7 +130,7 @@ class Match:
         if origin(weights.value) is not self.softmax:
             weights, values = values, weights
         if origin(values.value) is self.softmax or origin(weights.value) is not self.softmax:
-            raise Miss("the attention does not weight any values")
+            raise Miss(NO_VALUES)
         self._stage, self.values = "attention", self.root(values)
         self.a = self._source(weights)
         found = read_softmax(self.a)
@@ -149,14 +158,15 @@ class Match:
         chain = list(back_through_views(seen))
         named = [link for link in chain if link.value.node is not None]
         if not named:
-            raise Miss("the scores are written in place, or exist only inside another operation")
+            raise Miss("the scores exist only inside another operation; mask them by masked_fill")
         self.s = named[-1]
         self.stages["scores"] |= {link.value for link in chain}
         self.stages["scores"] -= {link.value for link in chain[chain.index(self.s) + 1 :]}
 
     def unscale_scores(self) -> None:
-        """Moves `s` before the temperatures, unless one of them is a factor that may be 0."""
-        undoable = all(divides or isinstance(by, fx.Node) for by, divides in self.temperatures)
+        """Moves `s` before the temperatures, if they can be taken out again to the last digits."""
+        undoable = all(divides for _, divides in self.temperatures)  # a factor may be 0
+        undoable &= self.dtype != torch.float16 and 1e-6 < abs(self.scale) < 1e6
         if self._before_scaling and undoable:
             seen, later_steps = self._before_scaling
             self.stages["scores"] |= later_steps
@@ -181,7 +191,8 @@ class Match:
                         f"a term is added for each token, and is no mask of {masks.MASKS:g} or less"
                     )
             else:
-                found = value.op or "an in-place write, or an input of the captured graph,"
+                found = value.op or value.name or "an input of the captured graph"
+                found = "an in-place write" if value.args.get("earlier") else found
                 raise Miss(f"found {found} where only a linear layer, and then one mask, may be")
         if bias and product.bias:
             raise Miss("a layer has two biases")
@@ -233,11 +244,11 @@ class Match:
             return self._branches(seen.operand(value.args["input"]))
         if value.op == "mul" and len(value.inputs) == 2:
             return [found for x in value.inputs for found in self._branches(seen.operand(x))]
-        if value.op in sightings.ACTIVATIONS and value.op not in ACTIVATIONS:
+        if value.op in sightings.ACTIVATIONS and value.op not in _FUSED_ACTIVATIONS:
             name = value.op.strip("_")
             raise Miss(f"the scorer's activation is {name}; to be fused it has to be tanh or ReLU")
-        if value.op not in ACTIVATIONS:
-            found = value.op or "a weight or an input"
+        if value.op not in _FUSED_ACTIVATIONS:
+            found = value.op or value.name or "a weight or an input"
             raise Miss(f"along the softmax's axis is {found}, where tanh or ReLU should be")
         return [(value.op, self._layer(seen.operand(value.args["self"])))]
 

@@ -68,6 +68,8 @@ def _scaled(
             factor = arrange.proxy(by)
         else:  # one number stays without axes, as it may be on another device
             factor = arrange.take(latest(by), by, hops if by.axes else [])
+            if k.unscaled:  # beyond this the attention is flat anyway, and inf cannot be undone
+                factor = factor.float().clamp(-1e18, 1e18)
         t = t / factor if divides != undo else t * factor
     return t
 

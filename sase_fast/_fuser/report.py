@@ -15,7 +15,7 @@ from . import _torch
 from .axes import PRODUCTS
 from .backend import Pooler, verdicts
 from .recurrent import resumes, resumes_after_recurrent_layers
-from .restore import modules_of, own_compilations, unchanged
+from .restore import call_afresh, modules_of, own_compilations, unchanged
 from .rewrite import Rewrite
 from .sightings import ACTIVATIONS, Sighting, Watcher
 from .tape import Tape, Value
@@ -25,6 +25,7 @@ _ALREADY_COMPILED = (
     "the model is already compiled in place by another backend, which wins over any later one; "
     'compile it once, with backend="sase_fast_eager"'
 )
+_UNUSUAL = "its softmax is spelt in a way that is not matched; write it with torch.softmax"
 _CHECKPOINTED = (
     "activation checkpointing covers only a part of it; "
     "checkpoint all of it, from the first layer to the weighted sum, or none"
@@ -68,12 +69,21 @@ def _fused(place: _Place, rewrite: Rewrite) -> Pooler:
     return Pooler(True, place.file, place.line, place.source, sizes, None)
 
 
-def _is_pooled(value: Value) -> bool:
-    level = {value}
-    while level := {user for v in level for user in v.users}:
-        if any(user.op in PRODUCTS for user in level):
-            return True
-    return False
+def _is_pooled(softmax: Value) -> bool:
+    """Whether it is multiplied by anything but itself, as it is in the penalty."""
+    later, level = {softmax}, {softmax}
+    while level := {user for value in level for user in value.users} - later:
+        later |= level
+    return any(value.op in {*PRODUCTS, "mul"} and set(value.inputs) - later for value in later)
+
+
+def _meets_a_checkpoint(tape: Tape, softmax: Value, later: bool) -> bool:
+    """Among the nodes that take its result, or else those that lead to it."""
+    seen: set[fx.Node] = set()
+    level = {tape.nodes[softmax.step]}
+    while level := {n for x in level for n in (x.users if later else x.all_input_nodes)} - seen:
+        seen |= level
+    return any(_torch.checkpointed_part(tape.module, node) is not None for node in seen)
 
 
 def _why_uncaptured(sighting: Sighting) -> str | None:
@@ -82,7 +92,7 @@ def _why_uncaptured(sighting: Sighting) -> str | None:
             if file == frame.filename and function == frame.name:
                 what = "the recurrent layer" if "recurrent layer" in cause else "the graph break"
                 return (
-                    f"Dynamo runs all of {function}() eagerly, as it cannot resume inside a loop "
+                    f"Dynamo runs {function}() eagerly, as it cannot resume inside a loop "
                     f"or block after {what} at {_Place(file, line)}; "
                     "move that loop or block, or else the pooling, into a function of its own"
                 )
@@ -95,25 +105,24 @@ class _Report:
         self.found: list[Pooler] = []
 
     def add(self, module: fx.GraphModule) -> None:
-        tapes = list(Tape.of(module))
-        for tape in tapes:
+        for tape in Tape.of(module):
             for softmax, verdict in verdicts(tape):
                 trace = tape.nodes[softmax.step].meta.get("stack_trace") or ""
                 place = _users_place(re.findall(r'File "(.*)", line (\d+), in ', trace))
                 if isinstance(verdict, Rewrite):
                     self.found.append(_fused(place, verdict))
-                elif place in self.sighted:
-                    cut = self._why_cut(module, len(tapes) > 1, softmax, self.sighted[place])
+                elif place in self.sighted and self.sighted[place].usual:
+                    cut = self._why_cut(module, tape, softmax, self.sighted[place])
                     self.found.append(_left_alone(place, cut or verdict))
 
     def _why_cut(
-        self, module: fx.GraphModule, checkpoints: bool, softmax: Value, sighting: Sighting
+        self, module: fx.GraphModule, tape: Tape, softmax: Value, sighting: Sighting
     ) -> str | None:
         """The eager run had an activation before it and a product after it. This graph may not."""
         has_start = softmax.follows(ACTIVATIONS)
         if has_start and _is_pooled(softmax):
             return None
-        if checkpoints:
+        if tape.module is not module or _meets_a_checkpoint(tape, softmax, later=has_start):
             return _CHECKPOINTED
         earlier, own = _torch.graph_breaks_around(module)
         if (stack := own if has_start else earlier) is None:
@@ -127,10 +136,12 @@ class _Report:
         judged = {(pooler.file, pooler.line) for pooler in self.found}
         elsewhere = (
             "Dynamo does not capture this code; take it out of any torch.compiler.disable, "
-            "TorchScript or other torch.compile"
+            "TorchScript, vmap or other torch.compile, or see TORCH_LOGS=graph_breaks"
         )
         return self.found + [
-            _left_alone(place, _why_uncaptured(sighting) or elsewhere)
+            _left_alone(
+                place, (_why_uncaptured(sighting) or elsewhere) if sighting.usual else _UNUSUAL
+            )
             for place, sighting in self.sighted.items()
             if place not in judged
         ]
@@ -138,13 +149,13 @@ class _Report:
 
 def poolers_of(model: Any, inputs: Any, keywords: dict[str, Any]) -> list[Pooler]:
     """As if no part of the model were compiled yet."""
-    with _torch.not_compiled_in_place(modules_of(model)):
+    with _torch.not_compiled_in_place(modules_of(model, inputs, keywords)):
         with (
             unchanged(model, inputs, keywords),
             torch.compiler.set_stance("force_eager"),
             Watcher() as watcher,
         ):
-            model(*inputs, **keywords)
+            call_afresh(model, inputs, keywords)
         report = _Report(watcher.sightings)
 
         @resumes_after_recurrent_layers
@@ -154,7 +165,7 @@ def poolers_of(model: Any, inputs: Any, keywords: dict[str, Any]) -> list[Pooler
 
         with unchanged(model, inputs, keywords), own_compilations():
             _torch.forget_graph_breaks()
-            torch.compile(model, backend=inspect, dynamic=False)(*inputs, **keywords)
+            call_afresh(torch.compile(model, backend=inspect, dynamic=False), inputs, keywords)
             return report.poolers()
 
 

@@ -4,21 +4,29 @@ import inspect
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from . import _torch
 
 
-def modules_of(model: Any) -> list[nn.Module]:
-    """Outermost first. Those of a function are the ones that it names itself."""
-    owners = [model, getattr(model, "__self__", None)]
+def call_afresh(model: Any, inputs: Any, keywords: dict[str, Any]) -> Any:
+    """In new lists and dicts, as the model may change those that it gets."""
+    inputs, keywords = _torch.tree_map_only(Tensor, lambda t: t, (inputs, keywords))
+    return model(*inputs, **keywords)
+
+
+def modules_of(model: Any, *inputs: Any) -> list[nn.Module]:
+    """Outermost first. Those of a function or another object are the ones that it names itself."""
+    owners = [model, getattr(model, "__self__", None), *_torch.tree_leaves(inputs)]
+    owners += [value for owner in owners[:2] for value in getattr(owner, "__dict__", {}).values()]
     if isinstance(model, partial):
-        owners += [*modules_of(model.func), *model.args, *model.keywords.values()]
+        owners += modules_of(model.func, model.args, model.keywords)
     elif inspect.isroutine(model) and hasattr(model, "__code__"):
         named = inspect.getclosurevars(model)
         owners += [*named.nonlocals.values(), *named.globals.values()]
@@ -39,29 +47,41 @@ def _same_random_state() -> Iterator[None]:
             numpy.random.set_state(states[1])
 
 
+def _put_back(t: Tensor, before: Tensor) -> None:
+    with torch.inference_mode(t.is_inference()):
+        if t.shape != before.shape:  # as a quantiser's observers do to their buffers
+            t.data = before
+        elif not t.is_meta and not torch.equal(t, before):
+            t.data.copy_(before)
+
+
+def _is_dense(t: Any) -> bool:
+    return isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested
+
+
 @contextmanager
 def unchanged(model: Any, *inputs: Any) -> Iterator[None]:
-    """Restores the weights, buffers, modes and inputs, and the random state."""
-    modules = modules_of(model)
-    modes = [module.training for module in modules]
-    buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False)]
-    tensors: list[Any] = [t for m in modules for t in m.parameters(recurse=False)]
-    tensors += [t for _, _, t in buffers] + _torch.tree_leaves(inputs)
-    dense = [t for t in tensors if isinstance(t, Tensor) and t.layout == torch.strided]
-    saved = [(t, t.detach().clone()) for t in dense if not nn.parameter.is_lazy(t)]
-    try:
-        with _same_random_state():
-            yield
-    finally:
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
-        for module, name, buffer in buffers:  # the model may have put another in its place
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-        for t, before in saved:
-            if not t.is_meta and not torch.equal(t, before):
-                with torch.inference_mode(t.is_inference()):
-                    t.data.copy_(before)
+    """Restores the modules' attributes, weights and buffers, the inputs, and the random state."""
+    with ExitStack() as undo:
+        undo.enter_context(_same_random_state())
+        held = _torch.tree_leaves(inputs)
+        for module in modules_of(model, *inputs):
+            undo.callback(setattr, module, "training", module.training)
+            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                continue  # its first call makes it what it is
+            for box in [vars(module), *vars(module).values()]:  # weights and buffers are in dicts
+                if isinstance(box, dict):
+                    undo.callback(box.update, dict(box))
+                    undo.callback(box.clear)
+                    held += box.values()
+                elif isinstance(box, list):
+                    undo.callback(box.__setitem__, slice(None), list(box))
+        for value in {id(value): value for value in held}.values():
+            if isinstance(value, torch.Generator):
+                undo.callback(value.set_state, value.get_state())
+            elif _is_dense(value) and not nn.parameter.is_lazy(value):
+                undo.callback(_put_back, value, value.detach().clone())
+        yield
 
 
 @contextmanager

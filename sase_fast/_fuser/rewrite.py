@@ -4,30 +4,28 @@ import sympy
 import torch
 from torch import fx
 
+from .._api import attribution
 from .._op import routes
 from .._terms.inputs import NO_LAYERS, Inputs
 from . import replacement
 from .arrange import Arranger, memory_order
 from .axes import PRODUCTS, Miss, Seen, view_source
 from .match import Match
-from .tape import Tape
+from .tape import Tape, target_name
 
+_UNCOMPILED = "run the model without torch.compile"
 _QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
 _TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 _AS_OTHER = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
 
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
 def asks_for_size(node: fx.Node) -> bool:
-    return _name(node) in _QUERIES
+    return target_name(node) in _QUERIES
 
 
 def reads(tape: Tape, user: fx.Node, node: fx.Node) -> bool:
     """Whether it takes the node's numbers, and not just its shape or dtype."""
-    name, result = _name(user), tape.result.get(user)
+    name, result = target_name(user), tape.result.get(user)
     if asks_for_size(user) and result is None:
         return False
     if result and view_source(result) is tape.result[node]:  # as in s.mT.shape
@@ -93,8 +91,8 @@ class Rewrite:
         """On the split route the kernel does the activation and the second layer once more."""
         if self._reads_unfinished_scores():
             raise Miss(
-                "the scores are used elsewhere before their bias or a learned factor, so they "
-                "would be made twice; use the final scores there"
+                "the scores are used elsewhere before their bias or a factor, so they would be "
+                "made twice; use the final scores there"
             )
         if self.match.keep < 1:
             raise Miss("the hidden layer is used elsewhere too, and the kernel draws other dropout")
@@ -113,7 +111,10 @@ class Rewrite:
         for node, readers in self.readers.items():
             before_m = self.stage[node] == "sum" and self.tape.result[node] is not match.m.value
             if readers and before_m:
-                raise Miss("the weighted tokens are used elsewhere too")
+                raise Miss(
+                    "its product with the tokens, or with a mask, is used beyond its sum; "
+                    "a mask has to come before the softmax"
+                )
 
     def _refuse_results_with_gaps(self) -> None:
         match = self.match
@@ -122,6 +123,9 @@ class Rewrite:
                 memory_order(seen.value)
 
     def _refuse_late_or_changed_operands(self) -> None:
+        numbers = [by for by, _ in self.match.temperatures if isinstance(by, fx.Node)]
+        if any(self.step[node] >= self.place for node in numbers):
+            raise Miss("the scores are used before their temperature exists; work that out first")
         for value, _ in self.operands:
             node = value.node
             if node is None or node in self.stage or self.step[node] >= self.place:
@@ -190,3 +194,14 @@ class Rewrite:
                 if user not in self.stage and user > first and reads(self.tape, user, node):
                     user.replace_input_with(node, substitute)
         replaced |= new
+        self._watch_what_leaves(graph, new)
+
+    def _watch_what_leaves(self, graph: fx.Graph, new: dict[fx.Node, fx.Node]) -> None:
+        """M is no longer made from these, which a caller who asks for their gradient must hear."""
+        m, end = new[self.ends[0]], graph.output_node()  # type: ignore[index]
+        steps = {new[node]: name for node, name in self.stage.items() if node in new}
+        steps |= dict.fromkeys(self.shared, "hidden layer")
+        for node in end.all_input_nodes:
+            if steps.get(node, "sum") != "sum":
+                with graph.inserting_before(end):
+                    graph.call_function(attribution.watch, (steps[node], node, m, _UNCOMPILED))

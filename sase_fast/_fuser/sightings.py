@@ -18,20 +18,29 @@ ACTIVATIONS = {
     *("tanh", "relu", "sigmoid", "gelu", "silu", "leaky_relu", "elu", "celu", "softplus", "mish"),
     *("hardtanh", "hardswish", "_prelu_kernel", "rrelu_with_noise", "glu"),
 }
-_PRODUCTS = {*PRODUCTS, "baddbmm", "dot", "mean"}
+_SUMS = {"sum", "mean"}
+_PRODUCTS = {*PRODUCTS, "baddbmm", "dot"} - _SUMS
 
 
 @dataclass(eq=False)
 class Sighting:
     stack: traceback.StackSummary  # at the softmax
+    usual: bool  # spelt as a softmax, or as exponentials over their sum
     pools: bool = False
 
 
 class _Stage(IntEnum):
     SCORES = 1
     HIDDEN = 2
-    EXPONENTIALS = 3
-    ATTENTION = 4
+    LOGARITHMS = 3  # of the attention
+    EXPONENTIALS = 4
+    UNDIVIDED = 5  # tokens that are weighted by the exponentials
+    ATTENTION = 6
+    WEIGHTED = 7  # the attention times something, and not yet summed
+
+
+_LEADS_TO = {"exp": _Stage.EXPONENTIALS, "_log_softmax": _Stage.LOGARITHMS}
+_LEADS_TO |= {"logsumexp": _Stage.LOGARITHMS}
 
 
 class _Mark(NamedTuple):
@@ -40,6 +49,8 @@ class _Mark(NamedTuple):
 
 
 class Watcher(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.sightings: list[Sighting] = []
@@ -47,34 +58,53 @@ class Watcher(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _torch.holds_a_graph(func):
+            return func(*args, **kwargs)
         if _torch.is_composite(func):  # these arrive whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)
         marks = [self._marks.get(_torch.storage_id(t)) for t in _tensors(args, kwargs)]
         result = func(*args, **kwargs)
-        mark = self._next(_torch.name_of(func), [mark for mark in marks if mark])
+        mark = self._next(_torch.name_of(func), marks)
         for t in _tensors(result):
             self._marks[_torch.storage_id(t)] = mark
         return result
 
-    def _next(self, op: str, marks: list[_Mark]) -> _Mark | None:
-        latest = max(marks, key=lambda mark: mark.stage, default=None)
-        if latest and latest.sighting and op in _PRODUCTS:
-            latest.sighting.pools = True
-            return None
+    def _sighted(self, usual: bool) -> _Mark:
+        self.sightings.append(Sighting(traceback.extract_stack(), usual))
+        return _Mark(_Stage.ATTENTION, self.sightings[-1])
+
+    def _next(self, op: str, marks: list[_Mark | None]) -> _Mark | None:
+        """`marks` has an entry for each tensor that the operation takes."""
         if op in ACTIVATIONS:
             return _Mark(_Stage.HIDDEN)
-        if latest is None or latest.sighting:
-            return latest
-        normalises = op == "div" and [mark.stage for mark in marks] == [_Stage.EXPONENTIALS] * 2
-        if op == "_softmax" or normalises:
-            self.sightings.append(Sighting(traceback.extract_stack()))
-            return _Mark(_Stage.ATTENTION, self.sightings[-1])
-        if op == "exp":
-            return _Mark(_Stage.EXPONENTIALS)
-        if op in _PRODUCTS and not (op == "sum" and latest.stage == _Stage.EXPONENTIALS):
-            return _Mark(_Stage.SCORES) if latest.stage == _Stage.HIDDEN else None
-        return latest
+        latest = max(filter(None, marks), key=lambda mark: mark.stage, default=None)
+        if latest is None:
+            return None
+        if latest.sighting:
+            if op in _PRODUCTS or (op in _SUMS and latest.stage == _Stage.WEIGHTED):
+                latest.sighting.pools = True
+                return None
+            weighs = op == "mul" and len(marks) == 2
+            return latest._replace(stage=_Stage.WEIGHTED) if weighs else latest
+        return self._before_the_attention(op, latest.stage, [m and m.stage for m in marks])
+
+    def _before_the_attention(self, op: str, stage: _Stage, stages: list[Any]) -> _Mark | None:
+        both = stages == [_Stage.EXPONENTIALS] * 2
+        if op == "_softmax" or (op == "div" and both):
+            return self._sighted(usual=True)
+        if (op == "mul" and both) or (op == "exp" and stage == _Stage.LOGARITHMS):
+            return self._sighted(usual=False)
+        if op == "div" and stages == [_Stage.UNDIVIDED, _Stage.EXPONENTIALS]:
+            self.sightings.append(Sighting(traceback.extract_stack(), usual=False, pools=True))
+            return None
+        if op in _LEADS_TO:
+            return _Mark(_LEADS_TO[op])
+        if stage == _Stage.EXPONENTIALS:
+            return _Mark(_Stage.UNDIVIDED if op in _PRODUCTS else stage)
+        if op in _PRODUCTS | _SUMS:
+            return _Mark(_Stage.SCORES) if stage == _Stage.HIDDEN else None
+        return _Mark(stage)
 
 
 def _tensors(*trees: Any) -> list[Tensor]:

@@ -18,7 +18,10 @@ class Softmax(NamedTuple):
 
 
 def may_be_one(value: Value) -> bool:
-    return value.op == "_softmax" or (value.op == "div" and value.follows({"exp"}, depth=12))
+    if value.op != "div" or len(value.inputs) != 2:
+        return value.op == "_softmax"
+    terms, total = map(origin, value.inputs)
+    return total.follows({"exp"}, 12) and (terms.op == "exp" or terms.follows({"exp"}, 8))
 
 
 def read_softmax(a: Seen) -> Softmax:

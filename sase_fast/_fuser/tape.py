@@ -19,6 +19,10 @@ _DEVICES = ("cpu", "cuda")
 _FIRST_OF_TWO = torch.ops.aten.native_dropout.default, torch.ops.aten.max.dim
 
 
+def target_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
 @dataclass(eq=False)
 class Value:
     """A tensor at one time: writing to it in place makes another."""
@@ -41,6 +45,12 @@ class Value:
     @property
     def inputs(self) -> list["Value"]:
         return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Value)]
+
+    @property
+    def name(self) -> str:
+        """Of the function or method that gave it, as the model calls it."""
+        called = self.node is not None and self.node.op.startswith("call")
+        return target_name(self.node) if self.node and called else ""
 
     def follows(self, ops: Collection[str], depth: int = 32) -> bool:
         level = {self}

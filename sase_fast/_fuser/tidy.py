@@ -15,12 +15,12 @@ def _example(x: Any) -> Any:
 
 
 def _masks_by_assignment(node: fx.Node) -> bool:
-    """s[mask] = fill, with any number of `:` before or after the mask."""
+    """s[mask] = fill, with `:` or `...` before or after the mask."""
     if node.target is not operator.setitem:
         return False
     scores, index, fill = map(_example, node.args)
     indices = index if isinstance(index, tuple) else (index,)
-    masks = [_example(i) for i in indices if i != slice(None)]
+    masks = [_example(i) for i in indices if i not in (slice(None), ...)]
     return (
         isinstance(scores, Tensor)
         and scores.is_floating_point()
@@ -39,6 +39,8 @@ def _as_masked_fill(graph: fx.Graph, node: fx.Node) -> None:
     indices = index if isinstance(index, tuple) else (index,)
     place, mask = next((i, x) for i, x in enumerate(indices) if isinstance(x, fx.Node))
     later_axes = _example(scores).dim() - place - _example(mask).dim()
+    if ... in indices[:place]:
+        later_axes = len(indices) - place - 1
     with graph.inserting_before(node):
         if later_axes:
             widened: Any = ..., *[None] * later_axes

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,25 +22,32 @@ FULL = Limits(output=2e-4, gradient=5e-3, noise=1e-3)
 ROUNDED = Limits(output=5e-2, gradient=1e-1, noise=1e-1)  # 16 bits, or TF32
 
 
-def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Whatever numbers a model returns, each named as the caller would reach it."""
-    if isinstance(value, Tensor):
-        yield from _enumerated(value.unbind(), name) if value.is_nested else [(name, value)]
-    elif isinstance(value, int | float) or hasattr(value, "__array__"):
-        yield name, torch.as_tensor(value)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from named_tensors(item, f"{name}[{key!r}]")
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor):  # a nested one
+        value = value.unbind()
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
-        yield from _enumerated(value, name)
-    elif is_dataclass(value) or isinstance(value, SimpleNamespace):
-        for key in [field.name for field in fields(value)] if is_dataclass(value) else vars(value):
-            yield from named_tensors(getattr(value, key), f"{name}.{key}")
+        yield from ((f"[{i}]", item) for i, item in enumerate(value))
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from ((f".{field.name}", getattr(value, field.name)) for field in fields(value))
+    elif not callable(value) and not isinstance(value, ModuleType):
+        yield from ((f".{key}", item) for key, item in getattr(value, "__dict__", {}).items())
 
 
-def _enumerated(items: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    for i, item in enumerate(items):
-        yield from named_tensors(item, f"{name}[{i}]")
+def named_tensors(
+    value: Any, name: str, within: frozenset[int] = frozenset()
+) -> Iterator[tuple[str, Tensor]]:
+    """Whatever numbers a model returns, each named as the caller would reach it."""
+    if isinstance(value, Tensor) and not value.is_nested:
+        yield name, value
+    elif isinstance(value, int | float):
+        yield name, torch.tensor(float(value), dtype=torch.float64)
+    elif getattr(getattr(value, "dtype", None), "kind", "O") in "biuf":  # NumPy's
+        yield name, torch.tensor(value.astype(float))
+    elif id(value) not in within:
+        for suffix, part in _parts(value):
+            yield from named_tensors(part, name + suffix, within | {id(value)})
 
 
 def _gap_and_size(got: Tensor | None, eager: Tensor | None, order: float) -> tuple[float, float]:

@@ -74,7 +74,7 @@ class Baseline:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] != FORMAT:
-                raise ValueError(f"its format is {stored['format']}, expected {FORMAT}")
+                raise ValueError(f"its format is {stored['format']!r}, expected {FORMAT}")
             self._machine = dict(stored["machine"])
             self._runs = [(_case(run), _earlier(run)) for run in stored["runs"]]
             if not self._runs:

@@ -1,5 +1,6 @@
 """`compare`: whether a user's whole model is the same when it is fused, and what it gains."""
 
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ from .timing import Contest, readable
 BACKENDS = "sase_fast_eager", "sase_fast"
 ROUNDS, LEAST_ROUNDS, ENOUGH_SECONDS = 11, 3, 30
 _WORST_SHOWN = 3
+_INFINITE = (
+    "an error of inf is a NaN, a zero or a shape that only one side has; "
+    "eager gives NaN for a sequence with no real token under -inf, and the fused model zeros"
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,6 @@ class Comparison:
     errors: dict[str, float]  # relative, of each output and gradient; the largest first
     share: float  # of eager's time, that the fused poolings take there
     eager_seconds: float
-    fused_seconds: float
     train: bool
 
     @property
@@ -40,16 +44,21 @@ class Comparison:
 
     def __str__(self) -> str:
         worst = [f"{error:.1e} in {name}" for name, error in self.errors.items()][:_WORST_SHOWN]
-        times = f"{readable(self.eager_seconds)} eager, {readable(self.fused_seconds)} fused"
+        mode = "training" if self.train else "inference"
+        times = f"where eager takes {readable(self.eager_seconds)}"
         lines = [
             f"{'agrees with' if self.agrees else 'DIFFERS from'} eager; "
             f"largest relative errors: {', '.join(worst)}",
-            f"speed-up {self.speedup:.2f}× in {'training' if self.train else 'inference'}: {times}",
+            f"speed-up {self.speedup:.2f}× in {mode}, {times}",
             f"pooling takes {self.share:.0%} of eager's time, so fusing it can gain at most "
             f"{self.most_gain:.2f}×"
             if any(pooler.fused for pooler in self.poolers)
             else "no pooling was fused",
         ]
+        if math.inf in self.errors.values():
+            lines.append(_INFINITE)
+        if self.share and self.speedup > self.most_gain:
+            lines.append("the gain beyond that is noise, or comes from other steps")
         return "\n".join([*lines, *map(str, self.poolers)])
 
 
@@ -135,6 +144,5 @@ def compare(
         errors=errors,
         share=pooling.share,
         eager_seconds=statistics.median(contest.samples["eager"]),
-        fused_seconds=statistics.median(contest.samples["fused"]),
         train=train,
     )

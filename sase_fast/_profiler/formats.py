@@ -69,7 +69,7 @@ class TensorFile:
         for key in group:
             if not flat and isinstance(group.get(key), Mapping):
                 self._add(group[key], f"{prefix}{key}/")
-            else:
+            elif flat or group.get(key) is not None:
                 self._places[f"{prefix}{key}"] = group, key
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class TensorFile:
         group, key = self._places[name]
         with _naming(self.path):
             value = group[key]
-            if isinstance(value, list) and all(isinstance(n, int) for n in value):
+            if isinstance(value, list | tuple) and all(isinstance(n, int) for n in value):
                 value = torch.tensor(value)
             elif hasattr(value, "shape") and not isinstance(value, Tensor):
                 if value.nbytes > memory.available(torch.device("cpu")):
@@ -93,7 +93,7 @@ class TensorFile:
                 )
         if not isinstance(value, Tensor):
             raise ValueError(
-                f"{name} in {self.path} is a {type(value).__name__}, expected a tensor"
+                f"{name} in {self.path} is of type {type(value).__name__}, expected a tensor"
             )
         if value.is_meta:
             raise ValueError(f"{name} in {self.path} is a meta tensor, and has no data")

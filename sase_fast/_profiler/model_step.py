@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from .._fuser import _torch
-from .._fuser.restore import modules_of, unchanged
+from .._fuser.restore import call_afresh, modules_of, unchanged
 from .agreement import named_tensors
 
 Named = dict[str, Tensor]
 
 
-def _cut_from_its_graph(t: Tensor) -> Tensor:
-    """Backward must not reach, or free, whatever made an input."""
+def _as_leaf(t: Tensor) -> Tensor:
     return t if t.grad_fn is None else t.detach().requires_grad_()
 
 
@@ -23,13 +22,15 @@ class ModelStep:
     def __init__(self, model: Any, inputs: Any, keywords: dict[str, Any], train: bool) -> None:
         self.model, self.train = model, train
         self.inputs, self.keywords = inputs, keywords
-        if any(t.grad_fn for _, t in named_tensors((inputs, keywords), "")):
-            given = _torch.tree_map_only(Tensor, _cut_from_its_graph, (inputs, keywords))
-            self.inputs, self.keywords = given
+        self.modules = modules_of(model, inputs, keywords)
+        if train:  # an input with a history becomes a leaf, whose gradient can then be compared
+            self.inputs, self.keywords = _torch.tree_map_only(Tensor, _as_leaf, (inputs, keywords))
         self.known = dict(named_tensors(self.inputs, "input"))
         for name, value in self.keywords.items():
             self.known |= named_tensors(value, name)
-        for module in modules_of(model):  # the outermost name comes first
+        if train and (made := [name for name, t in self.known.items() if t.grad_fn]):
+            raise ValueError(f"{made[0]} has a history that backward would free; detach it")
+        for module in self.modules:  # the outermost name comes first
             ids = set(map(id, self.known.values()))
             for name, weight in module.named_parameters():
                 if id(weight) not in ids:
@@ -42,10 +43,10 @@ class ModelStep:
         """Sets the modes. Each block starts from the same weights, buffers and random state."""
         with (
             unchanged(self.model, self.inputs, self.keywords),
-            _torch.not_compiled_in_place(modules_of(self.model)),
+            _torch.not_compiled_in_place(self.modules),
             torch.set_grad_enabled(self.train),
         ):
-            for module in reversed(modules_of(self.model)):  # an outer train() has the last word
+            for module in reversed(self.modules):  # an outer train() has the last word
                 module.train(self.train)
             try:
                 yield
@@ -71,7 +72,7 @@ class ModelStep:
 
     def run(self, forward: Any, first: bool = False) -> Named:
         """Returns the outputs. `first` is for each `forward`'s first run in a block."""
-        outputs = dict(named_tensors(forward(*self.inputs, **self.keywords), "output"))
+        outputs = dict(named_tensors(call_afresh(forward, self.inputs, self.keywords), "output"))
         if not outputs:
             raise ValueError(
                 "the model returns no tensor; pass a function that returns its results"

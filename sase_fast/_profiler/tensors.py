@@ -39,7 +39,9 @@ def _tokens_name(file: TensorFile, key: str | None) -> str:
     if len(found) != 1:
         cause = "several sets of tokens" if found else f"no tensor {key or 'h'!r}"
         names = _listed(found or file.names)
-        raise ValueError(f"{file.path} has {cause}; name the tokens with --key: {names}")
+        raise ValueError(
+            f"{file.path} has {cause}; save the tokens as h, or name them with --key: {names}"
+        )
     return found[0]
 
 
@@ -92,12 +94,15 @@ def load(path: Path, key: str | None, prefix: str | None, say: Say) -> dict[str,
 def _mask(given: Tensor, h: Tensor) -> Tensor:
     """As bool, and without the axes of size 1 that a model broadcasts it along."""
     if given.is_floating_point():
-        if not given.any() or ((given != 0) & (given != 1)).any():
-            raise ValueError(
-                "the mask is not made of ones for real tokens and zeros for padding; "
-                "if it is additive, save `mask == 0`"
-            )
-        given = given != 0
+        additive = not given.any() or bool(((given != 0) & (given != 1)).any())
+    else:  # token ids with 0 for padding serve too
+        additive = given.is_signed() and bool((given < 0).any())
+    if additive:
+        raise ValueError(
+            "the mask is not made of ones for real tokens and zeros for padding; "
+            "if it is additive, save `mask == 0`"
+        )
+    given = given != 0
     same = [size for size in given.shape if size != 1] == [n for n in h.shape[:-1] if n != 1]
     return given.reshape(h.shape[:-1]) if same else given
 
@@ -116,6 +121,8 @@ def describe(given: dict[str, Tensor], base: Workload) -> tuple[Workload, dict[s
     h = given["h"]
     if h.dim() not in (2, 3) or not h.numel() or not h.is_floating_point():
         raise ValueError(f"h is {h.dtype} {list(h.shape)}, expected floats [B, n, d] or [n, d]")
+    if base.channels_first and "w1" in given and _must_be_channels_first(given | {"h": h.mT}):
+        raise ValueError(f"got --channels-first, though h, {list(h.shape)}, ends in the weights' d")
     if base.channels_first or _must_be_channels_first(given):
         base, h = replace(base, channels_first=True), h.mT
     weights = {name: given[name].to(h.dtype) for name in IN_A_MODULE if name in given}

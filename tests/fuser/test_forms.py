@@ -1,6 +1,7 @@
 """Temperatures, hand-written softmaxes and checkpointing; and what is left of the old nodes."""
 
 import math
+import warnings
 
 import pytest
 import spellings
@@ -70,8 +71,20 @@ def test_scores_may_be_used_before_their_temperature(calls, name):
     model = Pool(attend)
     model.register_forward_hook(lambda model, _, out: (*out, model.raw))
     agree(model, example())
-    assert bool(calls) == (name not in ("its exponential", "for each hop"))  # they may be 0
+    assert bool(calls) == (name not in ("its exponential", "for each hop"))  # a factor may be 0
     assert all(call.w1 is not None for call in calls)
+
+
+def test_scores_from_before_an_infinite_temperature(calls):
+    def attend(model, s, real):
+        model.raw = s
+        return (s / model.kept).softmax(1)
+
+    model = Pool(attend)
+    model.kept.fill_(torch.inf)
+    model.register_forward_hook(lambda model, _, out: (*out, model.raw))
+    agree(model, example())
+    assert calls
 
 
 MASKS = {
@@ -136,6 +149,73 @@ def test_checkpointed_dropout_draws_the_same_in_backward():
     h = torch.ones(100, requires_grad=True)
     out = fused(dropped)(h)
     assert_close(torch.autograd.grad(out.sum(), h)[0], 2 * out)
+
+
+def test_checkpointing_may_change_buffers():
+    block = nn.Sequential(nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4), nn.ReLU())
+    x = torch.randn(2, 3, 9, requires_grad=True)
+    agree(lambda x: checkpoint(block, x, use_reentrant=False), (x,))
+
+
+@pytest.mark.parametrize(
+    "before",
+    [torch.vmap(torch.sin), torch.func.grad(lambda h: h.sin().sum())],
+    ids=["vmap", "grad"],
+)
+def test_transforms_beside_the_pooling(calls, before):
+    model = Pool(lambda _, s, real: s.softmax(1))
+    agree(lambda h, mask: model(before(h), mask), example())
+    assert calls
+
+
+def test_scores_that_are_read_before_their_temperature_exists():
+    def attend(model, s, real):
+        model.mean = s.mean()
+        return (s / math.sqrt(s.size(1))).softmax(1)
+
+    model = Pool(attend)
+    agree(model, example(), fused(model, dynamic=True))
+
+
+@pytest.mark.parametrize("index", [lambda pad: (pad, ...), lambda pad: (..., pad[0], slice(None))])
+def test_assignment_with_an_ellipsis(calls, index):
+    def attend(_, s, real):
+        s[index(~real[:, :, 0])] = -1e9
+        return s.softmax(1)
+
+    agree(Pool(attend), example())
+    assert calls
+
+
+def test_what_eager_copies_may_be_filled_anew_before_backward(calls):
+    model = Pool(lambda _, s, real: s.masked_fill(~real, -1e9).softmax(1))
+    gradients = []
+    for run in (lambda h, mask: model(h.clone(), mask), fused(lambda h, m: model(h.clone(), m))):
+        torch.manual_seed(0)
+        h, mask = example()[0].detach(), example()[1]
+        m, _ = run(h, mask)
+        h.zero_(), mask.zero_()
+        gradients.append(torch.autograd.grad(m.square().sum(), model.score[0].weight))
+    assert_close(*gradients)
+    assert calls
+
+
+@pytest.mark.parametrize("extra", ["a", "raw", "t"])
+def test_asking_for_the_gradient_of_a_step_warns(extra):
+    def pool(h, w1, w2):
+        t = (h @ w1).tanh()
+        raw = t @ w2
+        a = raw.softmax(1)
+        return a.mT @ h, {"a": a, "raw": raw, "t": t}[extra]
+
+    args = [torch.randn(shape, requires_grad=True) for shape in ((3, 7, 6), (6, 5), (5, 2))]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        agree(pool, args)
+    m, step = fused(pool)(*args)
+    step.retain_grad()
+    with pytest.warns(RuntimeWarning, match="without torch.compile"):
+        m.sum().backward()
 
 
 def test_no_replaced_step_still_runs():

@@ -129,6 +129,73 @@ def test_what_is_reported_as_fused_is(calls, make):
     assert len(calls) == 1
 
 
+class Spelt(Plain):
+    def __init__(self, pool):
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, h, mask):
+        return self.pool(self.score(h), h, mask[:, :, None])
+
+
+def masked_in_a_loop(s, h, real):
+    keep = torch.ones_like(real)
+    for i, length in enumerate(real.sum((1, 2))):
+        keep[i, length:] = False
+    return s.masked_fill(~keep, -1e9).softmax(1).mT @ h
+
+
+def renormalised(s, h, real):
+    a = s.softmax(1) * real
+    return (a / a.sum(1, keepdim=True)).mT @ h
+
+
+def penalty_and_break(s, h, real):
+    a = s.softmax(1)
+    penalty = (a.mT @ a).sum()
+    return a.mT @ (h * 2 if real.all() else h), penalty
+
+
+def break_and_other_checkpoint(s, h, real):
+    s = s * 2 if real.all() else s
+    return s.softmax(1).mT @ checkpoint(torch.sin, h, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("pool", "word"),
+    [
+        (lambda s, h, _: s.log_softmax(1).exp().mT @ h, "torch.softmax"),
+        (lambda s, h, _: (s - s.logsumexp(1, True)).exp().mT @ h, "torch.softmax"),
+        (lambda s, h, _: (s.exp() * s.exp().sum(1, True).reciprocal()).mT @ h, "torch.softmax"),
+        (lambda s, h, _: s.exp().mT @ h / s.exp().sum(1)[..., None], "torch.softmax"),
+        (lambda s, h, _: nn.functional.layer_norm(s, [2]).softmax(1).mT @ h, "layer_norm"),
+        (lambda s, h, _: nn.functional.normalize(s.exp(), 1).mT @ h, "hand-written softmax"),
+        (masked_in_a_loop, "a function of its own"),
+        (renormalised, "before the softmax"),
+        (penalty_and_break, "graph break"),
+        (break_and_other_checkpoint, "graph break"),
+    ],
+)
+def test_the_cause_is_the_true_one(pool, word):
+    (found,) = sase_fast.find_poolers(Spelt(pool), *example())
+    assert word in found.reason
+
+
+@pytest.mark.parametrize(
+    ("pool", "verdicts"),
+    [
+        (lambda s, h, _: (s / h.mean().exp()).softmax(1).mT @ h, [True]),
+        (
+            lambda s, h, m: s.softmax(1).mT @ torch.cond(m.any(), torch.sin, torch.cos, (h,)),
+            [False],
+        ),
+        (lambda s, h, _: s.softmax(-1).mean(0), []),
+    ],
+)
+def test_a_record_for_each_pooling_and_no_other(pool, verdicts):
+    assert [found.fused for found in sase_fast.find_poolers(Spelt(pool), *example())] == verdicts
+
+
 def test_the_mend_for_a_loop_works():
     class Mended(Plain):
         def encode(self, h):

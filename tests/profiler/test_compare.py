@@ -6,6 +6,7 @@ import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -65,7 +66,6 @@ def test_a_model_with_dropout_agrees_and_is_left_as_it_was(train, backend):
     assert {"output.logits", "output.more['scores'][0]"} <= found.errors.keys()
     assert ("gradient of rnn.weight_ih_l0" in found.errors) == train
     assert 0 < found.share < 1 < found.most_gain
-    assert found.speedup == pytest.approx(found.eager_seconds / found.fused_seconds)
     assert all(words in str(found) for words in ("agrees with eager", "at most", "softmax(1)"))
     assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert [name for name, p in model.named_parameters() if p.grad is not None] == ["head.weight"]
@@ -73,6 +73,24 @@ def test_a_model_with_dropout_agrees_and_is_left_as_it_was(train, backend):
     assert (kept == 1).all()
     assert (model.training, model.norm.training) == (True, False)
     assert (nn.functional.dropout(torch.ones(100)) == 0).any()
+
+
+def test_the_figures_on_a_clock_that_counts_operations(monkeypatch):
+    """Eager's tanh takes 3 of its 4 seconds, and a later step takes 1 on both sides."""
+    now, tanh, sin = [0.0], torch.tanh, torch.sin
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+
+    def taking(seconds, function):
+        def timed(t):
+            now[0] += seconds
+            return function(t)
+
+        return torch.compiler.allow_in_graph(timed)
+
+    slow_tanh, slow_sin = taking(3, tanh), taking(1, sin)
+    h, w1, w2 = torch.randn(3, 7, 6), torch.randn(6, 5), torch.randn(5, 2)
+    found = sase_fast.compare(lambda h: slow_sin((slow_tanh(h @ w1) @ w2).softmax(1).mT @ h), h)
+    assert (found.eager_seconds, found.speedup, found.share, found.most_gain) == (4, 4, 0.75, 4)
 
 
 def test_inductor_keeps_no_code_that_lacks_dropout():
@@ -127,6 +145,43 @@ def test_the_whole_models_are_fused_and_agree(name):
     found = sase_fast.compare(model, *model.example(0.04), train=True)
     assert found.agrees, found
     assert {pooler.fused for pooler in found.poolers} == {True}
+
+
+class Restless(Model):
+    """It changes whatever it can reach."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.seen, self.count = 2.0, [], torch.zeros(())
+        self.generator = torch.Generator()
+        self.register_buffer("last", None)
+        self.register_buffer("grown", torch.zeros(1))
+
+    @torch.compiler.disable
+    def take_notes(self, x):
+        self.temperature *= 0.9
+        self.seen.append(len(x))
+        self.count += 1
+        self.last = torch.rand((), generator=self.generator)
+        self.grown.resize_(2).fill_(1)
+        return x * self.last * self.temperature + self.count
+
+    def forward(self, batch):
+        batch["x"] = super().forward(self.take_notes(batch["x"]), batch.pop("mask")).logits
+        return torch.distributions.Categorical(logits=batch["x"]), batch
+
+
+def test_attributes_and_containers_are_left_as_they_were():
+    model, (x, mask) = Restless(), example()
+    batch = {"x": x, "mask": mask, "names": np.array(["a"]), "hash": 2**64 - 1}
+    state = model.generator.get_state()
+    found = sase_fast.compare(lambda net, batch: net(batch), model, batch, train=True)
+    assert found.agrees, found
+    assert {"output[0].logits", "gradient of head.weight"} <= found.errors.keys()
+    assert (batch["x"] is x, len(batch)) == (True, 4)
+    assert (model.temperature, model.seen, model.count, model.last) == (2.0, [], 0, None)
+    assert (model.grown.tolist(), model.norm.num_batches_tracked) == ([0], 0)
+    assert torch.equal(model.generator.get_state(), state)
 
 
 def test_autocast_is_judged_at_its_own_precision():

@@ -97,6 +97,10 @@ def test_masks_as_models_hold_them(timed, name, mask):
     assert_close(timed({"last_hidden_state": H, name: mask}).mask, MASK)
 
 
+def test_none_is_no_mask_and_lengths_may_be_a_tuple(timed):
+    assert_close(timed({"h": H, "mask": None, "lengths": (9, 3)}).mask, MASK)
+
+
 @pytest.mark.parametrize(
     ("others", "flags"),
     [
@@ -132,7 +136,9 @@ def test_channels_first_tokens_keep_their_layout(timed, others, flags):
         ({"mask": torch.zeros(2, 9)}, [], "if it is additive"),
         ({"a.ws1.weight": W1, "b.ws1.weight": W1}, [], "--prefix: a., b."),
         ({"a.ws1.weight": W1}, ["--prefix", "c"], "no ws1.weight under that"),
-        ({"mask": "all"}, [], "mask in x.pt is a str"),
+        ({"mask": "all"}, [], "mask in x.pt is of type str"),
+        ({"attention_mask": ~MASK * -10000}, [], "if it is additive"),
+        ({"w1": W1}, ["--channels-first"], "got --channels-first, though"),
         ({}, ["--key", "x"], "no tensor 'x'"),
     ],
 )
