@@ -8,7 +8,7 @@ BASELINE ?= .benchmarks/baseline.json
 NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 STRICT := -Wall -Wextra -Wshadow -Werror
 
-.PHONY: demo test lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
+.PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
 	test-libraries wheel test-stand-in gpu-scan gpu-model gpu-host gpu-check bench bench-save bench-check bench-record
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
@@ -39,7 +39,10 @@ demo: $(VENV)/.demo
 	$(BIN)/sase-fast profile --workload ragged
 
 test: $(VENV)/.dev
-	$(SUITE) $(ARGS)
+	$(SUITE) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(SUITE) -m slow $(ARGS)
 
 # Not `python -m`, under which transformers would take our kernels/ for the package of that name.
 test-libraries: $(VENV)/.libraries

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -27,7 +28,13 @@ def _backend_of(item):
     return params.get("backend", params.get("kernel", "")).partition("-")[0]
 
 
+def pytest_itemcollected(item):
+    if _backend_of(item) == "sase_fast":  # the compile backend that goes on to Inductor
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # or every full collection walks through all of torch
     if names := config.getoption("--backends"):
         chosen = set(names.split(","))
         chosen |= set(ways.INSTRUCTION_SETS) if "cpp" in chosen else set()

@@ -80,6 +80,7 @@ def _with_the_modules_precision(rank, world):
         assert (cpp.extension.take_tally()[0] > 0) == (precision == "tf32")
 
 
+@pytest.mark.slow
 def test_ranks_follow_the_modules_precision(tmp_path):
     run_ranks(_with_the_modules_precision, 2, tmp_path)
 
@@ -156,5 +157,6 @@ def _losing_ranks(rank, world):
 @pytest.mark.parametrize(
     ("body", "world"), [(_sequence_parallel, 3), (_data_parallel, 2), (_losing_ranks, 3)]
 )
+@pytest.mark.slow
 def test_ranks(body, world, tmp_path):
     run_ranks(body, world, tmp_path)

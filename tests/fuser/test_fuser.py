@@ -73,6 +73,7 @@ def test_a_constant_is_what_it_held_when_it_was_read(calls, place, how):
 
 
 @pytest.mark.parametrize("masking", ["-1e9", "subtracted"])
+@pytest.mark.slow
 def test_through_inductor_with_dynamic_shapes(calls, masking):
     model = Model(Spelling(first="flat", softmax="flat", masking=masking, bias=True, extra="a"))
     compiled = torch.compile(model, backend="sase_fast", dynamic=True, fullgraph=True)
@@ -82,6 +83,7 @@ def test_through_inductor_with_dynamic_shapes(calls, masking):
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_inference_after_a_graph_break(calls):
     model, x = Tagger(0.5).eval(), torch.randn(9, 4, 6)
     with torch.no_grad():

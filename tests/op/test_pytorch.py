@@ -74,6 +74,7 @@ def test_opcheck(kernel, bare):
 
 
 @pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
+@pytest.mark.slow
 def test_inductor_compiles_once_for_all_sizes(kernel, padding):
     torch.compiler.reset()
     pool = kernel.module(6, 5, 4, bias=True, gated=True)

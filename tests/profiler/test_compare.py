@@ -93,6 +93,7 @@ def test_the_figures_on_a_clock_that_counts_operations(monkeypatch):
     assert (found.eager_seconds, found.speedup, found.share, found.most_gain) == (4, 4, 0.75, 4)
 
 
+@pytest.mark.slow
 def test_inductor_keeps_no_code_that_lacks_dropout():
     model, x = nn.Sequential(nn.Dropout()), torch.ones(100, requires_grad=True)
     assert sase_fast.compare(model, x, train=True, backend="sase_fast").agrees

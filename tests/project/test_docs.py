@@ -35,6 +35,7 @@ def test_code_blocks(page, tmp_path, monkeypatch):
     runpy.run_path("page.py")
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_a_users_model(tmp_path, python):
     """With another bar for its speed, which no test here may depend on."""
     code = code_of("docs/performance").replace("speedup > 1", "speedup > 0")
@@ -100,6 +101,7 @@ def test_the_drawn_sizes_run(python):
     assert len(re.findall(r"(?m)^ +[56] (forward|train) ", done.stdout)) == 4
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run_and_the_check_sees_a_regression(tmp_path, python):
     options = "--shrink", "--rounds=1", "-k", "ragged or gated", "--benchmark-json=now.json"
     done = python("-m", "pytest", ROOT / "bench", *options)
