@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._files import replacing
+from ... import _files
 from ..tiles import CHOICES, TABLE, Thresholds, Tiles
 
 FORMAT = 1
@@ -28,6 +28,7 @@ def require_writable(card: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise ValueError(f"{folder} is not writable; set XDG_CACHE_HOME to a folder that is")
+    _files.require_writable(path_for(card))
 
 
 def save(card: str, tuning: Tuning) -> Path:
@@ -39,7 +40,7 @@ def save(card: str, tuning: Tuning) -> Path:
     }
     path = path_for(card)
     require_writable(card)
-    with replacing(path) as file:
+    with _files.replacing(path) as file:
         file.write(json.dumps(content, indent=1).encode() + b"\n")
     return path
 

@@ -1,19 +1,25 @@
 """What the commands share."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import typer
-from rich.console import Console
 
-# File names and users' text are printed as they are, never as markup.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+from .._console import Console
+from .._files import require_writable
 
-_OPTIONAL = ("h5py", "numpy", "safetensors", "matplotlib", "regex")
+out, err = Console(), Console(stderr=True)
+
+_OPTIONAL = ("h5py", "jinja2", "numpy", "safetensors", "matplotlib", "regex")
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(f"warning: {record.getMessage()}", style="yellow")
 
 
 def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -21,6 +27,8 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def guarded(*args: Any, **options: Any) -> None:
+        logger, handler = logging.getLogger("sase_fast"), _Warnings(logging.WARNING)
+        logger.addHandler(handler)
         try:
             return command(*args, **options)
         except ModuleNotFoundError as error:
@@ -30,8 +38,15 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
             message = f"{error.name} is missing; install sase-fast with its [{extra}] extra"
         except BrokenPipeError:
             raise
-        except (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        except (ValueError, TypeError, OSError, torch.OutOfMemoryError) as error:
             message = str(error)
+        except (MemoryError, RuntimeError) as error:
+            # On a CPU, torch has no type for this.
+            if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+                raise
+            message = "there is not enough memory for these sizes"
+        finally:
+            logger.removeHandler(handler)
         err.print(f"error: {message}", style="red")
         raise typer.Exit(1)
 
@@ -53,13 +68,13 @@ def parse_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def require_writable(*paths: Path | None, reading: Sequence[Path | None] = ()) -> None:
+def require_outputs(*paths: Path | None, reading: Sequence[Path | None] = ()) -> None:
     """Before the long work, not after it."""
-    if len({path.resolve() for path in paths if path}) < sum(map(bool, paths)):
-        raise ValueError("two outputs have the same path")
-    for path in paths:
-        if path is not None and path.resolve() in [other.resolve() for other in reading if other]:
+    outputs = [path for path in paths if path]
+    inputs = [path for path in reading if path and path.is_file()]
+    for path in outputs:
+        require_writable(path)
+        if path.is_file() and any(map(path.samefile, inputs)):
             raise ValueError(f"cannot write {path}: it is an input of this command")
-        if path is not None and (path.is_dir() or not path.parent.is_dir()):
-            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise ValueError(f"cannot write {path}: {cause}")
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError("two outputs have the same path")

@@ -9,14 +9,15 @@ import torch
 from rich.text import Text
 from typer import Exit, Option
 
-from .. import _backends
+from .. import _backends, _memory
+from .._files import is_stream, replacing
 from .._op import routes
 from .._profiler import baseline, formats, measure, memory, report
 from .._profiler.peers import PEERS, fused, suited
 from .._profiler.workloads import WORKLOADS, Workload, make_problem
 from .._terms.inputs import NO_LAYERS, PRECISIONS, Inputs
 from . import cases
-from .common import choices, err, out, parse_device, require_writable
+from .common import choices, err, out, parse_device, require_outputs
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -36,14 +37,16 @@ def _output(text: str, *names: str) -> Any:
 def _require_room(
     w: Workload, device: torch.device, itemsize: int, train: bool, peers: bool
 ) -> None:
-    need, room = memory.needed(w, itemsize, train, peers), memory.available(device)
-    if need > room:
-        alone = memory.needed(w, itemsize, train, False) <= room
-        raise ValueError(
-            f"B={w.batch}, n={w.n} needs about {need / memory.GIB:,.1f} GiB of memory, and "
-            f"{room / memory.GIB:,.1f} GiB is free; "
-            + ("it fits with --peers none" if alone else "lower --batch or --length")
-        )
+    alone = memory.needed(w, itemsize, train, False) <= _memory.available(device)
+    advice = "it fits with --peers none" if alone else "lower --batch or --length"
+    need = memory.needed(w, itemsize, train, peers)
+    _memory.require_room(f"B={w.batch}, n={w.n}", need, device, advice)
+
+
+def _write_json(path: Path, records: list[measure.Record], device: torch.device) -> None:
+    result = {"format": measure.FORMAT, "machine": measure.machine(device), "runs": records}
+    with replacing(path) as file:
+        file.write(json.dumps(result, indent=1).encode() + b"\n")
 
 
 def _require_route(route: str, backend: str, h: torch.Tensor) -> None:
@@ -112,7 +115,7 @@ def profile(
     if route is not None:
         _require_route(route, backend, torch.empty(0, 1, device=place, dtype=kind))
     names = [] if peers in ("all", "none") else choices("--peers", peers, list(PEERS))
-    require_writable(json_path, plot, trace, reading=[file, baseline_path])
+    require_outputs(json_path, plot, trace, reading=[file, baseline_path])
     before = baseline.Baseline(baseline_path) if baseline_path else None
     if before and "eager" not in names:
         names.append("eager")
@@ -176,9 +179,11 @@ def profile(
         if earlier:
             fell |= not earlier.is_kept_by(records[-1])
             out.print(earlier.verdict(records[-1]), end="\n\n")
-        if json_path:  # after each, so that an interrupted run keeps what it measured
-            result = {"format": measure.FORMAT, "machine": measure.machine(place), "runs": records}
-            json_path.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+        # After each, so that an interrupted run keeps what it measured. A pipe takes only one.
+        if json_path and (len(records) == len(workloads) or not is_stream(json_path)):
+            _write_json(json_path, records, place)
+        if out.quiet and not (json_path or plot or before):  # nobody is left to measure for
+            break
     if plot:
         report.plot(records, plot)
     if before and (other := before.other_hardware(measure.machine(place))):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from .._files import replacing
-from .common import err, out, parse_device, require_writable
+from .common import err, out, parse_device, require_outputs
 
 if TYPE_CHECKING:
     from ..text import TextModel
@@ -160,7 +160,7 @@ def embed(
     """Write each text's embedding matrix, in the file's order."""
     import numpy
 
-    require_writable(target, reading=[file, folder / "model.json"])
+    require_outputs(target, reading=[file, folder / "model.json"])
     model, texts, _ = _open(folder, file, no_quotes, device, text=text_column, pair=pair_column)
     embeddings = model.embed(texts).numpy()
     with replacing(target) as output:
@@ -178,7 +178,7 @@ def heatmap(
     device: Device = "cpu",
 ) -> None:
     """Write a page with each text coloured by attention, beside its prediction."""
-    require_writable(target, reading=[file, folder / "model.json"])
+    require_outputs(target, reading=[file, folder / "model.json"])
     model, texts, _ = _open(folder, file, no_quotes, device, text=text_column, pair=pair_column)
     page = str(model.heatmap(texts)).encode()
     with replacing(target) as output:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import memory
+from .. import _memory
 
 ENDINGS = ".npy, .npz, .h5, .pt or .safetensors"
 
@@ -83,8 +83,8 @@ class TensorFile:
             if isinstance(value, list | tuple) and all(isinstance(n, int) for n in value):
                 value = torch.tensor(value)
             elif hasattr(value, "shape") and not isinstance(value, Tensor):
-                if value.nbytes > memory.available(torch.device("cpu")):
-                    size = f"{value.nbytes / memory.GIB:,.1f} GiB"
+                if value.nbytes > _memory.available(torch.device("cpu")):
+                    size = f"{value.nbytes / _memory.GIB:,.1f} GiB"
                     raise ValueError(f"{name} needs {size} of memory, which is more than is free")
                 if value.dtype.kind not in "biuf":
                     raise ValueError(f"{name} holds {value.dtype}, expected numbers")

@@ -4,6 +4,7 @@ import math
 import platform
 import re
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from torch import Tensor
 from .. import __version__, _torch
 from .._api.function import attention_pool
 from .._backends import cpp
+from .._files import replacing
 from .._op import routes
 from .._terms.inputs import NO_LAYERS, Inputs
 from . import memory, peers
@@ -192,4 +194,8 @@ def write_trace(p: Problem, ours: peers.Step, path: Path) -> None:
         for name, step in steps.items():
             with torch.profiler.record_function(name):
                 step()
-    profiler.export_chrome_trace(str(path))
+    # torch would replace whatever is at the path, and say nothing if it could not.
+    with tempfile.TemporaryDirectory() as scratch, replacing(path) as file:
+        written = Path(scratch, path.name)
+        profiler.export_chrome_trace(str(written))
+        file.write(written.read_bytes())

@@ -1,32 +1,15 @@
 """Measuring a step's memory, and foreseeing whether it fits."""
 
 import ctypes
-import os
-import re
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from .._backends import cpp
+from .._memory import bytes_in
 from .peers import Step
 from .workloads import Workload
-
-GIB = 2**30
-
-
-def _kilobytes(file: str, field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path(file).read_text())[0])
-
-
-def available(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    if not Path("/proc/meminfo").exists():
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free, container = _kilobytes("/proc/meminfo", "MemAvailable"), Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return free if limit == "max" else min(free, int(limit))
 
 
 def needed(w: Workload, itemsize: int, train: bool, peers: bool) -> int:
@@ -58,5 +41,5 @@ def extra_bytes(step: Step, device: torch.device) -> int | None:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     except (AttributeError, OSError):
         return None
-    before, result = _kilobytes("/proc/self/status", "VmRSS"), step()
-    return max(0, _kilobytes("/proc/self/status", "VmHWM") - before - _result_bytes(result))
+    before, result = bytes_in("/proc/self/status", "VmRSS"), step()
+    return max(0, bytes_in("/proc/self/status", "VmHWM") - before - _result_bytes(result))

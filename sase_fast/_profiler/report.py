@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+from .._files import replacing
 from .measure import Record
 from .peers import OURS
 from .timing import readable
@@ -82,4 +83,5 @@ def plot(records: list[Record], path: Path) -> None:
     first, w = records[0], records[0]["workload"]
     sizes = f"B={w['batch']}, d={w['d']}, da={w['da']}, r={w['r']}"
     figure.suptitle(f"{sizes}: {first['mode']}, {first['dtype']} on {first['device']}")
-    figure.savefig(path, dpi=110)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=110)

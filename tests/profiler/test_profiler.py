@@ -1,6 +1,9 @@
 """`sase-fast info` and `profile`, and the peers that they compare against."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,6 +61,28 @@ def test_a_sweep_with_its_files():
     assert set(runs()[0]["errors"]) == {"M", "dw1", "dw2", "dh"}
     assert 0 < max(runs()[0]["errors"].values()) < 1e-5
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("flag", ["--json", "--plot", "--trace"])
+def test_an_output_is_checked_first_and_keeps_its_mode(flag):
+    sizes = "--batch", 1, "--input-dim", 8, *(["--sweep", "8,9"] if flag == "--plot" else [])
+    path = Path("out.png" if flag == "--plot" else "out.json")
+    path.touch(0o400)
+    assert f"cannot write {path}: it is read-only" in fails(*QUICK, *sizes, flag, path)
+    path.chmod(0o600)
+    succeeds(*QUICK, *sizes, flag, path)
+    assert path.stat().st_size
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_loses_no_file():
+    reader, writer = os.pipe()
+    os.close(reader)
+    args = *QUICK, "--batch", 1, "--input-dim", 8, "--sweep", "8,9", "--json", "out.json"
+    subprocess.run([sys.executable, "-m", "sase_fast", *map(str, args)], stdout=writer, check=True)
+    os.close(writer)
+    assert [run["tokens"] for run in runs()] == [8, 9]
 
 
 @pytest.mark.parametrize(
