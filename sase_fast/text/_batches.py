@@ -11,6 +11,7 @@ from ._vocabulary import Vocabulary
 Text = str | tuple[str, str]
 Example = tuple[Tensor, ...]  # the ids of a text, or of both texts of a pair
 MOST_PADDED = 32_768  # tokens in a batch, unless one text alone has more
+MOST_READ = 128  # texts in a batch, outside training
 
 
 def sides(text: Text) -> tuple[str, ...]:

@@ -1,50 +1,120 @@
 """A file's rows as texts and labels, with every error tied to its line."""
 
 import logging
-from collections.abc import Mapping
-from pathlib import Path
+import pickle
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO
 
 from . import _tables
-from ._batches import Text
+from ._batches import Text, sides
+from ._labels import Labels
+from ._rows import Column, Row, key
+from ._tables import Table
 from ._vocabulary import MOST_TOKENS, spans
+
+Columns = Mapping[str, Column]  # text, then perhaps pair, then perhaps label
+_TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|count)\W*", re.IGNORECASE)
+_MOST_DOUBTS = 10
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 8192, 4_000_000
+_warn = logging.getLogger("sase_fast").warning
+
+
+def _parsed(row: Row, columns: Columns, labels: Labels) -> tuple[Text, str] | None:
+    cells = dict(zip(columns, row.cells, strict=True))
+    label = labels.take(cells.pop("label"), row.line) if "label" in cells else ""
+    if label is None:
+        return None
+    for cell in cells.values():
+        if len(cell) > MOST_TOKENS:  # a token has at least one character
+            try:
+                spans(cell)
+            except ValueError as error:
+                raise ValueError(f"{error}; split it") from None
+    return (cells["text"], cells["pair"]) if "pair" in cells else cells["text"], label
+
+
+def _point_out(table: Table, labels: Labels, last: Row) -> None:
+    doubts = list(labels.doubts())
+    for line, doubt in doubts[:_MOST_DOUBTS]:
+        _warn(f"{table.path}, line {line}: {doubt}")
+    if len(doubts) > _MOST_DOUBTS:
+        _warn(f"{table.path}: {len(doubts) - _MOST_DOUBTS:,} more labels are doubtful")
+    if labels.counts and any(map(_TOTAL.fullmatch, last.cells)):
+        _warn(f"{table.path}, line {last.line}: this row looks like a total, and is read as data")
+    for label, count in labels.skipped.items():
+        _warn(f"{table.path}: left out {count:,} rows with the label {label!r}")
+
+
+def _examples(table: Table, columns: Columns, labels: Labels) -> Iterator[tuple[Text, str]]:
+    """What holds of the file as a whole is checked after its last row."""
+    if len({key(column[0]) for column in columns.values()}) < len(columns):
+        raise ValueError("two of the text, pair and label columns have the same name")
+    empty = {i: role for i, role in enumerate(columns) if role != "label"}
+    last, broken, first_broken = None, 0, 0
+    for row in _tables.read(table, list(columns.values())):
+        try:
+            example = _parsed(row, columns, labels)
+        except ValueError as error:
+            raise ValueError(f"{table.path}, line {row.line}: {error}") from None
+        if row.lines > 1:
+            broken, first_broken = broken + 1, first_broken or row.line
+        if example:
+            last, empty = row, {i: role for i, role in empty.items() if not row.cells[i].strip()}
+            yield example
+    if last is None:
+        raise ValueError(f"{table.path} has no rows but those that --skip-label leaves out")
+    for role in empty.values():
+        message = f"{table.path}: the {role} column is empty in every row; check --{role}-column"
+        if "label" in columns:
+            raise ValueError(message)
+        _warn(message)
+    if broken:
+        _warn(
+            f"{table.path}: {broken:,} rows hold quoted line breaks, the first at line "
+            f"{first_broken}; if those quotes are ordinary characters, pass --no-quotes"
+        )
+    _point_out(table, labels, last)
 
 
 def read(
-    path: Path, columns: Mapping[str, _tables.Column], quotes: bool, known: list[str] | None = None
+    table: Table, columns: Columns, labels: Labels | None = None
 ) -> tuple[list[Text], list[str]]:
-    """Texts and labels. `columns` has text, then perhaps pair, then perhaps label."""
-    if len({column[0].strip().casefold() for column in columns.values()}) < len(columns):
-        raise ValueError("two of the text, pair and label columns have the same name")
-    rows = _tables.read(path, list(columns.values()), quotes)
-    if broken := [row.line for row in rows if row.lines > 1]:
-        logging.getLogger("sase_fast").warning(
-            f"{path}: {len(broken):,} rows hold quoted line breaks, the first at line {broken[0]}; "
-            "if those quotes are ordinary characters, pass --no-quotes"
-        )
-    texts: list[Text] = []
-    labels: list[str] = []
-    spellings: dict[str, tuple[str, int]] = {}
-    for line, cells, _ in rows:
-        where = f"{path}, line {line}"
-        if "label" in columns:
-            labels.append(label := cells.pop().strip())
-            if not label:
-                raise ValueError(f"{where}: the label is empty")
-            if known is not None and label not in known:
-                expected = ", ".join(map(repr, known[:20]))
-                raise ValueError(
-                    f"{where}: the label {label!r:.60} is none of those trained on: {expected}"
-                )
-            other, first = spellings.setdefault(label.casefold().removesuffix(".0"), (label, line))
-            if known is None and other != label:
-                raise ValueError(
-                    f"{where}: the label {label!r} is {other!r} on line {first}; spell them alike"
-                )
-        try:
-            for cell in cells:
-                if len(cell) > MOST_TOKENS:  # a token has at least one character
-                    spans(cell)
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}; split it") from None
-        texts.append((cells[0], cells[1]) if "pair" in columns else cells[0])
-    return texts, labels
+    """Every text, and its label, which is empty if there is no such column."""
+    examples = list(_examples(table, columns, labels or Labels()))
+    return [text for text, _ in examples], [label for _, label in examples]
+
+
+class Spool:
+    """A checked file's rows, kept on disk so that memory does not grow with them."""
+
+    def __init__(self, file: IO[bytes], rows: int) -> None:
+        self._file, self.rows = file, rows
+
+    def chunks(self, most: int = _CHUNK_ROWS) -> Iterator[tuple[list[Text], list[str]]]:
+        """Texts and labels in the file's order, up to `most` at a time."""
+        self._file.seek(0)
+        left = self.rows
+        while left:
+            texts: list[Text] = []
+            labels, characters = [], 0
+            while len(texts) < min(most, _CHUNK_ROWS, left) and characters < _CHUNK_CHARACTERS:
+                text, label = pickle.load(self._file)
+                texts.append(text)
+                labels.append(label)
+                characters += sum(map(len, sides(text)))
+            left -= len(texts)
+            yield texts, labels
+
+
+@contextmanager
+def spooled(table: Table, columns: Columns, labels: Labels) -> Iterator[Spool]:
+    """Reads the file to its end first, so that a bad row stops a command before any work."""
+    with tempfile.TemporaryFile() as file:
+        rows = 0
+        for example in _examples(table, columns, labels):
+            pickle.dump(example, file)
+            rows += 1
+        yield Spool(file, rows)

@@ -4,16 +4,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _batches, _storage
+from .._memory import require_room
+from . import _batches, _heatmap, _storage
 from ._batches import Example, Text
 from ._heatmap import Entry, Heatmap
 from ._networks import Classifier, PairClassifier
 from ._settings import Settings
 from ._vocabulary import Vocabulary, spans
+
+
+class Diverged(ValueError):
+    """A model's numbers are no longer finite."""
+
+
+class Reading(NamedTuple):
+    """What the model makes of one example."""
+
+    place: int
+    logits: Tensor
+    attention: list[Tensor]  # A [r, n] for each side, without padding; none under max pooling
 
 
 class TextModel:
@@ -35,6 +49,10 @@ class TextModel:
 
     def save(self, folder: str | PathLike[str]) -> None:
         """An interrupted or failed save leaves the folder's earlier model whole."""
+        with _storage.locked(Path(folder)):
+            self._write(Path(folder))
+
+    def _write(self, folder: Path) -> None:
         description = {
             "settings": asdict(self.settings),
             "pairs": self._pairs,
@@ -42,7 +60,7 @@ class TextModel:
             "labels": self.labels,
             "words": self._vocabulary.words,
         }
-        _storage.save(Path(folder), description, self.network.state_dict())
+        _storage.write(folder, description, self.network.state_dict())
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> "TextModel":
@@ -69,51 +87,71 @@ class TextModel:
     def embed(self, texts: Sequence[Text]) -> Tensor:
         """M for each text, [texts, r, 2u], or for both of each pair, [texts, 2, r, 2u]."""
         encoder, examples = self.network.encoder, self._encode(texts)
-        result = torch.empty(len(texts), 1 + self._pairs, encoder.rows, encoder.width)
+        shape = len(texts), 1 + self._pairs, encoder.rows, encoder.width
+        need, what = 4 * torch.Size(shape).numel(), f"embedding {len(texts):,} texts at once"
+        if need > 2**28:  # asking costs more than a small call does
+            require_room(what, need, torch.device("cpu"), "pass fewer, or use `sase-fast embed`")
+        result = torch.empty(shape)
         for side in range(1 + self._pairs):
             one_side = [example[side : side + 1] for example in examples]
-            for group, m in self._run(one_side, lambda *batch: encoder(*batch)[0]):
+            for group, (m,) in self._run(one_side, lambda *batch: encoder(*batch)[:1]):
                 result[group, side] = m
         return result if self._pairs else result[:, 0]
 
     def heatmap(self, texts: Sequence[Text]) -> Heatmap:
         """Shows itself in a notebook; `str()` of it is a self-contained page."""
-        examples, encoder = self._encode(texts), self.network.encoder
-        singles = [(ids,) for example in examples for ids in example]
-        attention: dict[int, Tensor] = {}
-        for group, a in self._run(
-            singles, lambda *batch: encoder(*batch, return_attention=True)[1]
-        ):
-            attention |= {
-                i: rows[:, : len(singles[i][0])] for i, rows in zip(group, a, strict=True)
-            }
-        strings = [side for text in texts for side in _batches.sides(text)]
-        passages = [(text, spans(text), attention[i]) for i, text in enumerate(strings)]
-        count, (chances, best) = 1 + self._pairs, self._logits(examples).softmax(1).max(1)
-        entries = [
-            Entry(self.labels[best[i]], float(chances[i]), passages[i * count : (i + 1) * count])
-            for i in range(len(examples))
-        ]
-        return Heatmap(entries, encoder.rows)
+        if self.network.encoder.pool is None:
+            raise ValueError("this model uses max pooling, and has no attention")
+        examples, entries = self._encode(texts), {}
+        _heatmap.require_fit(len(texts), sum(len(ids) for sides in examples for ids in sides))
+        for i, logits, attention in self._read(examples):
+            chance, best = logits.softmax(0).max(0)
+            sides = zip(_batches.sides(texts[i]), attention, strict=True)
+            passages = [_heatmap.passage(text, spans(text), a) for text, a in sides]
+            entries[i] = Entry(self.labels[best], float(chance), passages)
+        return Heatmap([entries[i] for i in range(len(texts))], self.network.encoder.rows)
 
     def _encode(self, texts: Sequence[Text]) -> list[Example]:
         return _batches.encode(self._vocabulary, texts, self._pairs)
 
     def _logits(self, examples: Sequence[Example]) -> Tensor:
         logits = torch.empty(len(examples), len(self.labels))
-        for group, rows in self._run(examples, lambda *batch: self.network(*batch)[0]):
+        for group, (rows,) in self._run(examples, lambda *batch: self.network(*batch)[:1]):
             logits[group] = rows
         return logits
 
+    def _read(self, examples: Sequence[Example]) -> Iterator[Reading]:
+        """In no set order. One pass gives both logits and attention."""
+        encoder = self.network.encoder
+
+        def both(*batch: Tensor) -> list[Tensor]:
+            if encoder.pool is None:
+                return [self.network(*batch)[0]]
+            sides = [
+                encoder(tokens, lengths, return_attention=True)
+                for tokens, lengths in zip(batch[::2], batch[1::2], strict=True)
+            ]
+            return [self.network._classify(*(m for m, _, _ in sides)), *(a for _, a, _ in sides)]
+
+        for group, (logits, *attention) in self._run(examples, both):
+            for row, i in enumerate(group):
+                sides = zip(attention, examples[i], strict=False)
+                yield Reading(i, logits[row], [a[row, :, : len(ids)] for a, ids in sides])
+
     def _run(
-        self, examples: Sequence[Example], function: Callable[..., Tensor]
-    ) -> Iterator[tuple[list[int], Tensor]]:
+        self, examples: Sequence[Example], function: Callable[..., Sequence[Tensor]]
+    ) -> Iterator[tuple[list[int], list[Tensor]]]:
         device, training = self.network.encoder.embedding.weight.device, self.network.training
         self.network.eval()
         try:
-            for group in _batches.groups(examples, 128, shuffle=False):
+            for group in _batches.groups(examples, _batches.MOST_READ, shuffle=False):
                 with torch.no_grad():
-                    result = function(*_batches.collate(examples, group, device))
-                yield group, result.float().cpu()
+                    results = function(*_batches.collate(examples, group, device))
+                if not results[0].isfinite().all():
+                    raise Diverged(
+                        "the model gives numbers that are not finite, as its training diverged; "
+                        "train it with a lower learning rate"
+                    )
+                yield group, [result.float().cpu() for result in results]
         finally:
             self.network.train(training)

@@ -89,7 +89,10 @@ class Classifier(nn.Module):
     def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [B, classes] and the penalty [B]."""
         m, penalty = self.encoder(tokens, lengths)
-        return self.head(m), penalty
+        return self._classify(m), penalty
+
+    def _classify(self, m: Tensor) -> Any:
+        return self.head(m)
 
 
 class PairClassifier(nn.Module):
@@ -114,5 +117,8 @@ class PairClassifier(nn.Module):
         """Logits [B, classes] and the mean of both sides' penalties [B]."""
         first, first_penalty = self.encoder(premise, premise_lengths)
         second, second_penalty = self.encoder(hypothesis, hypothesis_lengths)
+        return self._classify(first, second), (first_penalty + second_penalty) / 2
+
+    def _classify(self, first: Tensor, second: Tensor) -> Any:
         sides = torch.einsum("sbrd,srde->sbre", torch.stack([first, second]), self.factors)
-        return self.head(sides[0] * sides[1]), (first_penalty + second_penalty) / 2
+        return self.head(sides[0] * sides[1])

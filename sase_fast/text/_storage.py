@@ -1,16 +1,20 @@
 """A model's folder: model.json, and the safetensors file that it names."""
 
+import fcntl
 import hashlib
 import json
+import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from .._files import replacing
+from .._files import replacing, require_writable
 
 KIND, FORMAT = "sase-fast text model", 1
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
@@ -35,40 +39,88 @@ def _description(folder: Path) -> dict[str, Any]:
     return found
 
 
+def weights_in(folder: Path) -> str | None:
+    """The name of the live weights, which tells one model from another. None if there is none."""
+    return str(_description(folder).get("weights")) if (folder / "model.json").exists() else None
+
+
+def is_part_of_a_model(path: Path) -> bool:
+    path = Path(os.path.realpath(path))
+    return path.is_file() and (path.name == "model.json" or bool(_WEIGHTS.fullmatch(path.name)))
+
+
 def require_free(folder: Path) -> None:
     """Saving may replace an earlier model, and nothing else."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
+        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=existing).close()
+        with suppress(FileNotFoundError):
+            folder.stat()  # fails for a name that no folder can have
     except OSError as error:
-        raise ValueError(f"cannot save to {folder}: {existing}: {error.strerror}") from None
-    if (folder / "model.json").exists():
-        _description(folder)
+        raise ValueError(f"cannot save to {folder}: {error.strerror}") from None
+    if not existing.stat().st_mode & 0o222:
+        raise ValueError(f"cannot save to {folder}: {existing} is read-only")
+    if weights_in(folder):
+        require_writable(folder / "model.json")
 
 
-def save(folder: Path, description: dict[str, Any], state: dict[str, Tensor]) -> None:
-    """The new weights get a new name, so the one rename of model.json switches everything."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other writers waiting. The lock ends with its process."""
     require_free(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = _description(folder).get("weights", "") if (folder / "model.json").exists() else ""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network disks have no locks, and must still take a model
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+def write(folder: Path, description: dict[str, Any], state: dict[str, Tensor]) -> None:
+    """Into a locked folder. The weights get a new name, so one rename switches everything."""
+    earlier, index = weights_in(folder), folder / "model.json"
     # Copies, since cuDNN keeps an LSTM's weights as views of one buffer.
     weights = safetensors.torch.save({name: t.cpu().clone() for name, t in state.items()})
     name = _name(weights)
     text = json.dumps({"kind": KIND, "format": FORMAT, "weights": name} | description)
-    with replacing(folder / name) as file:
-        file.write(weights)
-    with replacing(folder / "model.json") as file:
-        file.write(text.encode())
-    if earlier != name and _WEIGHTS.fullmatch(earlier):
-        (folder / earlier).unlink(missing_ok=True)
+    try:
+        with replacing(folder / name, like=folder / earlier if earlier else None) as file:
+            file.write(weights)
+        with replacing(index) as file:
+            file.write(text.encode())
+    finally:
+        _remove_weights(folder, {earlier, name} - {weights_in(folder)})
+
+
+def _remove_weights(folder: Path, names: set[str | None]) -> None:
+    for name in names:
+        if name and _WEIGHTS.fullmatch(name):
+            (folder / name).unlink(missing_ok=True)
+
+
+def remove(folder: Path) -> None:
+    """The model, and its folder unless something else has been put there."""
+    name = weights_in(folder)
+    (folder / "model.json").unlink(missing_ok=True)
+    _remove_weights(folder, {name})
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def load(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    description = _description(folder)
-    name = str(description.get("weights"))
-    if not _WEIGHTS.fullmatch(name):
-        raise ValueError(f"{folder / 'model.json'} is damaged: it names no weights file")
-    weights = (folder / name).read_bytes()
+    while True:
+        description = _description(folder)
+        name = str(description.get("weights"))
+        if not _WEIGHTS.fullmatch(name):
+            raise ValueError(f"{folder / 'model.json'} is damaged: it names no weights file")
+        try:
+            weights = (folder / name).read_bytes()
+            break
+        except FileNotFoundError:  # a save may have come between the two reads
+            if weights_in(folder) == name and not (folder / name).exists():
+                raise
     if _name(weights) != name:
         raise ValueError(f"{folder / name} is damaged: its contents do not match its checksum")
     return description, safetensors.torch.load(weights)

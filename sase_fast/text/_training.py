@@ -1,21 +1,40 @@
 """The training loop."""
 
 import copy
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from . import _batches
-from ._batches import Text
-from ._model import TextModel
+from .._console import Console
+from .._memory import require_room
+from . import _batches, _vectors
+from ._batches import Example, Text
+from ._model import Diverged, TextModel
+from ._scores import Scores
 from ._settings import PRESETS, Settings
 from ._vocabulary import Vocabulary
+
+_SAMPLE = 512  # training examples on which each epoch is checked, where there is no dev
+_COPIES = 7  # of the weights: live, averaged, best, the gradient, the optimiser's and a save's
+
+
+class _Labelled(NamedTuple):
+    examples: list[Example]
+    targets: Tensor
+
+
+class _Best(NamedTuple):
+    accuracy: float
+    epoch: int
+    state: dict[str, Tensor]
 
 
 def _targets(name: str, texts: Sequence[Text], labels: Sequence[str], known: list[str]) -> Tensor:
@@ -29,16 +48,48 @@ def _targets(name: str, texts: Sequence[Text], labels: Sequence[str], known: lis
     return torch.tensor([ids[label] for label in labels])
 
 
+def _require_words(name: str, texts: Sequence[Text], pairs: bool) -> None:
+    _batches.require_texts(texts, pairs)
+    for side in zip(*map(_batches.sides, texts), strict=True):
+        if not any(map(str.strip, side)):
+            raise ValueError(f"every text of {name} is empty" + " on one side" * pairs)
+
+
+def _require_room(
+    build: Callable[[], TextModel], s: Settings, texts: int, device: torch.device
+) -> None:
+    advice = "lower the hops, the LSTM's units or the attention's width"
+    try:
+        with torch.device("meta"):
+            network = build().network
+    except (RuntimeError, TypeError):  # a size that overflows
+        raise ValueError(f"no memory can hold a model of these sizes; {advice}") from None
+    weights = sum(weight.numel() for weight in network.parameters())
+    grams = min(texts, max(s.batch_size, _batches.MOST_READ)) * network.encoder.rows**2  # A Aᵀ
+    need = 4 * (_COPIES * weights + 2 * grams)
+    require_room(f"training a model of {weights:,} weights", need, device, advice)
+
+
 def _untrained(
-    texts: Sequence[Text], labels: list[str], s: Settings, pairs: bool, vectors: Path | None
+    texts: Sequence[Text],
+    labels: list[str],
+    s: Settings,
+    vectors: Path | None,
+    device: torch.device,
 ) -> TextModel:
     vocabulary = Vocabulary.of(side for text in texts for side in _batches.sides(text))
-    rows = {} if vectors is None else vocabulary.read_vectors(vectors)
+    rows = {} if vectors is None else _vectors.read(vectors, vocabulary)
     if rows:
         s = replace(s, embedding_dim=len(next(iter(rows.values()))))
-    model = TextModel(vocabulary.words, labels, s, pairs)
+
+    def build() -> TextModel:
+        return TextModel(vocabulary.words, labels, s, pairs=not isinstance(texts[0], str))
+
+    _require_room(build, s, len(texts), device)
+    model = build()
     for i, row in rows.items():
         model.network.encoder.embedding.weight.data[i] = torch.from_numpy(row)
+    model.network.to(device)
     return model
 
 
@@ -62,13 +113,58 @@ def step(
     logits, penalty = network(*batch)
     loss = nn.functional.cross_entropy(logits, targets) + s.penalty * penalty.mean()
     if not loss.isfinite():
-        raise ValueError(f"the loss became {loss.item()}; lower the learning rate")
+        raise Diverged(f"the loss became {loss.item()}")
     optimiser.zero_grad()
     loss.backward()
     if s.clip:
         nn.utils.clip_grad_norm_(network.parameters(), s.clip)
     optimiser.step()
     return float(loss.item())
+
+
+class _Learner:
+    """Trains a copy of the network, which the network follows as a moving average."""
+
+    def __init__(self, network: nn.Module, data: _Labelled, s: Settings) -> None:
+        self.kept, self.data, self.s = network, data, s
+        self.live = copy.deepcopy(network)
+        self.optimiser, self.steps = make_optimiser(self.live, s), 0
+
+    def epoch(self, shown: Callable[[list[list[int]]], Iterable[list[int]]]) -> float:
+        """The mean loss."""
+        (examples, targets), s = self.data, self.s
+        groups, total = _batches.groups(examples, s.batch_size, shuffle=True), 0.0
+        device = next(self.live.parameters()).device
+        for group in shown(groups):
+            batch = list(_batches.collate(examples, group, device))
+            loss = step(self.live, self.optimiser, batch, targets[group].to(device), s)
+            total += len(group) * loss
+            self.steps += 1
+            share = 1 / max(1, min(self.steps / 4, s.average * len(groups)))
+            for kept, new in zip(self.kept.parameters(), self.live.parameters(), strict=True):
+                kept.data.lerp_(new.data, share)
+        # No later loss would show what the last step did.
+        if not all(weight.square().sum().isfinite() for weight in self.kept.state_dict().values()):
+            raise Diverged("the weights overflowed")
+        return total / len(examples)
+
+
+def _sample(data: _Labelled) -> _Labelled:
+    chosen = torch.randperm(len(data.targets), generator=torch.Generator().manual_seed(0))[:_SAMPLE]
+    return _Labelled([data.examples[i] for i in chosen], data.targets[chosen])
+
+
+def _warn_if_nothing_was_learned(
+    accuracy: float, targets: Tensor, labels: list[str], of: str
+) -> None:
+    counts = targets.bincount()
+    majority = int(counts.max()) / len(targets)
+    if accuracy <= majority < 1:
+        logging.getLogger("sase_fast").warning(
+            f"the model is no better than the majority label: it is right on {accuracy:.1%} of "
+            f"{of}, and {labels[counts.argmax()]!r:.60} is on {majority:.1%}; "
+            "try more epochs, another learning rate or a lower penalty"
+        )
 
 
 def train(
@@ -82,6 +178,7 @@ def train(
     device: torch.device | str = "cpu",
     backend: str = "auto",
     progress: bool = True,
+    on_best: Callable[[TextModel], object] | None = None,
 ) -> TextModel:
     """Trains a classifier of texts, or of pairs of texts.
 
@@ -89,51 +186,52 @@ def train(
         settings: by default the preset ``small``, or ``pairs`` for pairs.
         dev: texts and labels. The epoch that is best on them is kept; without them, the last.
         vectors: a GloVe or word2vec text file, whose width replaces ``embedding_dim``.
+        on_best: called with the model after each epoch that is the best so far, as to save it.
     """
     if not all(isinstance(label, str) for label in labels):
         raise TypeError("labels holds something other than strings")
     if len(known := sorted(set(labels))) < 2:
         raise ValueError(f"the training data has the labels {known}, expected two or more")
     targets = _targets("the training data", texts, labels, known)
-    dev_targets = None if dev is None else _targets("dev", *dev, known)
     pairs, device = isinstance(texts[0], (tuple, list)), torch.device(device)
-    _batches.require_texts(texts, pairs)
+    _require_words("the training data", texts, pairs)
     s = settings or PRESETS["pairs" if pairs else "small"]
-    console = Console(stderr=True, quiet=not progress, highlight=False)
+    console = Console(stderr=True, quiet=not progress)
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
-        model = _untrained(texts, known, s, pairs, None if vectors is None else Path(vectors))
-        examples, dev_examples = model._encode(texts), model._encode(dev[0] if dev else [])
-        if (pool := model.network.to(device).encoder.pool) is not None:
+        model = _untrained(texts, known, s, None if vectors is None else Path(vectors), device)
+        if (pool := model.network.encoder.pool) is not None:
             pool.backend = backend
-        live = copy.deepcopy(model.network)  # model.network follows it as a moving average
-        optimiser, steps, best = make_optimiser(live, s), 0, None
+        data = _Labelled(model._encode(texts), targets)
+        check = (
+            _Labelled(model._encode(dev[0]), _targets("dev", *dev, known)) if dev else _sample(data)
+        )
+        learner, best = _Learner(model.network, data, s), _Best(0.0, 0, {})
         for epoch in range(1, s.epochs + 1):
-            groups, title = (
-                _batches.groups(examples, s.batch_size, shuffle=True),
-                f"epoch {epoch}/{s.epochs}",
-            )
-            total, hidden = 0.0, not (progress and console.is_terminal)
-            for group in track(groups, title, console=console, transient=True, disable=hidden):
-                batch = list(_batches.collate(examples, group, device))
-                total += len(group) * step(live, optimiser, batch, targets[group].to(device), s)
-                steps += 1
-                share = 1 / max(1, min(steps / 4, s.average * len(groups)))
-                for kept, new in zip(model.network.parameters(), live.parameters(), strict=True):
-                    kept.data.lerp_(new.data, share)
-
-            line = f"{title}: loss {total / len(examples):.3f}"
-            if dev_targets is not None:
-                accuracy = float(
-                    (model._logits(dev_examples).argmax(1) == dev_targets).double().mean()
-                )
-                line += f", dev accuracy {accuracy:.1%}"
-                if best is None or accuracy >= best[0]:
-                    best = accuracy, epoch, copy.deepcopy(model.network.state_dict())
+            title, hidden = f"epoch {epoch}/{s.epochs}", not (progress and console.is_terminal)
+            bar = partial(track, description=title, console=console, transient=True, disable=hidden)
+            try:
+                loss = learner.epoch(bar)
+                scores = Scores(model)
+                scores.add(check.examples, check.targets.tolist())
+            except Diverged as error:
+                raise ValueError(
+                    f"training diverged in epoch {epoch}; lower the learning rate"
+                ) from error
+            if not dev or scores.accuracy >= best.accuracy:
+                best = _Best(scores.accuracy, epoch, copy.deepcopy(model.network.state_dict()))
+                if on_best:
+                    on_best(model)
+            line = f"{title}: loss {loss:.3f}"
+            line += f", dev accuracy {scores.accuracy:.1%}" if dev else ""
+            line += "" if scores.overlap is None else f", hop overlap {scores.overlap:.2f}"
             console.print(line)
-    if best is not None:
-        model.network.load_state_dict(best[2])
-        console.print(f"kept epoch {best[1]}, with dev accuracy {best[0]:.1%}")
+    model.network.load_state_dict(best.state)
     model.network.eval()
+    if dev:
+        console.print(f"kept epoch {best.epoch}, with dev accuracy {best.accuracy:.1%}")
+    _warn_if_nothing_was_learned(
+        best.accuracy, check.targets, known, "dev" if dev else "the training rows tried"
+    )
     return model

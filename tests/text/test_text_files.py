@@ -5,17 +5,20 @@ import re
 import numpy as np
 import pytest
 
-from sase_fast.text import _datasets
+from sase_fast.text import _datasets, _vectors
+from sase_fast.text._labels import Labels
+from sase_fast.text._tables import Table
 from sase_fast.text._vocabulary import Vocabulary, spans
 
 COLUMNS = {"text": ["text"], "label": ["label"]}
+TEXTS = {"text": ["text"]}
 ROWS = ["NA", 'a, "b";\nc', "", "é"], ["0", "1", "0", "1"]
 CLEAN = 'label,text\n0,NA\n1,"a, ""b"";\nc"\n0,\n1,é\n'
 
 
-def read(tmp_path, name, content, columns=COLUMNS, quotes=True):
+def read(tmp_path, name, content, columns=COLUMNS, labels=None, **said):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return _datasets.read(tmp_path / name, columns, quotes)
+    return _datasets.read(Table(tmp_path / name, **said), columns, labels)
 
 
 @pytest.mark.parametrize(
@@ -23,6 +26,9 @@ def read(tmp_path, name, content, columns=COLUMNS, quotes=True):
     [
         ("a.csv", CLEAN),
         ("a.csv", "sep=,\n" + CLEAN),
+        ("a.csv", "Reviews 2024,\n,\n" + CLEAN),
+        ("a.csv", 'Reviews 2024\n\n"Exported on 1 May, 2024"\n' + CLEAN),
+        ("a.txt", 'text\tlabel\nNA\t0\n"a, ""b"";\nc"\t1\n\t0\né\t1\n'),
         ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         (
             "a.csv",
@@ -54,7 +60,10 @@ def test_the_same_rows(tmp_path, name, content):
         ("a.csv", "label,text\n,a\n", "line 2: the label is empty"),
         ("a.csv", "label,text\nYes,a\nyes,b\n", "line 3: the label 'yes' is 'Yes' on line 2"),
         ("a.csv", "label,text\n0,a\n1,é\n".encode("cp1252"), "line 3: this is not UTF-8"),
-        ("a.csv", CLEAN.encode("utf-16"), "UTF-8"),
+        ("a.csv", CLEAN.encode("utf-16"), "--encoding utf-16"),
+        ("a.csv", CLEAN.encode("utf-16-le"), "--encoding utf-16"),
+        ("a.csv", "Reviews,\n\nlabel,text\n0,a\n1,b,c\n", "line 5: 3 fields"),
+        ("a.csv", "label,text\n0,\n1, \n", "the text column is empty in every row"),
         ("a.csv", "label,text\n", "has no rows"),
         ("a.jsonl", '{"text": null, "label": 1}', "line 1: 'text' is null"),
         ("a.jsonl", '[{"text": "a", "label": 1}]', "one JSON object on each line"),
@@ -73,7 +82,75 @@ def test_rows_that_span_lines_are_pointed_out(tmp_path, caplog):
 
 def test_a_lone_column_keeps_its_last_comma_or_says_so(tmp_path):
     with pytest.raises(ValueError, match="line 2: 2 fields"):
-        read(tmp_path, "a.csv", "text\nso,\n", {"text": ["text"]})
+        read(tmp_path, "a.csv", "text\nso,\n", TEXTS)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-8-sig"])
+def test_a_named_encoding(tmp_path, encoding):
+    assert read(tmp_path, "a.csv", CLEAN.encode(encoding), encoding=encoding) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "zip"])
+def test_a_name_that_is_no_encoding(tmp_path, encoding):
+    with pytest.raises(ValueError, match=f"--encoding is '{encoding}'"):
+        read(tmp_path, "a.csv", CLEAN, encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "texts"),
+    [
+        ("text\tlabel\ngood film\tpos\n", None, ["good film"]),
+        ("id\tText\n1\tgood film\n", None, ["good film"]),
+        ("review\tstars\ngood film\t5\n", "review", ["good film"]),
+        ("review\ngood film\n", "review", ["good film"]),
+        ("good, bad\n\nso\tso\n", None, ["good, bad", "so\tso"]),
+        ('text, and more text\n"so\n', None, ["text, and more text", '"so']),
+        ("well, yes\n\ntext\n", None, ["well, yes", "text"]),
+    ],
+)
+def test_a_txt_is_a_table_or_a_list(tmp_path, content, column, texts):
+    columns = {"text": [column or "text"]}
+    assert read(tmp_path, "a.txt", content, columns, named=bool(column))[0] == texts
+
+
+def test_a_column_that_a_txt_lacks_is_not_ignored(tmp_path):
+    with pytest.raises(ValueError, match="no column is named 'review'"):
+        read(tmp_path, "a.txt", "good film\nbad film\n", {"text": ["review"]}, named=True)
+
+
+TWO_EACH = "text,label\na,1\nb,1\nc,café\nd,café\n"
+
+
+@pytest.mark.parametrize(
+    ("more", "doubt"),
+    [
+        ("Total,2", "line 6: this row looks like a total"),
+        ("e,2", "line 6: the label '2' is on this row alone; --skip-label 2"),
+        ("e,-\nf,-", "line 6: the label '-' often stands for no label; --skip-label -"),
+        ("e,1.00\nf,1.00", "line 6: the label '1.00' and '1' on line 2 are one number"),
+        ("e,cafe\u0301", "line 6: the label 'cafe\u0301' has another Unicode form on line 4"),
+    ],
+)
+def test_doubtful_labels_are_pointed_out(tmp_path, caplog, more, doubt):
+    read(tmp_path, "a.csv", TWO_EACH)
+    assert not caplog.text
+    read(tmp_path, "a.csv", TWO_EACH + more)
+    assert doubt in caplog.text
+
+
+def test_two_unicode_forms_are_one_class(tmp_path):
+    assert set(read(tmp_path, "a.csv", TWO_EACH + "e,cafe\u0301")[1]) == {"1", "café"}
+    stored = Labels(known=["1", "cafe\u0301"])
+    assert set(read(tmp_path, "a.csv", TWO_EACH, labels=stored)[1]) == {"1", "cafe\u0301"}
+
+
+def test_skipped_labels(tmp_path, caplog):
+    skipping = Labels(skip=["-", ""])
+    found = read(tmp_path, "a.csv", TWO_EACH + "e,-\nf,\ng, - ", labels=skipping)
+    assert found == read(tmp_path, "a.csv", TWO_EACH)
+    assert "left out 2 rows with the label '-'" in caplog.text
+    with pytest.raises(ValueError, match="no rows but those"):
+        read(tmp_path, "a.csv", TWO_EACH, labels=Labels(skip=["1", "café"]))
 
 
 def test_literal_quotes(tmp_path):
@@ -101,14 +178,35 @@ def test_tokens():
     assert Vocabulary.of(["café"]).encode("CAFE\u0301 tea") == [1, 0]
 
 
-@pytest.mark.parametrize("header", ["", "\ufeff4 2\r\n"])
-def test_word_vectors(tmp_path, header):
-    path, vocabulary = tmp_path / "v.txt", Vocabulary.of(["a a b c"])
-    path.write_bytes(f"{header}A 9 9\na 1 2 \r\n\n. . . 0 0\nB 3 -4e-1\n".encode())
-    np.testing.assert_allclose([*vocabulary.read_vectors(path).values()], [[1, 2], [3, -0.4]])
-    path.write_bytes(f"{header}a 1 2\nb 1.5 3 4\n".encode())
-    with pytest.raises(ValueError, match="more than the 2 numbers"):
-        vocabulary.read_vectors(path)
-    path.write_bytes(f"{header}a 1 2\nb 3\n".encode())
-    with pytest.raises(ValueError, match="1 numbers, expected 2"):
-        vocabulary.read_vectors(path)
+def vectors(tmp_path, content):
+    (tmp_path / "v.txt").write_bytes(content)
+    return [*_vectors.read(tmp_path / "v.txt", Vocabulary.of(["a a b c"])).values()]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"A 9 9\na 1 2 \r\n\n. . . 0 0\nB 3 -4e-1\n",
+        b"\xef\xbb\xbf2 2\r\na 1 2\r\nb 3 -0.4",
+        b"caf\xc3 0 0\na 1 2\nb 3 -0.4\n",
+        b"a  1  2\nb 3   -0.4\n",
+        b"a\t1\t2\t\nb 3 -0.4\t\n",
+    ],
+)
+def test_word_vectors(tmp_path, content):
+    np.testing.assert_allclose(vectors(tmp_path, content), [[1, 2], [3, -0.4]])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a 1 2\nb 1.5 3 4\n", "line 2, is no word vector: it has more than the 2 numbers"),
+        (b"a 1 2\nb 3\n", "1 numbers, expected 2"),
+        (b"a 1 2\nb nan 3\n", "not finite"),
+        (b"3 2\na 1 2\nb 3 4\n", "has 2 vectors, and its first line says 3"),
+        (b"x 1 2\n", "for none of the training words"),
+    ],
+)
+def test_bad_word_vectors(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        vectors(tmp_path, content)

@@ -1,0 +1,87 @@
+"""A file's labels: counting them, and telling a class from a slip."""
+
+import shlex
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import Decimal, InvalidOperation
+
+_NO_LABEL = {"-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null"}
+
+
+def _composed(label: str) -> str:
+    return unicodedata.normalize("NFC", label.strip())
+
+
+def _number(label: str) -> Decimal | None:
+    try:
+        number = Decimal(label.replace(",", "."))
+    except InvalidOperation:
+        return None
+    return number if number.is_finite() else None
+
+
+def _skipping(label: str) -> str:
+    return f"--skip-label {shlex.quote(label):.60} leaves such rows out"
+
+
+class Labels:
+    """`known` are those of the training data, if this file is not it."""
+
+    def __init__(self, known: Sequence[str] | None = None, skip: Sequence[str] = ()) -> None:
+        self.counts: Counter[str] = Counter()
+        self.skipped = dict.fromkeys(map(_composed, skip), 0)
+        self._known = known
+        self._lines: dict[str, int] = {}  # where each spelling first stands
+        self._classes = {_composed(label): label for label in known or ()}
+        self._caseless: dict[str, str] = {}
+
+    def take(self, cell: str, line: int) -> str | None:
+        """The row's class, or None if the row is left out."""
+        label, composed = cell.strip(), _composed(cell)
+        if composed in self.skipped:
+            self.skipped[composed] += 1
+            return None
+        if not label:
+            raise ValueError(f"the label is empty; {_skipping(label)}")
+        self._lines.setdefault(label, line)
+        if self._known is None:
+            # Two Unicode forms of a word look alike, so nobody could mend them by eye.
+            label = self._classes.setdefault(composed, label)
+            other = self._caseless.setdefault(composed.casefold().removesuffix(".0"), label)
+            if other != label:
+                first = self._lines[other]
+                raise ValueError(
+                    f"the label {label!r} is {other!r} on line {first}; spell them alike"
+                )
+        elif composed not in self._classes:
+            expected = ", ".join(map(repr, self._known[:20]))
+            raise ValueError(
+                f"the label {label!r:.60} is none of those trained on: {expected}; "
+                + _skipping(label)
+            )
+        elif label not in self._known:
+            label = self._classes[composed]
+        self.counts[label] += 1
+        return label
+
+    def doubts(self) -> Iterator[tuple[int, str]]:
+        """Lines of the training data, each with what is odd about its label."""
+        if self._known is not None or not self.counts:
+            return
+        most_repeat = statistics.median(self.counts.values()) > 1
+        numbers: dict[Decimal, str] = {}
+        for label, line in self._lines.items():
+            shown, number = f"the label {label!r:.60}", _number(label)
+            twin = label if number is None else numbers.setdefault(number, label)
+            if label not in self.counts:
+                first = self._lines[self._classes[_composed(label)]]
+                yield line, f"{shown} has another Unicode form on line {first}; they count as one"
+            elif twin != label:
+                where = f"{twin!r} on line {self._lines[twin]}"
+                yield line, f"{shown} and {where} are one number, but two classes"
+            elif label.casefold() in _NO_LABEL and not (label == "-" and "+" in self.counts):
+                yield line, f"{shown} often stands for no label; {_skipping(label)}"
+            elif self.counts[label] == 1 and most_repeat:
+                yield line, f"{shown} is on this row alone; {_skipping(label)}"
