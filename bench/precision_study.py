@@ -5,22 +5,22 @@ Every call takes integers, so it serves on a CPU where they are no faster.
 """
 
 import sys
-from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import oracle
 import torch
-from text_study import BASE, SEEDS, read
+from text_study import read
 from transformers import AutoModel, AutoTokenizer
 from ways import Backend
 
 from sase_fast import StructuredSelfAttention
 from sase_fast._backends import cpp
-from sase_fast.text import _networks, train
+from sase_fast.text import Settings, _networks, train
 
 MODELS = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"
-SETTINGS = replace(BASE, lstm_units=200, attention_dim=350, batch_size=64)
+SETTINGS = Settings(lstm_units=200, attention_dim=350, penalty=0.01, batch_size=64, epochs=3)
+SEEDS = range(3)
 
 
 def hidden_states(name, texts):

@@ -1,6 +1,7 @@
-"""The ablation table of docs/text.md. Usage: text_study.py TRAIN DEV TEST
+"""The table of docs/text.md. Usage: text_study.py FOLDER
 
-The files have text and label columns. Accuracy and overlap are means of three seeds.
+FOLDER holds a folder for each name in DATA, with train, dev and test files. Each run takes one
+thread, so its result does not depend on the number of cores.
 """
 
 import sys
@@ -8,90 +9,93 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
 import torch
 
-from sase_fast._profiler.timing import Contest
-from sase_fast.text import Settings, _batches, _datasets, _training, train
+from sase_fast.text import PRESETS, _datasets, train
+from sase_fast.text._scores import Scores
+from sase_fast.text._tables import Table
 
-VARIANTS = {
-    "Fused, 4 hops, penalty 0.01, dense head": {},
-    "Reference backend": {"backend": "reference"},
-    "No penalty": {"penalty": 0.0},
-    "Penalty 0.1": {"penalty": 0.1},
-    "Penalty 1, as in the paper": {"penalty": 1.0},
-    "One hop, no penalty": {"hops": 1, "penalty": 0.0},
-    "Pruned head": {"head": "pruned"},
-    "Max pooling": {"pooling": "max"},
+TEXTS = {"text": ["text"], "label": ["label"]}
+DATA = {
+    "sst2": TEXTS,
+    "sst5": TEXTS,
+    "blogs": TEXTS,
+    "imdb": {"text": ["text"], "label": ["sentiment"]},
+    "sick": {"text": ["sentence_A"], "pair": ["sentence_B"], "label": ["entailment_judgment"]},
 }
-SEEDS = range(3)
-BASE = Settings(epochs=3)  # on sentences, dev accuracy has peaked by then
 
 
-def read(path):
-    return _datasets.read(Path(path), {"text": ["text"], "label": ["label"]}, quotes=True)
+class Row(NamedTuple):
+    data: str
+    preset: str
+    changes: dict
+    seeds: int = 3
 
 
-def trial(job):
-    """Test accuracy, and the mean cosine between two different hops' attention."""
-    changes, seed, data, dev, (texts, labels) = job
+class Result(NamedTuple):
+    accuracy: float
+    overlap: float | None
+
+
+ROWS = [
+    Row("sst2", "small", {}),
+    Row("sst2", "small", {"penalty": 0.01}),
+    Row("sst2", "small", {"penalty": 0.0}),
+    Row("sst2", "small", {"penalty": 1.0}),
+    Row("sst2", "small", {"hops": 1, "penalty": 0.0}),
+    Row("sst2", "small", {"head": "pruned"}),
+    Row("sst2", "small", {"pooling": "max"}),
+    Row("sst5", "small", {}),
+    Row("sst5", "small", {"penalty": 0.01}),
+    Row("sick", "pairs", {}),
+    Row("sick", "pairs", {"penalty": 0.01}),
+    Row("sick", "snli", {}, seeds=1),
+    Row("imdb", "small", {}, seeds=1),
+    Row("imdb", "yelp", {}, seeds=1),
+    Row("blogs", "small", {}, seeds=1),
+    Row("blogs", "age", {}, seeds=1),
+]
+
+
+def read(path, columns=TEXTS):
+    return _datasets.read(Table(Path(path)), columns)
+
+
+def trial(folder, row, seed):
+    """The result on test, of the epoch that is best on dev."""
     torch.set_num_threads(1)
-    backend = changes.pop("backend", "auto")
-    model = train(
-        *data, replace(BASE, **changes), dev=dev, seed=seed, backend=backend, progress=False
+    data, dev, (texts, labels) = (
+        read(next(Path(folder, row.data).glob(f"{part}.*")), DATA[row.data])
+        for part in ("train", "dev", "test")
     )
-    accuracy = sum(a == b for a, b in zip(model.predict(texts), labels, strict=True)) / len(labels)
-    encoder = model.network.encoder
-    if encoder.rows == 1:
-        return accuracy, float("nan")
-
-    def overlap(*batch):
-        a = torch.nn.functional.normalize(encoder(*batch, return_attention=True)[1], dim=2)
-        return (a @ a.mT)[:, ~torch.eye(encoder.rows, dtype=torch.bool)].mean(1)
-
-    return accuracy, torch.cat(
-        [x for _, x in model._run(model._encode(texts), overlap)]
-    ).mean().item()
+    model = train(*data, replace(PRESETS[row.preset], **row.changes), dev=dev, seed=seed)
+    scores = Scores(model)
+    scores.add(model._encode(texts), [model.labels.index(label) for label in labels])
+    return Result(scores.accuracy, scores.overlap)
 
 
-def step_times(texts, labels):
-    """Seconds for a whole training step on 32 texts of median length."""
-    contest, cpu = Contest(torch.device("cpu")), torch.device("cpu")
-    for name, changes in VARIANTS.items():
-        s = replace(BASE, **{k: v for k, v in changes.items() if k != "backend"})
-        model = _training._untrained(texts, sorted(set(labels)), s, False, None)
-        if "backend" in changes:
-            model.network.encoder.pool.backend = changes["backend"]
-        examples = model._encode(sorted(texts, key=len)[len(texts) // 2 :][:32])
-        optimiser = _training.make_optimiser(model.network, s)
-
-        def step(network=model.network, optimiser=optimiser, examples=examples, s=s):
-            batch = list(_batches.collate(examples, list(range(len(examples))), cpu))
-            _training.step(network, optimiser, batch, torch.arange(len(examples)) % 2, s)
-
-        contest.enter(name, step)
-    for name in [*VARIANTS] * 9:
-        contest.sample(name)
-    return {name: sorted(samples)[4] for name, samples in contest.samples.items()}
+def line(row, results):
+    percents = [100 * result.accuracy for result in results]
+    flags = " ".join(f"--{name} {value}" for name, value in row.changes.items())
+    cells = (
+        row.data,
+        f"`{row.preset}`" + (f" `{flags}`" if flags else ""),
+        f"{mean(percents):.1f}",
+        f"{min(percents):.1f}–{max(percents):.1f}" if len(results) > 1 else "",
+        "" if results[0].overlap is None else f"{mean(result.overlap for result in results):.2f}",
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    files = [read(path) for path in sys.argv[1:]]
-    seconds = step_times(*files[0])
-    print("| | Accuracy | Range | Hop overlap | Step |\n|---|---|---|---|---|", flush=True)
+    (folder,) = sys.argv[1:]
+    print("| Data | Preset | Accuracy | Range | Overlap |\n|---|---|---|---|---|")
     with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn")) as workers:
-        results = workers.map(
-            trial, [(v, seed, *files) for v in VARIANTS.values() for seed in SEEDS]
-        )
-        for name in VARIANTS:
-            accuracy, overlap = torch.tensor([next(results) for _ in SEEDS]).t()
-            spread = f"{100 * accuracy.min():.1f}–{100 * accuracy.max():.1f}"
-            shown = "" if overlap.isnan().any() else f"{overlap.mean():.2f}"
-            cells = (
-                name,
-                f"{100 * accuracy.mean():.1f}",
-                spread,
-                shown,
-                f"{seconds[name] * 1e3:.1f} ms",
-            )
-            print("|", " | ".join(cells), "|", flush=True)
+        runs = [
+            [workers.submit(trial, folder, row, seed) for seed in range(row.seeds)] for row in ROWS
+        ]
+        for row, seeds in zip(ROWS, runs, strict=True):
+            print(line(row, [run.result() for run in seeds]), flush=True)

@@ -24,7 +24,7 @@ class Settings:
     column_units: int = 2  # q, likewise
     dropout: float = 0.5
     word_dropout: float = 0.1  # the share of training words read as unknown
-    penalty: float = 0.01
+    penalty: float = 0.05  # about the least that parts the hops on sentences
     optimiser: str = "adam"
     learning_rate: float = 2e-3
     weight_decay: float = 0.0
@@ -50,18 +50,8 @@ class Settings:
                 raise ValueError(f"{name} is {value!r}, expected {expected}")
 
 
-_PAPER = Settings(
-    lstm_units=300,
-    attention_dim=350,
-    hops=30,
-    word_dropout=0.0,
-    penalty=1.0,
-    optimiser="sgd",
-    learning_rate=0.06,
-    weight_decay=1e-4,
-    clip=0.5,
-    average=0.0,
-)
+# The paper's sizes. Its optimisers and penalties do not learn from random embeddings: docs/text.md.
+_PAPER = Settings(lstm_units=300, attention_dim=350, hops=30, learning_rate=1e-3)
 PRESETS = {
     "small": Settings(),
     "pairs": Settings(embedding_scale=1.0, dropout=0.1, word_dropout=0.0, epochs=6),
@@ -70,15 +60,12 @@ PRESETS = {
     "snli": replace(
         _PAPER,
         embedding_dim=300,
+        embedding_scale=1.0,
         attention_dim=150,
         hidden_units=4000,
         row_units=300,
         column_units=10,
         dropout=0.0,
-        penalty=0.3,
-        optimiser="adagrad",
-        learning_rate=0.01,
-        weight_decay=0.0,
-        clip=0.0,
+        word_dropout=0.0,
     ),
 }

@@ -9,11 +9,17 @@ import torch
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
+# Tuned defaults that have moved. Every call still works, and a stored model holds its own values.
+RETUNED = {("sase_fast.text.Settings", "penalty"): "0.05"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
 def released(request):
-    return json.loads(request.param.read_bytes())
+    described = json.loads(request.param.read_bytes())
+    for name, parameters in described["signatures"].items():
+        for parameter in parameters:
+            parameter["default"] = RETUNED.get((name, parameter["name"]), parameter["default"])
+    return described
 
 
 def accepts_the_same_calls(old, new):

@@ -9,7 +9,7 @@ from torch.nn.utils import rnn
 from torch.testing import assert_close
 
 from sase_fast.text import PRESETS, Classifier, Encoder, _datasets, train
-from sase_fast.text._scores import _overlap
+from sase_fast.text._scores import Scores, _overlap
 from sase_fast.text._tables import Table
 
 REVIEWS = _datasets.read(Table(SAMPLE), {"text": ["text"], "label": ["label"]})
@@ -50,10 +50,31 @@ def test_the_seed_and_the_penalty_count():
     assert not torch.equal(first, penalised)
 
 
+def scores_on_the_reviews(model):
+    scores = Scores(model)
+    scores.add(model._encode(REVIEWS[0]), [model.labels.index(label) for label in REVIEWS[1]])
+    return scores
+
+
 def test_overlap_is_the_mean_cosine_between_two_hops():
     assert _overlap(torch.eye(3)) == 0
     assert _overlap(torch.full((3, 5), 0.2)) == pytest.approx(1)
     assert _overlap(torch.tensor([[1, 0], [0.5, 0.5], [0, 1]])) == pytest.approx(2**0.5 / 3)
+
+
+def test_by_default_the_hops_differ():
+    default, unpenalised = (
+        scores_on_the_reviews(train(*REVIEWS, replace(settings, epochs=150), progress=False))
+        for settings in (PRESETS["small"], replace(PRESETS["small"], penalty=0.0))
+    )
+    assert default.accuracy == 1
+    assert default.overlap < 0.5 < unpenalised.overlap
+
+
+@pytest.mark.parametrize("name", ["age", "yelp", "snli"])
+def test_the_papers_presets_learn(name):
+    narrow = replace(PRESETS[name], lstm_units=16, attention_dim=16, hidden_units=64, epochs=60)
+    assert scores_on_the_reviews(train(*REVIEWS, narrow, progress=False)).accuracy > 0.9
 
 
 @pytest.mark.parametrize("with_dev", [False, True])
