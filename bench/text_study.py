@@ -54,6 +54,7 @@ ROWS = [
     Row("sick", "pairs", {"penalty": 0.01}),
     Row("sick", "snli", {}, seeds=1),
     Row("imdb", "small", {}, seeds=1),
+    Row("imdb", "small", {"penalty": 0.5, "epochs": 8}, seeds=1),
     Row("imdb", "yelp", {}, seeds=1),
     Row("blogs", "small", {}, seeds=1),
     Row("blogs", "age", {}, seeds=1),

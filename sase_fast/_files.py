@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+import shutil
 import stat
 import tempfile
 import uuid
@@ -9,10 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+_DESCRIPTORS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # the shell may point at a file
+
 
 def is_stream(path: Path) -> bool:
     """A pipe or a device, which is written to and never replaced."""
-    return path.is_fifo() or path.is_char_device()
+    return path in _DESCRIPTORS or path.is_fifo() or path.is_char_device()
 
 
 def _obstacle(path: Path) -> str | None:
@@ -52,9 +55,16 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
     target, like = path.resolve(), like or path
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        if is_stream(path) or not os.access(target.parent, os.W_OK):  # no draft can stand beside it
-            with path.open("wb") as file:
+        if is_stream(path):
+            with open(_DESCRIPTORS.get(path, path), "wb", closefd=path not in _DESCRIPTORS) as file:
                 yield file
+            return
+        if not os.access(target.parent, os.W_OK):  # no draft can stand beside it
+            with tempfile.TemporaryFile() as whole:
+                yield whole
+                whole.seek(0)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(whole, file)
             return
         with draft.open("wb") as file:
             if like.exists():

@@ -2,15 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import typer
 
 from .._console import Console
-from .._files import require_writable
 
 out, err = Console(), Console(stderr=True)
 
@@ -66,15 +64,3 @@ def parse_device(name: str) -> torch.device:
     if name not in ("cpu", *cards):
         raise ValueError(f"--device is {name!r}, expected one of: {', '.join(['cpu', *cards])}")
     return torch.device(name)
-
-
-def require_outputs(*paths: Path | None, reading: Sequence[Path | None] = ()) -> None:
-    """Before the long work, not after it."""
-    outputs = [path for path in paths if path]
-    inputs = [path for path in reading if path and path.is_file()]
-    for path in outputs:
-        require_writable(path)
-        if path.is_file() and any(map(path.samefile, inputs)):
-            raise ValueError(f"cannot write {path}: it is an input of this command")
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise ValueError("two outputs have the same path")

@@ -17,7 +17,8 @@ from .._profiler.peers import PEERS, fused, suited
 from .._profiler.workloads import WORKLOADS, Workload, make_problem
 from .._terms.inputs import NO_LAYERS, PRECISIONS, Inputs
 from . import cases
-from .common import choices, err, out, parse_device, require_outputs
+from .common import choices, err, out, parse_device
+from .outputs import require_outputs
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from .._files import is_stream, replacing
-from .._memory import GIB
-from .common import err, out, parse_device, require_outputs
+from .._files import replacing
+from .common import err, out, parse_device
+from .outputs import require_disk, require_outputs
 
 if TYPE_CHECKING:
     from ..text import TextModel
-    from ..text._datasets import Spool
     from ..text._labels import Labels
+    from ..text._spool import Spool
 
 _KINDS = "CSV, TSV, JSON Lines or text."
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder written by train.")]
@@ -126,6 +125,7 @@ def train(
         checkpoints.finish(model)
     except BaseException:
         if checkpoints.place:
+            checkpoints.rescue()
             err.print(f"training did not finish; its best model is in {checkpoints.place}")
         raise
     err.print(f"saved {folder}")
@@ -142,29 +142,24 @@ def _opened(
     **flags: str | None,
 ) -> Iterator[tuple["TextModel", "Spool"]]:
     """Without a flag, a column has the name that it had in training, or else its usual one."""
-    from ..text import TextModel, _datasets
+    from ..text import TextModel
     from ..text._labels import Labels
+    from ..text._spool import spooled
     from ..text._tables import Table
 
     model = TextModel.load(folder)
     model.network.to(parse_device(device))
-    if not model._pairs and flags.pop("pair"):
-        raise ValueError(f"got --pair-column, though {folder} was trained on single texts")
+    if not model._pairs:
+        if flags["pair"]:
+            raise ValueError(f"got --pair-column, though {folder} was trained on single texts")
+        del flags["pair"]
     columns = {
         role: [flag] if flag else [model._columns.get(role, role), role]
         for role, flag in flags.items()
     }
     table = Table(file, not no_quotes, encoding, named=any(flags.values()))
-    with _datasets.spooled(table, columns, Labels(model.labels, skip)) as spool:
+    with spooled(table, columns, Labels(model.labels, skip)) as spool:
         yield model, spool
-
-
-def _require_output(target: Path, file: Path) -> None:
-    from ..text import _storage
-
-    require_outputs(target, reading=[file])
-    if _storage.is_part_of_a_model(target):
-        raise ValueError(f"cannot write {target}: it is part of a saved model")
 
 
 def evaluate(
@@ -224,18 +219,6 @@ def predict(
                 sys.stdout.write(json.dumps(record) + "\n")
 
 
-def _require_disk(target: Path, need: int) -> None:
-    if is_stream(target):
-        return
-    # Some mounted stores report no size at all.
-    disk = shutil.disk_usage(target.resolve().parent)
-    if disk.total and need > disk.free:
-        raise ValueError(
-            f"cannot write {target}: it would take {need / GIB:,.1f} GiB, "
-            f"and its disk has {disk.free / GIB:,.1f} GiB free"
-        )
-
-
 def embed(
     folder: Folder,
     file: File,
@@ -249,12 +232,12 @@ def embed(
     """Write each text's embedding matrix, in the file's order."""
     from numpy.lib.format import write_array_header_1_0
 
-    _require_output(target, file)
+    require_outputs(target, reading=[file])
     flags = {"text": text_column, "pair": pair_column}
     with _opened(folder, file, no_quotes, encoding, device, (), **flags) as (model, spool):
         nothing = model.embed([]).numpy()
         shape, row_bytes = (spool.rows, *nothing.shape[1:]), 4 * math.prod(nothing.shape[1:])
-        _require_disk(target, spool.rows * row_bytes)
+        require_disk(target, spool.rows * row_bytes)
         with replacing(target) as output:
             header = {"descr": nothing.dtype.str, "fortran_order": False, "shape": shape}
             write_array_header_1_0(output, header)
@@ -276,7 +259,7 @@ def heatmap(
     """Write a page with each text coloured by attention, beside its prediction."""
     from ..text._heatmap import require_fit
 
-    _require_output(target, file)
+    require_outputs(target, reading=[file])
     flags = {"text": text_column, "pair": pair_column}
     with _opened(folder, file, no_quotes, encoding, device, (), **flags) as (model, spool):
         require_fit(spool.rows, tokens=0)  # before they are all in memory

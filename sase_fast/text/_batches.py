@@ -22,10 +22,8 @@ def require_texts(texts: Sequence[Text], pairs: bool) -> None:
     if isinstance(texts, str):
         raise TypeError("texts is one string, expected a list of them")
     for i, text in enumerate(texts):
-        pair = isinstance(text, (tuple, list)) and [isinstance(t, str) for t in text] == [
-            True,
-            True,
-        ]
+        two = isinstance(text, (tuple, list)) and len(text) == 2
+        pair = two and all(isinstance(side, str) for side in text)
         if not (pair if pairs else isinstance(text, str)):
             expected = "a pair of strings" if pairs else "a string"
             raise TypeError(f"text {i + 1} is {text!r:.60}, expected {expected}")

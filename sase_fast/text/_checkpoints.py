@@ -1,5 +1,6 @@
 """Saving a run's best model as it goes, without touching a model that is not the run's own."""
 
+import copy
 from itertools import count
 from pathlib import Path
 
@@ -13,6 +14,7 @@ class Checkpoints:
         self.folder = folder
         self.place: Path | None = None  # where the best model so far is
         self._weights: str | None = None  # the name of those last written
+        self._best: TextModel | None = None
 
     def keep(self, model: TextModel) -> None:
         """In the folder itself, or in a new one inside it while it holds another model."""
@@ -24,6 +26,12 @@ class Checkpoints:
             place.mkdir(mode=self._mode(), exist_ok=True)
             model._write(place)
             self.place, self._weights = place, _storage.weights_in(place)
+        self._best = copy.deepcopy(model)
+
+    def rescue(self) -> None:
+        """Saves the best model again, if another run has finished and taken its place."""
+        if self._best and self.place and _storage.weights_in(self.place) != self._weights:
+            self.keep(self._best)
 
     def finish(self, model: TextModel) -> None:
         with _storage.locked(self.folder):

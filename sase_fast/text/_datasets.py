@@ -1,15 +1,11 @@
 """A file's rows as texts and labels, with every error tied to its line."""
 
 import logging
-import pickle
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import IO
 
 from . import _tables
-from ._batches import Text, sides
+from ._batches import Text
 from ._labels import Labels
 from ._rows import Column, Row, key
 from ._tables import Table
@@ -18,7 +14,6 @@ from ._vocabulary import MOST_TOKENS, spans
 Columns = Mapping[str, Column]  # text, then perhaps pair, then perhaps label
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|count)\W*", re.IGNORECASE)
 _MOST_DOUBTS = 10
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 8192, 4_000_000
 _warn = logging.getLogger("sase_fast").warning
 
 
@@ -42,13 +37,13 @@ def _point_out(table: Table, labels: Labels, last: Row) -> None:
         _warn(f"{table.path}, line {line}: {doubt}")
     if len(doubts) > _MOST_DOUBTS:
         _warn(f"{table.path}: {len(doubts) - _MOST_DOUBTS:,} more labels are doubtful")
-    if labels.counts and any(map(_TOTAL.fullmatch, last.cells)):
+    if labels.counts and any(map(_TOTAL.fullmatch, [last.opening, *last.cells])):
         _warn(f"{table.path}, line {last.line}: this row looks like a total, and is read as data")
     for label, count in labels.skipped.items():
         _warn(f"{table.path}: left out {count:,} rows with the label {label!r}")
 
 
-def _examples(table: Table, columns: Columns, labels: Labels) -> Iterator[tuple[Text, str]]:
+def examples(table: Table, columns: Columns, labels: Labels) -> Iterator[tuple[Text, str]]:
     """What holds of the file as a whole is checked after its last row."""
     if len({key(column[0]) for column in columns.values()}) < len(columns):
         raise ValueError("two of the text, pair and label columns have the same name")
@@ -83,38 +78,5 @@ def read(
     table: Table, columns: Columns, labels: Labels | None = None
 ) -> tuple[list[Text], list[str]]:
     """Every text, and its label, which is empty if there is no such column."""
-    examples = list(_examples(table, columns, labels or Labels()))
-    return [text for text, _ in examples], [label for _, label in examples]
-
-
-class Spool:
-    """A checked file's rows, kept on disk so that memory does not grow with them."""
-
-    def __init__(self, file: IO[bytes], rows: int) -> None:
-        self._file, self.rows = file, rows
-
-    def chunks(self, most: int = _CHUNK_ROWS) -> Iterator[tuple[list[Text], list[str]]]:
-        """Texts and labels in the file's order, up to `most` at a time."""
-        self._file.seek(0)
-        left = self.rows
-        while left:
-            texts: list[Text] = []
-            labels, characters = [], 0
-            while len(texts) < min(most, _CHUNK_ROWS, left) and characters < _CHUNK_CHARACTERS:
-                text, label = pickle.load(self._file)
-                texts.append(text)
-                labels.append(label)
-                characters += sum(map(len, sides(text)))
-            left -= len(texts)
-            yield texts, labels
-
-
-@contextmanager
-def spooled(table: Table, columns: Columns, labels: Labels) -> Iterator[Spool]:
-    """Reads the file to its end first, so that a bad row stops a command before any work."""
-    with tempfile.TemporaryFile() as file:
-        rows = 0
-        for example in _examples(table, columns, labels):
-            pickle.dump(example, file)
-            rows += 1
-        yield Spool(file, rows)
+    found = list(examples(table, columns, labels or Labels()))
+    return [text for text, _ in found], [label for _, label in found]

@@ -18,7 +18,7 @@ class Header(NamedTuple):
     titles: list[str]
     titled: bool = False  # whether any of those has text
 
-    def count(self, columns: Sequence[Column]) -> int:
+    def matches(self, columns: Sequence[Column]) -> int:
         """How many of these it has."""
         keys = set(map(key, self.titles))
         return sum(any(key(name) in keys for name in column) for column in columns)
@@ -29,13 +29,21 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _possible_headers(head: list[str], delimiter: str) -> Iterator[Header]:
-    """The first row, and later ones that a title could precede: after a gap, or wider than it."""
-    widest, gap = 0, False
+    """The first two rows, and later ones that follow a gap or are wider than all above."""
+    widest, above, gap = 0, 0, False
     for start in range(len(head)):
         cells = next(csv.reader(head[start:], delimiter=delimiter, skipinitialspace=True))
-        if _filled(cells) and (gap or _filled(cells) > widest):
-            yield Header(start, delimiter, cells, titled=widest > 0)
-        widest, gap = max(widest, _filled(cells)), not _filled(cells)
+        filled = _filled(cells)
+        if filled and (above < 2 or gap or filled > widest):
+            yield Header(start, delimiter, cells, titled=above > 0)
+        widest, above, gap = max(widest, filled), above + bool(filled), not filled
+
+
+def heads_rows(header: Header, head: list[str]) -> bool:
+    """Whether it has several columns, and rows below it that all have as many."""
+    below = csv.reader(head[header.start + 1 :], delimiter=header.delimiter, skipinitialspace=True)
+    widths = {len(cells) for cells in below if _filled(cells)}
+    return widths == {len(header.titles)} != {1}
 
 
 def header_in(head: list[str], delimiters: str, columns: Sequence[Column]) -> Header:
@@ -46,7 +54,7 @@ def header_in(head: list[str], delimiters: str, columns: Sequence[Column]) -> He
     head = [line if line.strip(delimiters + " \n") else "\n" for line in head]
     return max(
         (header for delimiter in delimiters for header in _possible_headers(head, delimiter)),
-        key=lambda header: (header.count(columns), -header.start, len(header.titles)),
+        key=lambda header: (header.matches(columns), -header.start, len(header.titles)),
         default=Header(0, delimiters[0], []),
     )
 
@@ -82,7 +90,7 @@ def _records(lines: Iterable[str], header: Header, quotes: bool) -> Iterator[Row
             line += len(spanned)
             spanned.clear()
     except csv.Error as error:
-        raise Problem(line, f"{error}: {_QUOTING}") from None
+        raise Problem(line, f"{error}: {_QUOTING}".replace("\t", "\\t")) from None
 
 
 def rows(
@@ -95,7 +103,7 @@ def rows(
     titles, keys = first.cells, list(map(key, first.cells))
     places = [find(titles, column, first.line) for column in columns]
     width = max(i + 1 for i, title in enumerate(titles) if title.strip())
-    for line, cells, spanned in records:
+    for line, cells, spanned, _ in records:
         # With one column, a delimiter at the end is more likely part of the text.
         cut = width == 1 and len(cells) > len(titles)
         if cut or len(cells) < width or _filled(cells[width:]):
@@ -107,4 +115,4 @@ def rows(
             )
         if width > 1 and [key(cell.lstrip("\ufeff")) for cell in cells] == keys:
             raise Problem(line, "the header stands here again; remove it")
-        yield Row(line, [cells[i] for i in places], spanned)
+        yield Row(line, [cells[i] for i in places], spanned, opening=cells[0])

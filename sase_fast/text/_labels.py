@@ -1,7 +1,6 @@
 """A file's labels: counting them, and telling a class from a slip."""
 
 import shlex
-import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,14 @@ def _number(label: str) -> Decimal | None:
     except InvalidOperation:
         return None
     return number if number.is_finite() else None
+
+
+def _look(label: str) -> Decimal | str:
+    """Equal for labels that a reader would take as one: by value, or by what can be seen."""
+    if (number := _number(label)) is not None:
+        return number
+    seen = (c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")
+    return " ".join("".join(seen).split())
 
 
 def _skipping(label: str) -> str:
@@ -57,9 +64,10 @@ class Labels:
                 )
         elif composed not in self._classes:
             expected = ", ".join(map(repr, self._known[:20]))
+            twins = [known for known in self._known if _look(known) == _look(label)]
+            advice = f"spell it {twins[0]!r}" if twins else _skipping(label)
             raise ValueError(
-                f"the label {label!r:.60} is none of those trained on: {expected}; "
-                + _skipping(label)
+                f"the label {label!r:.60} is none of those trained on: {expected}; {advice}"
             )
         elif label not in self._known:
             label = self._classes[composed]
@@ -70,17 +78,17 @@ class Labels:
         """Lines of the training data, each with what is odd about its label."""
         if self._known is not None or not self.counts:
             return
-        most_repeat = statistics.median(self.counts.values()) > 1
-        numbers: dict[Decimal, str] = {}
+        most_repeat = list(self.counts.values()).count(1) < self.counts.total() / 2
+        looks: dict[Decimal | str, str] = {}
         for label, line in self._lines.items():
-            shown, number = f"the label {label!r:.60}", _number(label)
-            twin = label if number is None else numbers.setdefault(number, label)
+            shown, twin = f"the label {label!r:.60}", looks.setdefault(_look(label), label)
             if label not in self.counts:
                 first = self._lines[self._classes[_composed(label)]]
                 yield line, f"{shown} has another Unicode form on line {first}; they count as one"
             elif twin != label:
                 where = f"{twin!r} on line {self._lines[twin]}"
-                yield line, f"{shown} and {where} are one number, but two classes"
+                alike = "look alike" if _number(label) is None else "are one number"
+                yield line, f"{shown} and {where} {alike}, but are two classes"
             elif label.casefold() in _NO_LABEL and not (label == "-" and "+" in self.counts):
                 yield line, f"{shown} often stands for no label; {_skipping(label)}"
             elif self.counts[label] == 1 and most_repeat:

@@ -19,7 +19,7 @@ from ._vocabulary import Vocabulary, spans
 
 
 class Diverged(ValueError):
-    """A model's numbers are no longer finite."""
+    """A model's numbers have run away."""
 
 
 class Reading(NamedTuple):

@@ -10,6 +10,7 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     lines: int = 1  # how many it spans
+    opening: str = ""  # its first cell, wanted or not
 
 
 class Problem(Exception):

@@ -22,12 +22,13 @@ class Scores:
     def __init__(self, model: TextModel) -> None:
         self.rows: Counter[int] = Counter()
         self.correct: Counter[int] = Counter()
-        self._model, self._overlaps, self._texts = model, 0.0, 0
+        self._model, self._losses, self._overlaps, self._texts = model, 0.0, 0.0, 0
 
     def add(self, examples: Sequence[Example], targets: Sequence[int]) -> None:
         for i, logits, attention in self._model._read(examples):
             self.rows[targets[i]] += 1
             self.correct[targets[i]] += int(logits.argmax()) == targets[i]
+            self._losses -= float(logits.log_softmax(0)[targets[i]])
             for a in attention:
                 if len(a) > 1 and a.numel():
                     self._overlaps += _overlap(a)
@@ -36,6 +37,11 @@ class Scores:
     @property
     def accuracy(self) -> float:
         return self.correct.total() / self.rows.total()
+
+    @property
+    def loss(self) -> float:
+        """The mean cross-entropy."""
+        return self._losses / self.rows.total()
 
     @property
     def overlap(self) -> float | None:

@@ -29,9 +29,7 @@ class Settings:
     learning_rate: float = 2e-3
     weight_decay: float = 0.0
     clip: float = 5.0  # on the gradient's norm; 0 for none
-    average: float = (
-        1.0  # the model kept is a moving average over about this many epochs; 0 for none
-    )
+    average: float = 1.0  # the model kept is a moving average over this many epochs; 0 for none
     batch_size: int = 32
     epochs: int = 5
 

@@ -44,11 +44,6 @@ def weights_in(folder: Path) -> str | None:
     return str(_description(folder).get("weights")) if (folder / "model.json").exists() else None
 
 
-def is_part_of_a_model(path: Path) -> bool:
-    path = Path(os.path.realpath(path))
-    return path.is_file() and (path.name == "model.json" or bool(_WEIGHTS.fullmatch(path.name)))
-
-
 def require_free(folder: Path) -> None:
     """Saving may replace an earlier model, and nothing else."""
     try:
@@ -86,8 +81,9 @@ def write(folder: Path, description: dict[str, Any], state: dict[str, Tensor]) -
     name = _name(weights)
     text = json.dumps({"kind": KIND, "format": FORMAT, "weights": name} | description)
     try:
-        with replacing(folder / name, like=folder / earlier if earlier else None) as file:
-            file.write(weights)
+        if not (folder / name).exists() or (folder / name).read_bytes() != weights:
+            with replacing(folder / name, like=folder / earlier if earlier else None) as file:
+                file.write(weights)
         with replacing(index) as file:
             file.write(text.encode())
     finally:

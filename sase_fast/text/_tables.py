@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import _delimited
-from ._rows import Column, Problem, Row, find
+from ._delimited import Header
+from ._rows import Column, Problem, Row, find, key
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t", ".txt": "\t,;|"}
 _JSON = ".jsonl", ".ndjson", ".json"
@@ -30,7 +31,7 @@ class Table(NamedTuple):
 def _lines(table: Table) -> Iterator[str]:
     cause = (
         f"this is not {table.encoding.upper()} text; name the file's encoding, "
-        "as in --encoding cp1252 or --encoding utf-16"
+        "as in --encoding cp1252, --encoding utf-16 or, with no BOM, --encoding utf-16-le"
     )
     number = 0
     try:
@@ -71,18 +72,24 @@ def _json_lines(lines: Iterable[str], columns: Sequence[Column]) -> Iterator[Row
         yield Row(number, cells)
 
 
-def _is_a_plain_list(table: Table, header: _delimited.Header, columns: Sequence[Column]) -> bool:
-    if table.path.suffix.lower() != ".txt" or table.named or len(columns) > 1:
+def _is_a_header(header: Header, head: list[str], text: Column) -> bool:
+    """In a .txt that could be a list of texts, where any line may hold a comma or say "text"."""
+    if not header.matches([text]):
         return False
-    if not header.count(columns):
-        return True
-    # Sentences have commas, so with those it takes both names to make a header.
-    if header.count([["label"]]) or (header.delimiter == "\t" and len(header.titles) > 1):
-        return False
-    if len(header.titles) == 1 and not header.titled:
-        name = header.titles[0].strip()
-        _warn(f"{table.path}: {name!r} is read as a text; if it is a header, pass --text-column")
-    return True
+    labelled, heads_rows = bool(header.matches([["label"]])), _delimited.heads_rows(header, head)
+    if header.titled:
+        return labelled and heads_rows
+    return labelled or heads_rows or (header.delimiter == "\t" and len(header.titles) > 1)
+
+
+def _plain_list(table: Table, head: list[str], lines: Iterable[str], text: Column) -> Iterator[Row]:
+    first, *rest = [line.rstrip("\n") for line in head if line.strip()]
+    tabbed = {line.count("\t") for line in rest} == {first.count("\t")} != {0}
+    if tabbed or key(first) in map(key, text):
+        _warn(
+            f"{table.path}: {first!r:.60} is read as a text; if it is a header, pass --text-column"
+        )
+    return (Row(i, [line.rstrip("\n")]) for i, line in enumerate(lines, 1) if line.strip())
 
 
 def _rows(table: Table, columns: Sequence[Column]) -> Iterator[Row]:
@@ -101,8 +108,9 @@ def _rows(table: Table, columns: Sequence[Column]) -> Iterator[Row]:
         return iter([])
     header = _delimited.header_in(head, _DELIMITERS[suffix], columns)
     whole = chain(head, lines)
-    if _is_a_plain_list(table, header, columns):
-        return (Row(i, [line.rstrip("\n")]) for i, line in enumerate(whole, 1) if line.strip())
+    may_be_a_list = suffix == ".txt" and not table.named and len(columns) == 1
+    if may_be_a_list and not _is_a_header(header, head, columns[0]):
+        return _plain_list(table, head, whole, columns[0])
     if header.titled:
         _warn(f"{table.path}: the header is on line {header.start + 1}; what is above is left out")
     return _delimited.rows(islice(whole, header.start, None), header, columns, table.quotes)

@@ -14,16 +14,16 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from .._console import Console
-from .._memory import require_room
 from . import _batches, _vectors
 from ._batches import Example, Text
 from ._model import Diverged, TextModel
+from ._room import require_room_to_train
 from ._scores import Scores
 from ._settings import PRESETS, Settings
 from ._vocabulary import Vocabulary
 
 _SAMPLE = 512  # training examples on which each epoch is checked, where there is no dev
-_COPIES = 7  # of the weights: live, averaged, best, the gradient, the optimiser's and a save's
+_WILD_LOSS = 1000  # no model that is merely wrong is this sure of itself
 
 
 class _Labelled(NamedTuple):
@@ -55,21 +55,6 @@ def _require_words(name: str, texts: Sequence[Text], pairs: bool) -> None:
             raise ValueError(f"every text of {name} is empty" + " on one side" * pairs)
 
 
-def _require_room(
-    build: Callable[[], TextModel], s: Settings, texts: int, device: torch.device
-) -> None:
-    advice = "lower the hops, the LSTM's units or the attention's width"
-    try:
-        with torch.device("meta"):
-            network = build().network
-    except (RuntimeError, TypeError):  # a size that overflows
-        raise ValueError(f"no memory can hold a model of these sizes; {advice}") from None
-    weights = sum(weight.numel() for weight in network.parameters())
-    grams = min(texts, max(s.batch_size, _batches.MOST_READ)) * network.encoder.rows**2  # A Aᵀ
-    need = 4 * (_COPIES * weights + 2 * grams)
-    require_room(f"training a model of {weights:,} weights", need, device, advice)
-
-
 def _untrained(
     texts: Sequence[Text],
     labels: list[str],
@@ -77,7 +62,8 @@ def _untrained(
     vectors: Path | None,
     device: torch.device,
 ) -> TextModel:
-    vocabulary = Vocabulary.of(side for text in texts for side in _batches.sides(text))
+    sides = [side for text in texts for side in _batches.sides(text)]
+    vocabulary = Vocabulary.of(sides)
     rows = {} if vectors is None else _vectors.read(vectors, vocabulary)
     if rows:
         s = replace(s, embedding_dim=len(next(iter(rows.values()))))
@@ -85,7 +71,7 @@ def _untrained(
     def build() -> TextModel:
         return TextModel(vocabulary.words, labels, s, pairs=not isinstance(texts[0], str))
 
-    _require_room(build, s, len(texts), device)
+    require_room_to_train(build, len(texts), len(vocabulary.encode(max(sides, key=len))), device)
     model = build()
     for i, row in rows.items():
         model.network.encoder.embedding.weight.data[i] = torch.from_numpy(row)
@@ -215,6 +201,8 @@ def train(
                 loss = learner.epoch(bar)
                 scores = Scores(model)
                 scores.add(check.examples, check.targets.tolist())
+                if scores.loss > _WILD_LOSS:
+                    raise Diverged(f"the loss became {scores.loss:.3g}")
             except Diverged as error:
                 raise ValueError(
                     f"training diverged in epoch {epoch}; lower the learning rate"

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import html
 import re
+import shutil
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -38,6 +40,20 @@ def test_a_passage_holds_every_hops_shades():
     assert passage.peak == pytest.approx(0.4)
     table = np.frombuffer(zlib.decompress(base64.b64decode(passage.table)), np.uint8)
     assert table.reshape(3, 3).tolist() == [[255, 159, 223], [10, 2, 0], [0, 4, 10]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_shows_each_hops_shades():
+    attention = torch.tensor([[0.8, 0.2, 0.0], [0.0, 0.3, 0.7]])
+    entry = _heatmap.Entry("x", 1.0, [_heatmap.passage("a b c", spans("a b c"), attention)])
+    page = Path("page.html").resolve()
+    page.write_text(str(_heatmap.Heatmap([entry], 2)).replace("<details>", "<details open>"))
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
+    command = ["chromium", *flags.split(), "--virtual-time-budget=60000", page.as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    hops = [re.findall(r'<u class="(\w?)"', hop) for hop in re.findall("<li>.*?</li>", shown)]
+    assert hops == [["j", "b", ""], ["", "d", "j"]]
 
 
 def test_thirty_hops_take_few_bytes_a_token():

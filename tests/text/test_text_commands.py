@@ -14,7 +14,7 @@ from texts import SAMPLE, tiny
 from torch.testing import assert_close
 
 from sase_fast import _memory
-from sase_fast.text import TextModel, _datasets
+from sase_fast.text import TextModel, _spool
 
 WRITERS = "embed", "heatmap"
 
@@ -133,6 +133,24 @@ def test_an_output_stays_the_kind_of_file_that_it_was(folder, command):
     assert received.result() == Path("private").read_bytes() != b""
 
 
+def test_standard_output_is_added_to(folder, capfd):
+    os.write(1, b"earlier")  # capfd has made it a file
+    succeeds("heatmap", folder, SAMPLE, "--out", "/dev/stdout")
+    assert capfd.readouterr().out.startswith("earlier<!doctype html>")
+
+
+def test_a_file_in_a_closed_folder_is_written_only_once_the_work_is_done(folder, monkeypatch):
+    Path("out").write_text("earlier")
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK or not Path(path).is_dir())
+    broken = tiny()
+    broken.network.encoder.embedding.weight.data.fill_(torch.nan)
+    broken.save("broken")
+    assert "not finite" in fails("embed", "broken", SAMPLE, "--out", "out")
+    assert Path("out").read_text() == "earlier"
+    succeeds("embed", folder, SAMPLE, "--out", "out")
+    assert len(np.load("out")) == 32
+
+
 @pytest.mark.parametrize("command", WRITERS)
 @pytest.mark.parametrize(
     ("path", "cause"),
@@ -170,7 +188,7 @@ def test_results_do_not_depend_on_how_a_file_is_cut(folder, monkeypatch):
         return np.load("m.npy"), labels, succeeds("evaluate", folder, SAMPLE)
 
     whole = results()
-    monkeypatch.setattr(_datasets, "_CHUNK_ROWS", 5)
+    monkeypatch.setattr(_spool, "_CHUNK_ROWS", 5)
     in_parts = results()
     assert_close(in_parts[0], whole[0])
     assert in_parts[1:] == whole[1:]

@@ -27,6 +27,7 @@ def read(tmp_path, name, content, columns=COLUMNS, labels=None, **said):
         ("a.csv", CLEAN),
         ("a.csv", "sep=,\n" + CLEAN),
         ("a.csv", "Reviews 2024,\n,\n" + CLEAN),
+        ("a.csv", "Reviews 2024,Q1\n" + CLEAN),
         ("a.csv", 'Reviews 2024\n\n"Exported on 1 May, 2024"\n' + CLEAN),
         ("a.txt", 'text\tlabel\nNA\t0\n"a, ""b"";\nc"\t1\n\t0\né\t1\n'),
         ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
@@ -106,11 +107,22 @@ def test_a_name_that_is_no_encoding(tmp_path, encoding):
         ("good, bad\n\nso\tso\n", None, ["good, bad", "so\tso"]),
         ('text, and more text\n"so\n', None, ["text, and more text", '"so']),
         ("well, yes\n\ntext\n", None, ["well, yes", "text"]),
+        ("id,text\n1,good film\n2,bad film\n", None, ["good film", "bad film"]),
+        ("Reviews\n\ntext\tlabel\ngood film\tpos\n", None, ["good film"]),
+        ("a\nthe cover, text, label\nb\n", None, ["a", "the cover, text, label", "b"]),
+        ("a\n\nphoto\ttext\nso\tso\n", None, ["a", "photo\ttext", "so\tso"]),
+        ("a\n\ntext, label\n", None, ["a", "text, label"]),
     ],
 )
 def test_a_txt_is_a_table_or_a_list(tmp_path, content, column, texts):
     columns = {"text": [column or "text"]}
     assert read(tmp_path, "a.txt", content, columns, named=bool(column))[0] == texts
+
+
+@pytest.mark.parametrize("content", ["review\tstars\ngood film\t5\n", "text\ngood film\n"])
+def test_a_list_that_may_be_a_table_is_pointed_out(tmp_path, caplog, content):
+    assert read(tmp_path, "a.txt", content, TEXTS)[0] == content.splitlines()
+    assert "if it is a header, pass --text-column" in caplog.text
 
 
 def test_a_column_that_a_txt_lacks_is_not_ignored(tmp_path):
@@ -126,6 +138,8 @@ TWO_EACH = "text,label\na,1\nb,1\nc,café\nd,café\n"
     [
         ("Total,2", "line 6: this row looks like a total"),
         ("e,2", "line 6: the label '2' is on this row alone; --skip-label 2"),
+        ("e,x\nf,y\ng,z", "line 8: the label 'z' is on this row alone"),
+        ("e,café\u200b\nf,café\u200b", "and 'café' on line 4 look alike"),
         ("e,-\nf,-", "line 6: the label '-' often stands for no label; --skip-label -"),
         ("e,1.00\nf,1.00", "line 6: the label '1.00' and '1' on line 2 are one number"),
         ("e,cafe\u0301", "line 6: the label 'cafe\u0301' has another Unicode form on line 4"),
@@ -136,6 +150,16 @@ def test_doubtful_labels_are_pointed_out(tmp_path, caplog, more, doubt):
     assert not caplog.text
     read(tmp_path, "a.csv", TWO_EACH + more)
     assert doubt in caplog.text
+
+
+def test_a_total_in_a_column_that_is_not_read(tmp_path, caplog):
+    read(tmp_path, "a.csv", "id,text,label\n1,a,1\n2,b,2\nTotal,,2")
+    assert "line 4: this row looks like a total" in caplog.text
+
+
+def test_a_known_label_in_another_spelling_is_not_one_to_skip(tmp_path):
+    with pytest.raises(ValueError, match=r"spell it '1'$"):
+        read(tmp_path, "a.csv", "text,label\na,1.0", labels=Labels(known=["0", "1"]))
 
 
 def test_two_unicode_forms_are_one_class(tmp_path):

@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,22 +119,46 @@ def test_an_earlier_model_gives_way_only_to_a_finished_run(request):
     assert not Path("m/unfinished-2").exists()
 
 
-def test_a_run_that_diverges_at_once_saves_nothing():
-    assert "diverged" in fails("train", SAMPLE, "--learning-rate", 1e30, "--out", "m")
+def test_a_run_whose_place_was_taken_saves_its_best_again(monkeypatch):
+    succeeds("train", SAMPLE, "--epochs", 1, "--out", "one")
+    other, step = tiny(), _training.step
+
+    def overtaken(*arguments):
+        if Path("m").exists():
+            other.save("m")
+            raise OSError("stopped")
+        return step(*arguments)
+
+    monkeypatch.setattr(_training, "step", overtaken)
+    assert "its best model is in m/unfinished-1\n" in fails("train", SAMPLE, "--out", "m")
+    assert same(other, "m")
+    assert same(TextModel.load("one"), "m/unfinished-1")
+
+
+def test_the_same_model_again_over_read_only_weights():
+    tiny().save("m")
+    next(Path("m").glob("weights*")).chmod(0o444)
+    tiny().save("m")
+    assert same(tiny(), "m")
+
+
+def test_the_profiler_does_not_write_over_a_model():
+    tiny().save("m")
+    assert "part of a saved model" in fails("profile", "--json", "m/model.json")
+
+
+@pytest.mark.parametrize("rate", [1e6, 1e30])
+def test_a_run_that_diverges_at_once_saves_nothing(rate):
+    assert "diverged" in fails("train", SAMPLE, "--learning-rate", rate, "--out", "m")
     assert not Path("m").exists()
 
 
 def training(epochs):
     """A run in another process, once its first epoch is over."""
     arguments = ["train", str(SAMPLE), "--epochs", str(epochs), "--out", "m"]
-    run = subprocess.Popen(
-        [sys.executable, "-m", "sase_fast", *arguments],
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a background job's is off
-    )
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job does not
+    command = [sys.executable, "-m", "sase_fast", *arguments]
+    run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c)
     assert any(line.startswith("epoch 1/") for line in run.stderr)
     return run
 
