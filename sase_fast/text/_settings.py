@@ -24,7 +24,7 @@ class Settings:
     column_units: int = 2  # q, likewise
     dropout: float = 0.5
     word_dropout: float = 0.1  # the share of training words read as unknown
-    penalty: float = 0.05  # about the least that parts the hops on sentences
+    penalty: float = 0.05  # parts the hops on sentences; longer texts need more
     optimiser: str = "adam"
     learning_rate: float = 2e-3
     weight_decay: float = 0.0
