@@ -48,29 +48,28 @@ def _targets(name: str, texts: Sequence[Text], labels: Sequence[str], known: lis
     return torch.tensor([ids[label] for label in labels])
 
 
-def _require_words(name: str, texts: Sequence[Text], pairs: bool) -> None:
+def _require_words(texts: Sequence[Text], pairs: bool) -> None:
     _batches.require_texts(texts, pairs)
     for side in zip(*map(_batches.sides, texts), strict=True):
         if not any(map(str.strip, side)):
-            raise ValueError(f"every text of {name} is empty" + " on one side" * pairs)
+            raise ValueError("every text of the training data is empty" + " on one side" * pairs)
 
 
 def _untrained(
     texts: Sequence[Text],
     labels: list[str],
     s: Settings,
-    vectors: Path | None,
+    pairs: bool,
+    vectors: str | PathLike[str] | None,
     device: torch.device,
 ) -> TextModel:
     sides = [side for text in texts for side in _batches.sides(text)]
     vocabulary = Vocabulary.of(sides)
-    rows = {} if vectors is None else _vectors.read(vectors, vocabulary)
+    rows = {} if vectors is None else _vectors.read(Path(vectors), vocabulary)
     if rows:
         s = replace(s, embedding_dim=len(next(iter(rows.values()))))
 
-    def build() -> TextModel:
-        return TextModel(vocabulary.words, labels, s, pairs=not isinstance(texts[0], str))
-
+    build = partial(TextModel, vocabulary.words, labels, s, pairs)
     require_room_to_train(build, len(texts), len(vocabulary.encode(max(sides, key=len))), device)
     model = build()
     for i, row in rows.items():
@@ -180,13 +179,13 @@ def train(
         raise ValueError(f"the training data has the labels {known}, expected two or more")
     targets = _targets("the training data", texts, labels, known)
     pairs, device = isinstance(texts[0], (tuple, list)), torch.device(device)
-    _require_words("the training data", texts, pairs)
+    _require_words(texts, pairs)
     s = settings or PRESETS["pairs" if pairs else "small"]
     console = Console(stderr=True, quiet=not progress)
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
-        model = _untrained(texts, known, s, None if vectors is None else Path(vectors), device)
+        model = _untrained(texts, known, s, pairs, vectors, device)
         if (pool := model.network.encoder.pool) is not None:
             pool.backend = backend
         data = _Labelled(model._encode(texts), targets)
