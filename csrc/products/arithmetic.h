@@ -17,11 +17,16 @@ SASE_INLINE Vec unfused(Vec product) {
   return product;
 }
 
+// In each, multiply_add does one row of the tile: sums[j] += a b[j].
 struct Floats {
   using Lanes = Vec;
   static constexpr bool kRounded = false;
   static SASE_INLINE Vec broadcast(const float* from) { return splat(*from); }
-  static SASE_INLINE void multiply_add(Vec& sum, Vec a, Vec b) { sum += a * b; }
+
+  template <int N>
+  static SASE_INLINE void multiply_add(Vec (&sums)[N], Vec a, const Vec (&b)[N]) {
+    SASE_EACH(j) sums[j] += a * b[j];
+  }
 };
 
 // Each lane gains low(a) low(b) + high(a) high(b), exactly. Every form gives the same integers.
@@ -30,15 +35,34 @@ struct Pairs {
   static constexpr bool kRounded = true;
   static SASE_INLINE Ints broadcast(const float* from) { return Ints{} + load<std::int32_t>(from); }
 
-  static SASE_INLINE void multiply_add(Ints& sum, Ints a, Ints b) {
 #if defined(__AVX512BW__) || (defined(__AVX2__) && SASE_VECTOR_BYTES == 32)
-    Ints products;  // given intrinsics, GCC makes all the products first and runs out of registers
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
-#else
-    const auto low = [](Ints x) { return (Ints)((Bits)x << 16) >> 16; };
-    sum += low(a) * low(b) + (a >> 16) * (b >> 16);
-#endif
+  // Given intrinsics, GCC makes all the tile's products first and runs out of registers.
+  template <int N>
+  static SASE_INLINE void multiply_add(Ints (&sums)[N], Ints a, const Ints (&b)[N]) {
+    Ints products;
+    if constexpr (N == 2) {  // Zen 3 fills its pipes better when both multiplications come first
+      asm("vpmaddwd %[b0], %[a], %[products]\n\t"
+          "vpmaddwd %[b1], %[a], %[a]\n\t"
+          "vpaddd %[products], %[sum0], %[sum0]\n\t"
+          "vpaddd %[a], %[sum1], %[sum1]"
+          : [sum0] "+v"(sums[0]), [sum1] "+v"(sums[1]), [a] "+&v"(a), [products] "=&v"(products)
+          : [b0] "v"(b[0]), [b1] "v"(b[1]));
+    } else {
+      SASE_EACH(j) {
+        asm("vpmaddwd %[b], %[a], %[products]\n\t"
+            "vpaddd %[products], %[sum], %[sum]"
+            : [sum] "+v"(sums[j]), [products] "=&v"(products)
+            : [a] "v"(a), [b] "v"(b[j]));
+      }
+    }
   }
+#else
+  template <int N>
+  static SASE_INLINE void multiply_add(Ints (&sums)[N], Ints a, const Ints (&b)[N]) {
+    const auto low = [](Ints x) { return (Ints)((Bits)x << 16) >> 16; };
+    SASE_EACH(j) sums[j] += low(a) * low(b[j]) + (a >> 16) * (b[j] >> 16);
+  }
+#endif
 };
 
 // The same in one instruction. Written out, it needs no copy of the sweep with other flags.
@@ -50,8 +74,9 @@ struct Pairs {
 
 #ifdef SASE_VNNI
 struct VnniPairs : Pairs {
-  static SASE_INLINE void multiply_add(Ints& sum, Ints a, Ints b) {
-    asm(SASE_VNNI " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  template <int N>
+  static SASE_INLINE void multiply_add(Ints (&sums)[N], Ints a, const Ints (&b)[N]) {
+    SASE_EACH(j) asm(SASE_VNNI " %2, %1, %0" : "+v"(sums[j]) : "v"(a), "v"(b[j]));
   }
 };
 #else

@@ -40,9 +40,7 @@ __attribute__((noinline)) void micro_kernel(const Block& block) {
     for (int j = 0; j < Vectors; ++j) row[j] = load<Lanes>(b + j * kLanes);
     SASE_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Lanes scalar = Arithmetic::broadcast(a + i * a_row);
-      SASE_UNROLL
-      for (int j = 0; j < Vectors; ++j) Arithmetic::multiply_add(sum[i][j], scalar, row[j]);
+      Arithmetic::multiply_add(sum[i], Arithmetic::broadcast(a + i * a_row), row);
     }
     a += a_step;
     b += b_step;
@@ -58,6 +56,12 @@ __attribute__((noinline)) void micro_kernel(const Block& block) {
     const char *ahead = block.ahead, *const end = ahead + block.lines * kLineBytes;
     for (left -= block.lines * kStepsPerLine; ahead != end; ahead += kLineBytes) {
       __builtin_prefetch(ahead, 0, 2);
+      SASE_UNROLL
+      for (int k = 0; k < kStepsPerLine; ++k) step(sums[0]);
+    }
+  }
+  if constexpr (Rows == kRows && Arithmetic::kRounded) {  // in the last loop GCC copies the sums
+    for (; left >= kStepsPerLine; left -= kStepsPerLine) {
       SASE_UNROLL
       for (int k = 0; k < kStepsPerLine; ++k) step(sums[0]);
     }

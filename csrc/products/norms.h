@@ -9,7 +9,8 @@ namespace {
 
 // One lane for each line. The last two are kept only where a line's evenness is asked for.
 struct Sums {
-  Vec squares, peak, magnitudes, nonzero;
+  Vec squares, peak, magnitudes;
+  Ints nonzero;
 
   template <bool Evenness>
   SASE_INLINE void add(Vec x) {
@@ -18,7 +19,7 @@ struct Sums {
     peak = at_least(peak, size);
     if constexpr (Evenness) {
       magnitudes += size;
-      nonzero = x == 0.f ? nonzero : nonzero + 1.f;
+      nonzero -= x != 0.f;  // a true lane is -1
     }
   }
 
@@ -28,51 +29,85 @@ struct Sums {
   }
 };
 
-// `count` lines of `depth` numbers. With factors, the k-th number of each is taken times the k-th.
+// Calls body(lanes), with a constant for a whole vector. Loops in it then have nothing to test.
+template <class Body>
+SASE_INLINE void with_lanes(Index count, Body body) {
+  count >= kLanes ? body(Index{kLanes}) : body(count);
+}
+
+// The factors of numbers that are taken as they are.
+struct Ones {};
+
+SASE_INLINE Vec times_one_factor(Vec x, Ones, Index) { return x; }
+SASE_INLINE Vec times_one_factor(Vec x, const float* factors, Index k) { return x * factors[k]; }
+
+SASE_INLINE Vec times_factors(Vec x, Ones, Index, Index) { return x; }
+SASE_INLINE Vec times_factors(Vec x, const float* factors, Index k, Index lanes) {
+  return x * read_lanes<Float32>(factors + k, 1, lanes);
+}
+
+// `count` lines of `depth` numbers. The k-th number of each is taken times the k-th factor.
+template <class Factors>
 struct Lines {
   const float* data;
   Index stride, count, depth;  // the stride is from row to row
-  const float* factors;
+  Factors factors;
 };
 
-struct Columns : Lines {
-  SASE_INLINE Vec at(Index k) const {
-    const Vec x = read_lanes<Float32>(data + k * stride, 1, count);
-    return factors ? x * factors[k] : x;
+template <class Factors>
+struct Columns : Lines<Factors> {
+  // The k-th number of the first `lanes` columns.
+  SASE_INLINE Vec at(Index k, Index lanes) const {
+    const Vec x = read_lanes<Float32>(this->data + k * this->stride, 1, lanes);
+    return times_one_factor(x, this->factors, k);
   }
 
   template <bool Evenness, bool Rescaled = false>
   SASE_INLINE Sums sums(Vec scale = Vec{}) const {
-    const auto term = [&](Index k) SASE_INLINED { return Rescaled ? at(k) * scale : at(k); };
+    const Index terms = this->depth;
     Sums even{}, odd{};  // one alone would wait for its own additions
-    for (Index k = 0; k + 1 < depth; k += 2) {
-      even.add<Evenness>(term(k));
-      odd.add<Evenness>(term(k + 1));
-    }
-    if (depth % 2) even.add<Evenness>(term(depth - 1));
+    with_lanes(this->count, [&](Index lanes) SASE_INLINED {
+      const auto term = [&](Index k)
+                            SASE_INLINED { return Rescaled ? at(k, lanes) * scale : at(k, lanes); };
+      for (Index k = 0; k + 1 < terms; k += 2) {
+        even.add<Evenness>(term(k));
+        odd.add<Evenness>(term(k + 1));
+      }
+      if (terms % 2) even.add<Evenness>(term(terms - 1));
+    });
     return even.with(odd);
   }
 };
 
-struct Rows : Lines {
-  // The numbers of a row from k on.
-  SASE_INLINE Vec at(Index row, Index k) const {
-    const Vec x = read_lanes<Float32>(data + row * stride + k, 1, depth - k);
-    return factors ? x * read_lanes<Float32>(factors + k, 1, depth - k) : x;
+template <class Factors>
+struct Rows : Lines<Factors> {
+  // Calls body(k, the row's numbers from k on) for each vector of a row.
+  template <class Body>
+  SASE_INLINE void each_vector(Index row, Body body) const {
+    const Lines<Factors> lines = *this;  // which the body's stores cannot change
+    const auto visit = [&](Index k, Index lanes) SASE_INLINED {
+      const Vec x = read_lanes<Float32>(lines.data + row * lines.stride + k, 1, lanes);
+      body(k, times_factors(x, lines.factors, k, lanes));
+    };
+    Index k = 0;
+    for (; k + kLanes <= lines.depth; k += kLanes) visit(k, kLanes);
+    if (k < lines.depth) visit(k, lines.depth - k);
   }
 
   template <bool Evenness, bool Rescaled = false>
   SASE_INLINE Sums sums(Vec scale = Vec{}) const {
-    float squares[kLanes] = {}, peak[kLanes] = {}, magnitudes[kLanes] = {}, nonzero[kLanes] = {};
-    for (Index i = 0; i < count; ++i) {
+    float squares[kLanes] = {}, peak[kLanes] = {}, magnitudes[kLanes] = {};
+    std::int32_t nonzero[kLanes] = {};
+    for (Index i = 0; i < this->count; ++i) {
       Sums row{};
-      for (Index k = 0; k < depth; k += kLanes) {
-        row.add<Evenness>(Rescaled ? at(i, k) * scale[i] : at(i, k));
-      }
+      each_vector(
+          i, [&](Index, Vec x) SASE_INLINED { row.add<Evenness>(Rescaled ? x * scale[i] : x); });
       squares[i] = sum_lanes(row.squares), peak[i] = max_lanes(row.peak);
-      if (Evenness) magnitudes[i] = sum_lanes(row.magnitudes), nonzero[i] = sum_lanes(row.nonzero);
+      if (!Evenness) continue;
+      magnitudes[i] = sum_lanes(row.magnitudes);
+      nonzero[i] = static_cast<std::int32_t>(sum_lanes(__builtin_convertvector(row.nonzero, Vec)));
     }
-    return {load(squares), load(peak), load(magnitudes), load(nonzero)};
+    return {load(squares), load(peak), load(magnitudes), load<Ints>(nonzero)};
   }
 };
 
@@ -94,12 +129,12 @@ SASE_INLINE Vec norms_of(const Some& lines) {
 // Those of kLanes columns or rows, or of fewer just before `end`, of a matrix with contiguous rows.
 inline Vec column_norms(Scalars from, Index first, Index end, Index rows) {
   const Index count = least(kLanes, end - first);
-  return norms_of(Columns{{from.data + first, from.row_stride, count, rows, nullptr}});
+  return norms_of(Columns<Ones>{{from.data + first, from.row_stride, count, rows, {}}});
 }
 
 inline Vec row_norms(Scalars from, Index first, Index end, Index columns) {
   const Index count = least(kLanes, end - first), stride = from.row_stride;
-  return norms_of(Rows{{from.data + first * stride, stride, count, columns, nullptr}});
+  return norms_of(Rows<Ones>{{from.data + first * stride, stride, count, columns, {}}});
 }
 
 }  // namespace

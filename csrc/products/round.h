@@ -46,6 +46,9 @@ inline void set_balance(Balance to, Index first, Index end, Vec norms) {
   write_lanes<Float32>(to.inverses + first, norms == 0.f ? Vec{} : 1.f / usable, end - first);
 }
 
+using BalancedRows = Rows<const float*>;
+using BalancedColumns = Columns<const float*>;
+
 // One block of some lines, a lane for each.
 struct Measured {
   Sums sums;
@@ -60,7 +63,8 @@ struct Measured {
 
   // Whether the nonzero numbers, but for the largest, average fewer than `count` steps.
   SASE_INLINE Ints has_fewer_steps(float count) const {
-    return sums.magnitudes - sums.peak < count * steps * (sums.nonzero - 1.f);
+    const Vec others = __builtin_convertvector(sums.nonzero - 1, Vec);
+    return sums.magnitudes - sums.peak < count * steps * others;
   }
 
   SASE_INLINE Vec steps_by(Standard standard) const {
@@ -71,7 +75,7 @@ struct Measured {
 
 // Finds the terms that make some column uneven, as a transformer's outlier features do. From then
 // on `columns` reads its factors from `room`, where theirs are zero.
-inline Spikes leave_out_spikes(Columns& columns, Measured& measured, float* room) {
+inline Spikes leave_out_spikes(BalancedColumns& columns, Measured& measured, float* room) {
   Spikes spikes = {};
   for (int search = 0; search < kSpikeSearches; ++search) {
     const Vec limits =
@@ -80,7 +84,7 @@ inline Spikes leave_out_spikes(Columns& columns, Measured& measured, float* room
     if (search == 0) std::memcpy(room, columns.factors, columns.depth * sizeof(float));
     columns.factors = room;
     for (Index k = 0; k < columns.depth && spikes.count < Spikes::kMost; ++k) {
-      if (!any_lane(magnitude(columns.at(k)) > limits)) continue;
+      if (!any_lane(magnitude(columns.at(k, columns.count)) > limits)) continue;
       spikes.terms[spikes.count++] = static_cast<std::uint16_t>(k);
       room[k] = 0.f;
     }
@@ -107,26 +111,29 @@ inline void round_rows(Rounded to, Index first_line, Scalars from, Index rows, c
     const Index count = least(kLanes, rows - first), line = first_line + first;
     each_block(to.depth, [&](Index block, Index k, Index terms) {
       const float* data = from.data + first * from.row_stride + k;
-      const Rows some = {{data, from.row_stride, count, terms, factors + k}};
+      const BalancedRows some = {{data, from.row_stride, count, terms, factors + k}};
       const Vec steps = Measured(some, standard).steps_by(standard), scales = 1.f / steps;
       write_lanes<Float32>(to.steps(block) + line, steps, count);
       for (Index i = 0; i < count; ++i) {
         auto* halves = reinterpret_cast<std::uint16_t*>(pairs.at(line + i, 0)) + k;
-        for (Index j = 0; j < terms; j += kLanes) {
-          const Bits integers = to_integers(some.at(i, j), splat(scales[i]));
-          store(halves + j, __builtin_convertvector(integers, Shorts));
-        }
+        const Vec scale = splat(scales[i]);
+        some.each_vector(i, [&](Index j, Vec x) SASE_INLINED {
+          store(halves + j, __builtin_convertvector(to_integers(x, scale), Shorts));
+        });
       }
     });
   }
 }
 
-SASE_INLINE void write_pairs(float* to, Index stride, const Columns columns, Vec scales) {
-  for (Index k = 0; k < columns.depth; k += 2, to += stride) {
-    const Bits low = to_integers(columns.at(k), scales);
-    const Bits high = k + 1 < columns.depth ? to_integers(columns.at(k + 1), scales) : Bits{};
-    store(to, (Vec)((low & 0xffffu) | high << 16));
-  }
+SASE_INLINE void write_pairs(float* to, Index stride, const BalancedColumns columns, Vec scales) {
+  with_lanes(columns.count, [&](Index lanes) SASE_INLINED {
+    const auto integers = [&](Index k)
+                              SASE_INLINED { return to_integers(columns.at(k, lanes), scales); };
+    for (Index k = 0; k + 1 < columns.depth; k += 2, to += stride) {
+      store(to, (Vec)((integers(k) & 0xffffu) | integers(k + 1) << 16));
+    }
+    if (columns.depth % 2) store(to, (Vec)(integers(columns.depth - 1) & 0xffffu));
+  });
 }
 
 // Some columns of `from`, likewise. standard_of(block) gives a Standard. A vector of columns shares
@@ -140,7 +147,7 @@ void round_columns(Rounded to, Matrix from, Range columns, const float* factors,
     const Standard standard = standard_of(block);
     for (Index j = columns.begin; j < columns.end; j += kLanes) {
       const Index count = least(kLanes, columns.end - j);
-      Columns some = {{from.at(k, j), from.row_stride, count, terms, factors + k}};
+      BalancedColumns some = {{from.at(k, j), from.row_stride, count, terms, factors + k}};
       Measured measured(some, standard);
       const bool may_have_spikes = standard.even && to.layout == Rounded::kInPanels;
       const Spikes spikes = may_have_spikes ? leave_out_spikes(some, measured, room) : Spikes{};

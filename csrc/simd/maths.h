@@ -13,7 +13,6 @@ SASE_INLINE float nonzero(float sum) { return sum == 0.f ? 1.f : sum; }
 
 // These are long chains of dependent steps. Taking N vectors through each step together lets a core
 // overlap them, where one after another they would not fit its scheduler.
-#define SASE_EACH(i) SASE_UNROLL for (int i = 0; i < N; ++i)
 
 // 2^(x factor) = scale (1 + excess), for an exponent within +-126. The excess replaces x.
 template <int N>

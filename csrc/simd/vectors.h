@@ -13,6 +13,7 @@
 #define SASE_INLINED __attribute__((always_inline))
 #define SASE_INLINE inline SASE_INLINED
 #define SASE_UNROLL _Pragma("GCC unroll 16")
+#define SASE_EACH(i) SASE_UNROLL for (int i = 0; i < N; ++i)  // of a template's N vectors
 
 namespace sase {
 namespace {
