@@ -2,6 +2,7 @@
 #pragma once
 
 #include "products/multiply.h"
+#include "products/pack.h"
 #include "products/rounded.h"
 
 namespace sase {
@@ -45,6 +46,24 @@ inline bool all_rounded(const Integers& integers, Extent extent) {
     }
   }
   return all;
+}
+
+// Of B's floats the product reads only spikes and refused blocks. This transposes just those.
+inline void transpose_unrounded(Matrix b, Matrix from, Index columns, const Integers& integers) {
+  each_block(integers.b.depth, [&](Index block, Index k, Index terms) {
+    const bool a_refused = integers.a.coarsest_step(block, {0, integers.a.lines}) == kRefused;
+    for (Index j = 0; j < columns; j += kLanes) {
+      if (a_refused || integers.b.steps(block)[j] == kRefused) {
+        for (Index i = k; i < k + terms; i += kLanes) transpose_square_at(b, from, j, i);
+        continue;
+      }
+      const Spikes spikes = integers.b.spikes_at(block, j);
+      for (int spike = 0; spike < spikes.count; ++spike) {
+        const Index i = k + spikes.terms[spike];
+        store(b.at(i, j), read_lanes<Float32>(from.at(j, i), from.row_stride, kLanes));
+      }
+    }
+  });
 }
 
 // One product's operands in both forms, and the ways to do a part of it.

@@ -20,19 +20,22 @@ SASE_INLINE void pack_row(Matrix to, const typename Type::Element* from, Index w
   for (; j < width; j += kLanes) store(to.at(0, j), read_lanes<Type>(from + j, 1, width - j));
 }
 
-// Both matrices have room for whole squares of kLanes by kLanes.
+// The square of kLanes by kLanes that starts at from[row, column].
+SASE_INLINE void transpose_square_at(Matrix to, Matrix from, Index row, Index column) {
+  const float* source = from.at(row, column);
+  float* target = to.at(column, row);
+  Vec square[kLanes];
+  SASE_UNROLL
+  for (int k = 0; k < kLanes; ++k) square[k] = load(source + k * from.row_stride);
+  transpose_square(square);
+  SASE_UNROLL
+  for (int k = 0; k < kLanes; ++k) store(target + k * to.row_stride, square[k]);
+}
+
+// Both matrices have room for whole squares.
 inline void transpose_rows(Matrix to, Matrix from, Range rows, Index columns) {
   for (Index j = 0; j < columns; j += kLanes) {
-    for (Index i = rows.begin; i < rows.end; i += kLanes) {
-      const float* source = from.at(i, j);
-      float* target = to.at(j, i);
-      Vec square[kLanes];
-      SASE_UNROLL
-      for (int k = 0; k < kLanes; ++k) square[k] = load(source + k * from.row_stride);
-      transpose_square(square);
-      SASE_UNROLL
-      for (int k = 0; k < kLanes; ++k) store(target + k * to.row_stride, square[k]);
-    }
+    for (Index i = rows.begin; i < rows.end; i += kLanes) transpose_square_at(to, from, i, j);
   }
 }
 

@@ -46,24 +46,24 @@ inline void set_balance(Balance to, Index first, Index end, Vec norms) {
   write_lanes<Float32>(to.inverses + first, norms == 0.f ? Vec{} : 1.f / usable, end - first);
 }
 
-using BalancedRows = Rows<const float*>;
-using BalancedColumns = Columns<const float*>;
-
 // One block of some lines, a lane for each.
 struct Measured {
   Sums sums;
   Vec norms, steps;
+  Vec others;  // the nonzero numbers, but for the largest; zeros count too where all pass anyway
 
   template <class Some>
-  SASE_INLINE Measured(const Some& lines, Standard standard)
-      : sums(standard.even ? lines.template sums<true>() : lines.template sums<false>()),
+  SASE_INLINE Measured(const Some& lines, const Sums& their_sums, Standard standard)
+      : sums(their_sums),
         norms(norms_of(lines, sums)),
         steps(at_least(at_least(norms * (1 / kLongest), sums.peak * (1 / kLargest)),
-                       splat(__FLT_MIN__))) {}  // NaN stays
+                       splat(__FLT_MIN__))),  // NaN stays
+        others(splat(static_cast<float>(lines.depth - 1))) {
+    if (standard.even && any_lane(has_fewer_steps(kTf32Steps))) others = lines.nonzero() - 1.f;
+  }
 
-  // Whether the nonzero numbers, but for the largest, average fewer than `count` steps.
+  // Whether the others average fewer than `count` steps.
   SASE_INLINE Ints has_fewer_steps(float count) const {
-    const Vec others = __builtin_convertvector(sums.nonzero - 1, Vec);
     return sums.magnitudes - sums.peak < count * steps * others;
   }
 
@@ -73,35 +73,61 @@ struct Measured {
   }
 };
 
-// Finds the terms that make some column uneven, as a transformer's outlier features do. From then
-// on `columns` reads its factors from `room`, where theirs are zero.
-inline Spikes leave_out_spikes(BalancedColumns& columns, Measured& measured, float* room) {
+// A matrix that stands for its transpose. It has zeros up to whole squares of kLanes by kLanes.
+struct Transposed {
+  Matrix rows;
+};
+
+// One block of a vector of columns, times their factors. It stays in L1 while it is rounded.
+struct Strip {
+  Vec terms[kRoundedDepth];
+  Index depth;
+
+  Columns columns() const { return {reinterpret_cast<const float*>(terms), kLanes, kLanes, depth}; }
+
+  // Both take the terms from k on, and give the same sums to the last bit.
+  SASE_INLINE Sums fill(Matrix from, Index k, Range lines, const float* factors) {
+    const Columns source = {from.at(k, lines.begin), from.row_stride, size(lines), depth};
+    return source.sums_of([&](Index i, Vec x)
+                              SASE_INLINED { return terms[i] = x * factors[k + i]; });
+  }
+
+  SASE_INLINE Sums fill(Transposed from, Index k, Range lines, const float* factors) {
+    Sums even{}, odd{};
+    for (Index first = 0; first < depth; first += kLanes) {
+      const float* source = from.rows.at(lines.begin, k + first);
+      const Vec factor = read_lanes<Float32>(factors + k + first, 1, depth - first);
+      Vec square[kLanes];
+      SASE_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * from.rows.row_stride) * factor;
+      transpose_square(square);
+      SASE_UNROLL
+      for (int i = 0; i < kLanes; ++i) (i % 2 ? odd : even).add(terms[first + i] = square[i]);
+    }
+    return even.with(odd);
+  }
+};
+
+// Finds the terms that make some column uneven, as a transformer's outlier features do, and sets
+// them to zero.
+inline Spikes leave_out_spikes(Strip& strip, Measured& measured) {
   Spikes spikes = {};
   for (int search = 0; search < kSpikeSearches; ++search) {
     const Vec limits =
         measured.has_fewer_steps(kTf32Steps) ? kSpike * measured.norms : splat(kInfinity);
     if (spikes.count == Spikes::kMost || !any_lane(measured.sums.peak > limits)) break;
-    if (search == 0) std::memcpy(room, columns.factors, columns.depth * sizeof(float));
-    columns.factors = room;
-    for (Index k = 0; k < columns.depth && spikes.count < Spikes::kMost; ++k) {
-      if (!any_lane(magnitude(columns.at(k, columns.count)) > limits)) continue;
+    for (Index k = 0; k < strip.depth && spikes.count < Spikes::kMost; ++k) {
+      if (!any_lane(magnitude(strip.terms[k]) > limits)) continue;
       spikes.terms[spikes.count++] = static_cast<std::uint16_t>(k);
-      room[k] = 0.f;
+      strip.terms[k] *= 0.f;  // another column's NaN or inf must still be refused
     }
-    measured = Measured(columns, kEven);
+    measured = Measured(strip.columns(), strip.columns().sums(), kEven);
   }
   return spikes;
 }
 
 // Adding 1.5 * 2^23 rounds to an integer, which the low 16 bits then hold.
 SASE_INLINE Bits to_integers(Vec x, Vec scale) { return (Bits)(x * scale + 12582912.f); }
-
-// Calls body(block, its first term, its number of terms).
-template <class Body>
-SASE_INLINE void each_block(Index depth, Body body) {
-  const Index terms = block_depth(depth);
-  for (Index k = 0; k < depth; k += terms) body(k / terms, k, least(terms, depth - k));
-}
 
 // Some rows of `from`, times `factors`, become the lines from `first_line` on.
 inline void round_rows(Rounded to, Index first_line, Scalars from, Index rows, const float* factors,
@@ -111,8 +137,9 @@ inline void round_rows(Rounded to, Index first_line, Scalars from, Index rows, c
     const Index count = least(kLanes, rows - first), line = first_line + first;
     each_block(to.depth, [&](Index block, Index k, Index terms) {
       const float* data = from.data + first * from.row_stride + k;
-      const BalancedRows some = {{data, from.row_stride, count, terms, factors + k}};
-      const Vec steps = Measured(some, standard).steps_by(standard), scales = 1.f / steps;
+      const Rows<const float*> some = {data, from.row_stride, count, terms, factors + k};
+      const Vec steps = Measured(some, some.sums(), standard).steps_by(standard);
+      const Vec scales = 1.f / steps;
       write_lanes<Float32>(to.steps(block) + line, steps, count);
       for (Index i = 0; i < count; ++i) {
         auto* halves = reinterpret_cast<std::uint16_t*>(pairs.at(line + i, 0)) + k;
@@ -125,37 +152,34 @@ inline void round_rows(Rounded to, Index first_line, Scalars from, Index rows, c
   }
 }
 
-SASE_INLINE void write_pairs(float* to, Index stride, const BalancedColumns columns, Vec scales) {
-  with_lanes(columns.count, [&](Index lanes) SASE_INLINED {
-    const auto integers = [&](Index k)
-                              SASE_INLINED { return to_integers(columns.at(k, lanes), scales); };
-    for (Index k = 0; k + 1 < columns.depth; k += 2, to += stride) {
-      store(to, (Vec)((integers(k) & 0xffffu) | integers(k + 1) << 16));
-    }
-    if (columns.depth % 2) store(to, (Vec)(integers(columns.depth - 1) & 0xffffu));
-  });
+SASE_INLINE void write_pairs(float* to, Index stride, const Strip& strip, Vec scales) {
+  const auto integers = [&](Index k) SASE_INLINED { return to_integers(strip.terms[k], scales); };
+  for (Index k = 0; k + 1 < strip.depth; k += 2, to += stride) {
+    store(to, (Vec)((integers(k) & 0xffffu) | integers(k + 1) << 16));
+  }
+  if (strip.depth % 2) store(to, (Vec)(integers(strip.depth - 1) & 0xffffu));
 }
 
-// Some columns of `from`, likewise. standard_of(block) gives a Standard. A vector of columns shares
-// its spikes, and is refused together.
-template <class StandardOf>
-void round_columns(Rounded to, Matrix from, Range columns, const float* factors,
+// Some columns of `from`, a Matrix or a Transposed, likewise. standard_of(block) gives a Standard.
+// A vector of columns shares its spikes, and is refused together.
+template <class Source, class StandardOf>
+void round_columns(Rounded to, Source from, Range columns, const float* factors,
                    StandardOf standard_of) {
   const Matrix pairs = to.pairs();
-  float room[kRoundedDepth];
+  Strip strip;
   each_block(to.depth, [&](Index block, Index k, Index terms) {
     const Standard standard = standard_of(block);
+    strip.depth = terms;
     for (Index j = columns.begin; j < columns.end; j += kLanes) {
-      const Index count = least(kLanes, columns.end - j);
-      BalancedColumns some = {{from.at(k, j), from.row_stride, count, terms, factors + k}};
-      Measured measured(some, standard);
+      const Sums sums = strip.fill(from, k, {j, least(j + kLanes, columns.end)}, factors);
+      Measured measured(strip.columns(), sums, standard);
       const bool may_have_spikes = standard.even && to.layout == Rounded::kInPanels;
-      const Spikes spikes = may_have_spikes ? leave_out_spikes(some, measured, room) : Spikes{};
+      const Spikes spikes = may_have_spikes ? leave_out_spikes(strip, measured) : Spikes{};
       const Vec steps = measured.steps_by(standard);
       const bool refused = any_lane(steps == kRefused);
       store(to.steps(block) + j, refused ? splat(kRefused) : steps);
       store(to.spikes(block) + j, load(&spikes));
-      if (!refused) write_pairs(pairs.at(k / 2, j), pairs.row_stride, some, 1.f / steps);
+      if (!refused) write_pairs(pairs.at(k / 2, j), pairs.row_stride, strip, 1.f / steps);
     }
   });
 }

@@ -24,6 +24,13 @@ inline Index block_depth(Index depth) {
   return round_up(ceil_div(depth, ceil_div(depth, kRoundedDepth)), kGroup);
 }
 
+// Calls body(block, its first term, its number of terms).
+template <class Body>
+SASE_INLINE void each_block(Index depth, Body body) {
+  const Index terms = block_depth(depth);
+  for (Index k = 0; k < depth; k += terms) body(k / terms, k, least(terms, depth - k));
+}
+
 // A view of rounded_floats(lines, depth) floats.
 struct Rounded {
   float* memory;  // each block's steps and spikes, and then all the pairs

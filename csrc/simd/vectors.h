@@ -120,13 +120,32 @@ SASE_INLINE float reduce(Vec v, Combine combine) {
   }
 }
 
-SASE_INLINE float sum_lanes(Vec v) {
-  return reduce(v, [](Vec a, Vec b) { return a + b; });
+// Lane i of the result combines the lanes of vectors[i]. The vectors are overwritten.
+template <int Run = kLanes / 2, class Combine>
+SASE_INLINE Vec reduce_each(Vec (&vectors)[kLanes], Combine combine) {
+  SASE_UNROLL
+  for (int i = 0; i < Run; ++i) {
+    const Vec a = vectors[i], b = vectors[i + Run];
+    vectors[i] =
+        combine(shuffle<Runs<Run, 0>>(a, b, EachLane{}), shuffle<Runs<Run, 1>>(a, b, EachLane{}));
+  }
+  if constexpr (Run == 1) {
+    return vectors[0];
+  } else {
+    return reduce_each<Run / 2>(vectors, combine);
+  }
 }
 
-SASE_INLINE float max_lanes(Vec v) {
-  return reduce(v, [](Vec a, Vec b) { return at_least(a, b); });
-}
+struct Plus {
+  SASE_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
+};
+
+struct Larger {
+  SASE_INLINE Vec operator()(Vec a, Vec b) const { return at_least(a, b); }
+};
+
+SASE_INLINE float sum_lanes(Vec v) { return reduce(v, Plus{}); }
+SASE_INLINE float max_lanes(Vec v) { return reduce(v, Larger{}); }
 
 SASE_INLINE bool any_lane(Ints truths) {
 #if defined(__AVX2__) && SASE_VECTOR_BYTES == 32

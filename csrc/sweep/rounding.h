@@ -93,7 +93,8 @@ inline void round_weight_columns(const Call& call, Matrix packed, Range columns)
 
 // What is refused rests on the weights and on an aligned vector of tokens, not on the tile. So a
 // backward that recomputes Z gets forward's very bits, which the saved max and sum go with.
-inline void round_keys(const Call& call, const Tile& tile, Matrix turned) {
+template <class Source>
+void round_keys(const Call& call, const Tile& tile, Source turned) {
   const Integers to = for_projection(call, tile);
   round_columns(to.b, turned, {0, tile.count}, call.rounded.by_feature.norms, [&](Index block) {
     const float weights_step = to.a.coarsest_step(block, {0, call.units});

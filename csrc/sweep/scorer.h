@@ -46,11 +46,18 @@ struct Scorer {
     }
     if (!projects && !keeps_rows) return;
     const Dropout dropout(call, tile, kInputStream);
-    x.read(tile, call.in.h, call.dtype, keeps_rows || dropout.active(),
-           projects && !dropout.active());
+    const bool from_rows = dropout.active() || !channels_first(call.in.h);
+    x.read(tile, call.in.h, call.dtype, keeps_rows || from_rows, !from_rows);
     dropout.apply(x.rows, tile.count, {0, call.d});
-    if (projects && dropout.active()) x.turn(tile);
-    if (projects && rounds(call)) round_keys(call, tile, x.turned);
+    if (!projects) return;
+    if (!rounds(call)) {
+      if (from_rows) x.turn(tile);
+    } else if (from_rows) {  // rounding turns them on its way
+      round_keys(call, tile, Transposed{x.rows});
+      transpose_unrounded(x.turned, x.rows, tile.count, for_projection(call, tile));
+    } else {
+      round_keys(call, tile, x.turned);
+    }
   }
 
   const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }

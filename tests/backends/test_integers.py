@@ -133,6 +133,16 @@ def test_backward_recomputes_the_very_scores_of_forward(backend, layout, d, roun
     assert rounded_share() > 0.5
 
 
+@pytest.mark.parametrize("d", [7, 200, 531])
+def test_scores_do_not_depend_on_the_layout(backend, d, rounded_share):
+    """One is transposed as it is rounded. Spikes and refused tokens need its floats as well."""
+    pool, h = backend.module(d, 80, 3, precision="tf32"), torch.randn(2, 333, d).relu()
+    h[:, ::37, d - 2], h[:, ::101] = 300, 1e3 * h[:, ::101]
+    scores = [pool(same, return_scores=True)[1] for same in (h, h.mT.contiguous().mT)]
+    assert torch.equal(*scores)
+    assert 0.5 < rounded_share() < 1
+
+
 def test_scores_do_not_depend_on_the_number_of_threads(backend):
     pool, h, scores = backend.module(530, 300, 1, precision="tf32"), torch.randn(20, 47, 530), []
     for threads in (1, 5):
