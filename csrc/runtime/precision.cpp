@@ -7,7 +7,7 @@ namespace {
 
 // What rounding costs, as the multiply-adds that repay it on VNNI. Measured, and given a margin.
 constexpr Index kWorkPerWeight = 192;
-constexpr Index kWorkPerFeature = 40, kWorkPerUnit = 24;  // of each token
+constexpr Index kWorkPerFeature = 56, kWorkPerUnit = 32;  // of each token
 constexpr Index kWithoutVnni = 3;                         // times as many
 // With hops that take this many times the projection's work, no gain would be noticed.
 constexpr Index kMostHopWork = 2;
