@@ -127,7 +127,7 @@ def pages():
     forward = read("cpu-forward")
     blocks = {
         "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
-        "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16")),
+        "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")),
         "tf32": rounded(read("cpu-tf32")),
         "models": whole_models(read("cpu-models")),
         "short": short_calls(read("cpu-short")),

@@ -70,13 +70,15 @@ _AMX_FOR = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 def why_split(x: Inputs, tf32: bool) -> str | None:
     if x.w1 is None or x.h.dtype == torch.float32:
         return None
+    if x.h.stride(-1) != 1:  # PyTorch copies such tokens, or multiplies sequence by sequence
+        return None
     da, d = x.w1.shape
-    if _AMX_FOR[x.h.dtype] in _UNITS:  # not measured: at that rate it should repay any copy
+    if _AMX_FOR[x.h.dtype] in _UNITS:  # measured in bfloat16, where it repays a mask's copy
         return "PyTorch multiplies with this CPU's AMX" if d * da >= 1 << 15 else None
     if x.h.dtype != torch.bfloat16 or "avx512_bf16" not in _UNITS:
         return None
     mostly_projection = d * da >= 1 << 17 and 2 * x.r * (d + da) <= d * da
-    copied = x.mask is not None or x.lengths is not None or x.h.stride(-1) != 1
+    copied = x.mask is not None or x.lengths is not None
     if mostly_projection and not copied:  # as measured, copies eat the gain
         return "PyTorch multiplies bfloat16 faster on this CPU"
     return None

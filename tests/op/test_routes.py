@@ -190,10 +190,11 @@ def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
     oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
 
 
-def test_amx_takes_every_large_projection_of_its_dtype(monkeypatch):
+def test_amx_takes_large_projections_of_its_dtype(monkeypatch):
     monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16", "amx_bf16"})
     pool, h = StructuredSelfAttention(256, 128, 500).bfloat16(), torch.randn(2, 9, 256).bfloat16()
     assert route_of(pool, h, lengths=[9, 1]).name == "split"
+    assert route_of(pool, h.mT.contiguous().mT).name == "fused"
     assert route_of(pool.half(), h.half()).name == "fused"
     assert route_of(StructuredSelfAttention(256, 16, 2).bfloat16(), h).name == "fused"
 
