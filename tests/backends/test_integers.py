@@ -194,9 +194,9 @@ def test_integers_are_taken_only_where_they_win(backend, monkeypatch, rounded_sh
     monkeypatch.setattr(cpp, "always_rounds", False)
     gains = cpp.extension.fastest_product() != "float32"
     for n, length, d, da, wins in [
-        (2000, 2000, 500, 300, gains),
-        (32, 32, 500, 300, False),
-        (2000, 32, 500, 300, False),
+        (2000, 2000, 600, 350, gains),  # the paper's layer, with VNNI or without
+        (32, 32, 600, 350, False),
+        (2000, 32, 600, 350, False),
         (2000, 2000, 16, 200, False),
         (2000, 2000, 300, 16, False),
     ]:
