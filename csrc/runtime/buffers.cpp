@@ -38,7 +38,8 @@ TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
   b.dz = take(room(call.units, backward));
   b.dx = take(room(std::max(call.d, call.dv), token_gradients));
   const bool weight_gradients = call.grad.w1 || call.grad.gate_weight;
-  b.rounded_x = take(rounded_room(call, call.d, kTile, weight_gradients));
+  b.rounded_x = take(rounded_room(call, call.d, kTile, call.grad.w1));
+  b.rounded_gate_x = take(rounded_room(call, call.d, kTile, call.grad.gate_weight));
   b.rounded_dz = take(rounded_room(call, call.units, kTile, weight_gradients));
   b.rounded_dzt = take(rounded_room(call, kTile, call.units, call.grad.h));
   return b;

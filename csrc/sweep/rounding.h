@@ -1,7 +1,7 @@
 // The operands of the three large products as 16-bit integers, in a call that uses them.
 //
 //   Z = w1 h^T      balanced by feature, on the norms of w1's columns
-//   dw1 = dZ h      by token, on those of dZ's columns
+//   dw1 = dZ h      by token, on those of dZ's columns, and the gate's apart
 //   dh = dZ^T w1    by unit, on those of w1's rows
 //
 // Throughout, the gate's weight lies below w1.
@@ -30,10 +30,11 @@ inline Integers for_projection(const Call& call, const Tile& tile, Index first_u
           first_unit};
 }
 
-inline Integers for_weight_gradient(const Call& call, const Tile& tile, Index first_unit = 0) {
+inline Integers for_weight_gradient(const Call& call, const Tile& tile, Index first_unit) {
+  float* tokens = first_unit < call.da ? tile.buffers.rounded_x : tile.buffers.rounded_gate_x;
   return {call.product,
           {tile.buffers.rounded_dz, call.units, tile.count, Rounded::kByRows},
-          {tile.buffers.rounded_x, call.d, tile.count, Rounded::kInPanels},
+          {tokens, call.d, tile.count, Rounded::kInPanels},
           first_unit};
 }
 
@@ -103,18 +104,29 @@ void round_keys(const Call& call, const Tile& tile, Source turned) {
   });
 }
 
+// The same from x.rows. Of x.turned it fills only what the projection will read.
+inline void round_and_turn_keys(const Call& call, const Tile& tile, const BothWays& x) {
+  round_keys(call, tile, Transposed{x.rows});
+  transpose_unrounded(x.turned, x.rows, tile.count, for_projection(call, tile));
+}
+
+// One weight's rows of dZ, and the tokens. Each weight has its own balance: a huge token that
+// saturates one branch and not the other would otherwise drown the smaller gradient.
+inline void round_for_weight(const Call& call, const Tile& tile, Matrix keys, Index first_unit) {
+  const Scalars dz = {tile.buffers.dz + first_unit * kRowStride, kRowStride, 1};
+  float norms[kTile], inverses[kTile];
+  for (Index j = 0; j < tile.count; j += kLanes) {
+    set_balance({norms, inverses}, j, tile.count, column_norms(dz, j, tile.count, call.da));
+  }
+  const Integers to = for_weight_gradient(call, tile, first_unit);
+  round_rows(to.a, first_unit, dz, call.da, inverses, kFinite);
+  round_columns(to.b, keys, {0, call.d}, norms, kFinite);
+}
+
 // dZ both ways round, and the tokens. No activation follows, so balancing is enough for these.
 inline void round_for_gradients(const Call& call, const Tile& tile, Matrix keys) {
-  if (call.grad.w1 || call.grad.gate_weight) {
-    const Scalars dz = {tile.buffers.dz, kRowStride, 1};
-    float norms[kTile], inverses[kTile];
-    for (Index j = 0; j < tile.count; j += kLanes) {
-      set_balance({norms, inverses}, j, tile.count, column_norms(dz, j, tile.count, call.units));
-    }
-    const Integers to = for_weight_gradient(call, tile);
-    round_rows(to.a, 0, dz, call.units, inverses, kFinite);
-    round_columns(to.b, keys, {0, call.d}, norms, kFinite);
-  }
+  if (call.grad.w1) round_for_weight(call, tile, keys, 0);
+  if (call.grad.gate_weight) round_for_weight(call, tile, keys, call.da);
   if (call.grad.h) {
     round_columns(for_token_gradient(call, tile).a, row_major(tile.buffers.dz), {0, tile.count},
                   call.rounded.by_unit.norms, kFinite);

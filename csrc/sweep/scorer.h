@@ -38,7 +38,8 @@ struct Scorer {
         u(panels(tile.buffers.u, c.units)),
         t(c.gated || c.hidden_drop ? panels(tile.buffers.t, c.da) : u) {}
 
-  // What the projection takes if `projects`, and its gradient if `keeps_rows`.
+  // What the projection takes if `projects`, and its gradient if `keeps_rows`. In a call that
+  // rounds, x.turned may then be filled only in part, and serves nothing but the projection.
   void read_keys(bool projects, bool keeps_rows) const {
     if (projects && call.in.gate.data) {
       read_rows(x.rows, tile, call.in.gate, call.dtype, call.da);
@@ -46,18 +47,14 @@ struct Scorer {
     }
     if (!projects && !keeps_rows) return;
     const Dropout dropout(call, tile, kInputStream);
-    const bool from_rows = dropout.active() || !channels_first(call.in.h);
-    x.read(tile, call.in.h, call.dtype, keeps_rows || from_rows, !from_rows);
-    dropout.apply(x.rows, tile.count, {0, call.d});
-    if (!projects) return;
-    if (!rounds(call)) {
-      if (from_rows) x.turn(tile);
-    } else if (from_rows) {  // rounding turns them on its way
-      round_keys(call, tile, Transposed{x.rows});
-      transpose_unrounded(x.turned, x.rows, tile.count, for_projection(call, tile));
-    } else {
-      round_keys(call, tile, x.turned);
+    if (channels_first(call.in.h) && !dropout.active()) {  // they arrive turned
+      x.read(tile, call.in.h, call.dtype, keeps_rows, true);
+      if (projects && rounds(call)) round_keys(call, tile, x.turned);
+      return;
     }
+    x.read(tile, call.in.h, call.dtype, true, false);
+    dropout.apply(x.rows, tile.count, {0, call.d});
+    if (projects) rounds(call) ? round_and_turn_keys(call, tile, x) : x.turn(tile);
   }
 
   const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }

@@ -60,7 +60,7 @@ struct TileBuffers {
   float *t, *tt;   // T: da by tokens, and transposed
   float *s, *a;    // in backward, S and then dS, and A: r by tokens
   float *dz, *dx;  // units by tokens, and tokens by d or dv
-  float *rounded_x, *rounded_xt, *rounded_dz, *rounded_dzt;  // as integers
+  float *rounded_x, *rounded_gate_x, *rounded_xt, *rounded_dz, *rounded_dzt;  // as integers
 };
 
 // Up to kTile real tokens. A tile may span sequences, so that short ones fill the lanes.

@@ -65,6 +65,21 @@ def test_relu(backend, change, rounded_share):
     assert rounded_share() > 0.95
 
 
+@pytest.mark.parametrize("saturated, linear", [("w1", "wg"), ("wg", "w1")])
+def test_a_huge_gradient_in_one_branch_does_not_drown_the_other(backend, saturated, linear):
+    """Some tokens share a huge feature, which saturates one branch and is unseen by the other."""
+
+    def change(x):
+        x["h"][:, ::16, 7] = 3e4
+        x[saturated][:, 7], x[linear][:, 7] = 0.1, 0
+
+    case = replace(WIDE, gated=True, change=change)
+    got = oracle.check(case, backend)
+    truth, rival = (oracle.plain(case, dtype, "cpu")[0] for dtype in (torch.float64, torch.float32))
+    for name in ("dw1", "dwg"):
+        assert (got[name] - truth[name]).norm() <= 2 * (rival[name] - truth[name]).norm()
+
+
 @pytest.mark.parametrize(
     "sizes",
     [{"d": 4096, "da": 40}, {"d": 513, "da": 49}, {"d": 33, "da": 601, "gated": True}],
