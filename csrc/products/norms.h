@@ -118,8 +118,8 @@ struct Rows {
 };
 
 // Euclidean norms. Not finite for a line that holds NaN or inf.
-template <class Some>
-SASE_INLINE Vec norms_of(const Some& lines, const Sums& sums) {
+template <class Lines>
+SASE_INLINE Vec norms_of(const Lines& lines, const Sums& sums) {
   const Vec peak = sums.peak;
   const Ints squares_leave_the_range = (peak > 0x1p50f) | ((peak < 0x1p-50f) & (peak != 0.f));
   if (!any_lane(squares_leave_the_range)) return square_root(sums.squares);
@@ -127,8 +127,8 @@ SASE_INLINE Vec norms_of(const Some& lines, const Sums& sums) {
   return square_root(lines.scaled_squares(1.f / unit)) * unit;
 }
 
-template <class Some>
-SASE_INLINE Vec norms_of(const Some& lines) {
+template <class Lines>
+SASE_INLINE Vec norms_of(const Lines& lines) {
   return norms_of(lines, lines.sums());
 }
 

@@ -8,8 +8,8 @@
 //
 //   set_balance(balance, .., norms)       from one operand's column_norms or row_norms
 //   round_rows, round_columns             that one times the inverses, the other times the norms
-//   transpose_unrounded(b, from, ..)      all the floats that are needed of a B rounded from its
-//                                         Transposed
+//   transpose_unrounded(b, from, ..)      if B was rounded from a Transposed: the floats that
+//                                         `multiply` still reads
 #pragma once
 
 #include "products/multiply.h"

@@ -50,11 +50,13 @@ inline void set_balance(Balance to, Index first, Index end, Vec norms) {
 struct Measured {
   Sums sums;
   Vec norms, steps;
-  Vec others;  // the nonzero numbers, but for the largest; zeros count too where all pass anyway
+  // How many numbers but the largest are nonzero. Counting is slow, so all are taken to be, unless
+  // that makes some line look uneven.
+  Vec others;
 
-  template <class Some>
-  SASE_INLINE Measured(const Some& lines, const Sums& their_sums, Standard standard)
-      : sums(their_sums),
+  template <class Lines>
+  SASE_INLINE Measured(const Lines& lines, const Sums& sums_of_lines, Standard standard)
+      : sums(sums_of_lines),
         norms(norms_of(lines, sums)),
         steps(at_least(at_least(norms * (1 / kLongest), sums.peak * (1 / kLargest)),
                        splat(__FLT_MIN__))),  // NaN stays
@@ -82,6 +84,7 @@ struct Transposed {
 struct Strip {
   Vec terms[kRoundedDepth];
   Index depth;
+  static_assert(kRoundedDepth % kLanes == 0, "a Transposed fills whole squares");
 
   Columns columns() const { return {reinterpret_cast<const float*>(terms), kLanes, kLanes, depth}; }
 

@@ -11,8 +11,8 @@ constexpr float kLog2E = 1.44269504f;
 // A softmax sum to divide by: it is zero while every score has been -inf.
 SASE_INLINE float nonzero(float sum) { return sum == 0.f ? 1.f : sum; }
 
-// These are long chains of dependent steps. Taking N vectors through each step together lets a core
-// overlap them, where one after another they would not fit its scheduler.
+// The functions below are long chains of dependent steps. Taking N vectors through each step
+// together lets a core overlap them, where one after another they would not fit its scheduler.
 
 // 2^(x factor) = scale (1 + excess), for an exponent within +-126. The excess replaces x.
 template <int N>
