@@ -80,17 +80,21 @@ def short_calls(result):
     return table([header, *([name, *row] for name, row in marked.items())])
 
 
-def rounded(result):
-    names = [row["workload"] for row in result["runs"][0]["workloads"]]
-    rows = [["Products", "Mode", *names, "Mean", "Error", "Drawn sizes", "Their mean", "Worst"]]
-    for run in result["runs"]:
-        fixed, sizes = run["workloads"], run["drawn"]
-        gains = [*(cell([row], "ratio") for row in fixed), cell(fixed, "ratio")]
-        error = f"{max(row['error'] for row in fixed):.0e}"
-        worst = min(sizes, key=lambda row: row["ratio"])
-        drawn_cells = f"{len(sizes)} of {result['setting']['draws']}", cell(sizes, "ratio")
-        title = f"{run['isa']}, {run['products']}"
-        rows.append([title, run["mode"], *gains, error, *drawn_cells, cell([worst], "ratio")])
+def rounded(*results):
+    names = [row["workload"] for row in results[0]["runs"][0]["workloads"]]
+    about_drawn = "Drawn sizes", "Their mean", "Worst"
+    rows = [["CPU", "Products", "Mode", *names, "Mean", "Error", *about_drawn]]
+    for result in results:
+        for run in result["runs"]:
+            title = result["machine"]["cpu"], f"{run['isa']}, {run['products']}", run["mode"]
+            fixed, sizes = run["workloads"], run["drawn"]
+            gains = [*(cell([row], "ratio") for row in fixed), cell(fixed, "ratio")]
+            error = f"{max(row['error'] for row in fixed):.0e}"
+            count = f"{len(sizes)} of {result['setting']['draws']}"
+            worst = min(sizes, key=lambda row: row["ratio"])
+            rows.append(
+                [*title, *gains, error, count, cell(sizes, "ratio"), cell([worst], "ratio")]
+            )
     return table(rows)
 
 
@@ -128,7 +132,7 @@ def pages():
     blocks = {
         "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
         "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")),
-        "tf32": rounded(read("cpu-tf32")),
+        "tf32": rounded(read("cpu-tf32"), read("cpu-tf32-avx-vnni")),
         "models": whole_models(read("cpu-models")),
         "short": short_calls(read("cpu-short")),
         "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
