@@ -20,7 +20,7 @@ from sase_fast.text import Settings, _networks, train
 
 MODELS = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"
 SETTINGS = Settings(lstm_units=200, attention_dim=350, penalty=0.01, batch_size=64, epochs=3)
-SEEDS = range(3)
+SEEDS = range(8)
 
 
 def hidden_states(name, texts):
