@@ -65,7 +65,7 @@ def test_relu(backend, change, rounded_share):
     assert rounded_share() > 0.95
 
 
-@pytest.mark.parametrize("saturated, linear", [("w1", "wg"), ("wg", "w1")])
+@pytest.mark.parametrize(("saturated", "linear"), [("w1", "wg"), ("wg", "w1")])
 def test_a_huge_gradient_in_one_branch_does_not_drown_the_other(backend, saturated, linear):
     """Some tokens share a huge feature, which saturates one branch and is unseen by the other."""
 
