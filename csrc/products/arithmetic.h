@@ -6,17 +6,6 @@
 namespace sase {
 namespace {
 
-// Keeps a product out of an FMA. The compiler would fuse it in some tile shapes and not in others,
-// and a token's scores would then depend on its place in the tile.
-SASE_INLINE Vec unfused(Vec product) {
-#if defined(__AVX512BW__) || (defined(__AVX2__) && SASE_VECTOR_BYTES == 32)
-  asm("" : "+v"(product));
-#else
-  asm("" : "+m"(product));
-#endif
-  return product;
-}
-
 // In each, multiply_add does one row of the tile: sums[j] += a b[j].
 struct Floats {
   using Lanes = Vec;

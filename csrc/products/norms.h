@@ -13,7 +13,7 @@ struct Sums {
 
   SASE_INLINE void add(Vec x) {
     const Vec size = magnitude(x);
-    squares += x * x;
+    squares += unfused(x * x);
     peak = at_least(peak, size);
     magnitudes += size;
   }

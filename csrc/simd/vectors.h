@@ -63,6 +63,17 @@ SASE_INLINE Vec at_most(Vec x, Vec limit) { return limit < x ? limit : x; }
 SASE_INLINE Vec at_least(Vec x, Vec limit) { return limit > x ? limit : x; }
 #endif
 
+// Keeps a product out of an FMA. The compiler would fuse it in some loops and not in others, and a
+// token's scores would then depend on its layout or on its place in a tile.
+SASE_INLINE Vec unfused(Vec product) {
+#if defined(__AVX512BW__) || (defined(__AVX2__) && SASE_VECTOR_BYTES == 32)
+  asm("" : "+v"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 SASE_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 SASE_INLINE Vec square_root(Vec x) {
