@@ -23,12 +23,14 @@ struct Sums {
   }
 };
 
-SASE_INLINE Vec one_if_nonzero(Vec x) { return x == 0.f ? Vec{} : splat(1.f); }
-
 // Calls body(lanes), with a constant for a whole vector. Loops in it then have nothing to test.
 template <class Body>
 SASE_INLINE void with_lanes(Index count, Body body) {
-  count >= kLanes ? body(Index{kLanes}) : body(count);
+  if (count >= kLanes) {
+    body(Index{kLanes});
+  } else {
+    body(count);
+  }
 }
 
 // `count` columns of `depth` numbers.
@@ -54,14 +56,8 @@ struct Columns {
     return even.with(odd);
   }
 
-  SASE_INLINE Sums sums() const {
-    return sums_of([](Index, Vec x) SASE_INLINED { return x; });
-  }
   Vec scaled_squares(Vec scales) const {
     return sums_of([=](Index, Vec x) SASE_INLINED { return x * scales; }).squares;
-  }
-  Vec nonzero() const {
-    return sums_of([](Index, Vec x) SASE_INLINED { return one_if_nonzero(x); }).magnitudes;
   }
 };
 
@@ -106,16 +102,23 @@ struct Rows {
             reduce_each(magnitudes, Plus{})};
   }
 
-  SASE_INLINE Sums sums() const {
-    return sums_of([](Index, Vec x) SASE_INLINED { return x; });
-  }
   Vec scaled_squares(Vec scales) const {
     return sums_of([=](Index i, Vec x) SASE_INLINED { return x * scales[i]; }).squares;
   }
-  Vec nonzero() const {
-    return sums_of([](Index, Vec x) SASE_INLINED { return one_if_nonzero(x); }).magnitudes;
-  }
 };
+
+// Lines are Columns or Rows.
+template <class Lines>
+SASE_INLINE Sums plain_sums(const Lines& lines) {
+  return lines.sums_of([](Index, Vec x) SASE_INLINED { return x; });
+}
+
+template <class Lines>
+Vec count_nonzero(const Lines& lines) {
+  const auto one_if_nonzero = [](Index, Vec x)
+                                  SASE_INLINED { return x == 0.f ? Vec{} : splat(1.f); };
+  return lines.sums_of(one_if_nonzero).magnitudes;
+}
 
 // Euclidean norms. Not finite for a line that holds NaN or inf.
 template <class Lines>
@@ -129,7 +132,7 @@ SASE_INLINE Vec norms_of(const Lines& lines, const Sums& sums) {
 
 template <class Lines>
 SASE_INLINE Vec norms_of(const Lines& lines) {
-  return norms_of(lines, lines.sums());
+  return norms_of(lines, plain_sums(lines));
 }
 
 // Those of kLanes columns or rows, or of fewer just before `end`, of a matrix with contiguous rows.

@@ -61,7 +61,7 @@ struct Measured {
         steps(at_least(at_least(norms * (1 / kLongest), sums.peak * (1 / kLargest)),
                        splat(__FLT_MIN__))),  // NaN stays
         others(splat(static_cast<float>(lines.depth - 1))) {
-    if (standard.even && any_lane(has_fewer_steps(kTf32Steps))) others = lines.nonzero() - 1.f;
+    if (standard.even && any_lane(has_fewer_steps(kTf32Steps))) others = count_nonzero(lines) - 1.f;
   }
 
   // Whether the others average fewer than `count` steps.
@@ -124,7 +124,7 @@ inline Spikes leave_out_spikes(Strip& strip, Measured& measured) {
       spikes.terms[spikes.count++] = static_cast<std::uint16_t>(k);
       strip.terms[k] *= 0.f;  // another column's NaN or inf must still be refused
     }
-    measured = Measured(strip.columns(), strip.columns().sums(), kEven);
+    measured = Measured(strip.columns(), plain_sums(strip.columns()), kEven);
   }
   return spikes;
 }
@@ -141,7 +141,7 @@ inline void round_rows(Rounded to, Index first_line, Scalars from, Index rows, c
     each_block(to.depth, [&](Index block, Index k, Index terms) {
       const float* data = from.data + first * from.row_stride + k;
       const Rows<const float*> some = {data, from.row_stride, count, terms, factors + k};
-      const Vec steps = Measured(some, some.sums(), standard).steps_by(standard);
+      const Vec steps = Measured(some, plain_sums(some), standard).steps_by(standard);
       const Vec scales = 1.f / steps;
       write_lanes<Float32>(to.steps(block) + line, steps, count);
       for (Index i = 0; i < count; ++i) {

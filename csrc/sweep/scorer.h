@@ -54,7 +54,12 @@ struct Scorer {
     }
     x.read(tile, call.in.h, call.dtype, true, false);
     dropout.apply(x.rows, tile.count, {0, call.d});
-    if (projects) rounds(call) ? round_and_turn_keys(call, tile, x) : x.turn(tile);
+    if (!projects) return;
+    if (rounds(call)) {
+      round_and_turn_keys(call, tile, x);
+    } else {
+      x.turn(tile);
+    }
   }
 
   const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }
