@@ -77,10 +77,11 @@ def delta_kernel(
     """One hop's δ = dM · M + G · Q + dA · A − ℓ dℓ."""
     row = tl.program_id(0).to(tl.int64)
     terms = tl.zeros((STEP,), tl.float32)
-    for k in range(0, DV, STEP):
-        columns = k + tl.arange(0, STEP)
-        arriving = tl.load(dm + row * DV + columns, columns < DV, 0.0).to(tl.float32)
-        terms += arriving * tl.load(m + row * DV + columns, columns < DV, 0.0)
+    if dm is not None:
+        for k in range(0, DV, STEP):
+            columns = k + tl.arange(0, STEP)
+            arriving = tl.load(dm + row * DV + columns, columns < DV, 0.0).to(tl.float32)
+            terms += arriving * tl.load(m + row * DV + columns, columns < DV, 0.0)
     if q is not None:
         terms += _gram_terms(gram, dgram, dpenalty, q, row, R, STEP)
     if dattention is not None:

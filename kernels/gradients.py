@@ -14,11 +14,16 @@ def score_gradient_kernel(
     scores: tl.tensor, maximum: tl.tensor, total: tl.tensor,
     dm: tl.tensor, q: tl.tensor, delta: tl.tensor, dscores: tl.tensor, dattention: tl.tensor,
     attention: tl.tensor, ds: tl.tensor, real_rows: tl.tensor,
+    grad_scores: tl.tensor, grad_attention: tl.tensor,
     R: tl.constexpr, R_ROW: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, HOPS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes Aᵀ, and dSᵀ = Aᵀ ∘ (h dMᵀ + Aᵀ Q + dAᵀ − δ) plus the gradient that arrives on S."""
+    """Writes Aᵀ, and dSᵀ = Aᵀ ∘ (h dMᵀ + Aᵀ Q + dAᵀ − δ) plus the gradient that arrives on S.
+
+    A backward that stops at S or A gets dS or dM hᵀ + Q A instead, [B, r, n] in float32.
+    """
     dtype: tl.constexpr = v.dtype.element_ty
+    wants_ds: tl.constexpr = ds is not None or grad_scores is not None
     sequence, batch, positions, rows, owned, real, hops = own_tile(
         mask, lengths, offsets, sequences, n, TOKENS, R, HOPS
     )
@@ -27,12 +32,13 @@ def score_gradient_kernel(
     if any_of(real):
         own, inside = sequence * R + hops, real[:, None] & (hops < R)[None, :]
         da = tl.zeros((TOKENS, HOPS), tl.float32)
-        if ds is not None:
-            values = token_pointers(v, v_batch, v_token, batch, positions, DV)
-            for k in range(0, DV, DEPTH):
-                columns = k + tl.arange(0, DEPTH)
-                dm_block = load_rows(dm + own * DV, hops < R, columns, DV)
-                da = dot(load_rows(values, real, columns, DV), dm_block.T, da, PRECISION)
+        if wants_ds or grad_attention is not None:
+            if dm is not None:
+                values = token_pointers(v, v_batch, v_token, batch, positions, DV)
+                for k in range(0, DV, DEPTH):
+                    columns = k + tl.arange(0, DEPTH)
+                    dm_block = load_rows(dm + own * DV, hops < R, columns, DV)
+                    da = dot(load_rows(values, real, columns, DV), dm_block.T, da, PRECISION)
             if q is not None:
                 for k in tl.range(0, R, HOP_DEPTH, num_stages=1):  # its operand is computed
                     others = k + tl.arange(0, HOP_DEPTH)
@@ -41,20 +47,31 @@ def score_gradient_kernel(
                     )
                     q_block = load_rows(q + own * R, hops < R, others, R)
                     da = dot(narrow(b, dtype), q_block.T, da, PRECISION)
+        if grad_attention is not None:
+            tl.store(by_hop(grad_attention, batch, positions, hops, n, R), da, inside)
 
         _, a = load_exponentials(
             scores, maximum, total, sequence, batch, positions, real, hops, n, R
         )
         if attention is not None:
             store_rows(attention + rows * R_ROW, real, hops, R_ROW, narrow(a, dtype))
-        if ds is not None:
+        if wants_ds:
             if dattention is not None:
                 arriving = tl.load(by_hop(dattention, batch, positions, hops, n, R), inside, 0.0)
                 da += tl.where(a == 0, 0.0, arriving.to(tl.float32))
             grad = a * (da - tl.load(delta + own, hops < R, 0.0)[None, :])
             if dscores is not None:
                 grad += tl.load(by_hop(dscores, batch, positions, hops, n, R), inside, 0.0)
-            store_rows(ds + rows * R_ROW, real, hops, R_ROW, narrow(grad, dtype))
+            if ds is not None:
+                store_rows(ds + rows * R_ROW, real, hops, R_ROW, narrow(grad, dtype))
+            else:
+                tl.store(by_hop(grad_scores, batch, positions, hops, n, R), grad, inside)
+
+    padding = (owned & ~real)[:, None] & (hops < R)[None, :]
+    if grad_attention is not None:
+        tl.store(by_hop(grad_attention, batch, positions, hops, n, R), 0.0, padding)
+    if grad_scores is not None:
+        tl.store(by_hop(grad_scores, batch, positions, hops, n, R), 0.0, padding)
 
 
 @jit_any_size

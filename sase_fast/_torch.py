@@ -3,7 +3,8 @@
 A new torch may move any of these; `make test-torch` shows whether it has.
 """
 
-from collections.abc import Callable, Iterable, Sized
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from torch.compiler import is_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils.hooks import RemovableHandle
+from torch.utils.module_tracker import ModuleTracker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,6 +26,8 @@ PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
 
 # Whether a tensor comes from a torch.func transform, which may have ended since.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+# Autograd gives some gradients of zero as a tensor with no memory behind it.
+is_lazy_zero = Tensor._is_zerotensor
 # One call, where the public is_autocast_enabled needs the device's name first.
 any_autocast = torch._C._is_any_autocast_enabled
 # A torch.func transform cannot use the derivative that is registered with an op.
@@ -83,11 +86,6 @@ def owner_of_memory(t: object) -> Tensor | None:
     return t if not lazy and torch._C._has_storage(t) and not t.is_nested else None
 
 
-def is_lazy_zero(t: Tensor) -> bool:
-    """Autograd passes some gradients of zero as a tensor with no memory behind it."""
-    return t._is_zerotensor()
-
-
 def ragged_axis(nested: Any) -> int:
     """Under torch.compile the shape does not tell a ragged size from a dynamic one."""
     return nested._ragged_idx  # type: ignore[no-any-return]
@@ -96,11 +94,6 @@ def ragged_axis(nested: Any) -> int:
 def parts_of_jagged(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """Its tokens, offsets and lengths, through methods that only its private class has."""
     return nested.values(), nested.offsets(), nested.lengths()
-
-
-def hooks_beside(handle: RemovableHandle) -> Callable[[], Sized | None]:
-    """A weak reference to all of a tensor's gradient hooks, from the handle of one."""
-    return handle.hooks_dict_ref
 
 
 def formulas_of_flop_counters() -> list[dict[Any, Any]]:
@@ -120,6 +113,32 @@ def constant_when_compiled(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its slow import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# Traced by torch 2.11, is_exporting() would be true under torch.compile as well.
+@constant_when_compiled
+def exporting() -> bool:
+    return torch.compiler.is_exporting() or jit_tracing()
+
+
+def exporting_onnx() -> bool:
+    return exporting() and torch.onnx.is_in_onnx_export()
+
+
+@constant_when_compiled
+def may_break_graph() -> bool:
+    """Whether Dynamo is tracing this, and would take a graph break here without an error."""
+    if (tracer := sys.modules.get("torch._dynamo.symbolic_convert")) is None:
+        return False
+    if (frame := getattr(tracer.tls, "current_tx", None)) is None:
+        return False
+    strict = frame.one_graph or frame.export or torch._dynamo.utils._get_error_on_graph_break()
+    return not strict and frame.output.current_tracer.parent is None  # or it is in cond or the like
+
+
+def uncompiled(function: Function) -> Function:
+    """torch.compiler.disable, which imports Dynamo only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 def vmap_through(library: torch.library.Library, name: str, body: Callable[..., Any]) -> None:
@@ -143,6 +162,23 @@ def has_global_hooks() -> bool:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+
+
+def global_hooks_of_users() -> list[tuple[str, Callable[..., Any]]]:
+    """Each with its kind. Those of torch's ModuleTracker change nothing, and are left out."""
+    kinds = {
+        "forward pre-hook": _module._global_forward_pre_hooks,
+        "forward hook": _module._global_forward_hooks,
+        "backward pre-hook": _module._global_backward_pre_hooks,
+        "backward hook": _module._global_backward_hooks,
+    }
+    with_keywords = _module._global_forward_hooks_with_kwargs
+    return [
+        (f"{kind} with kwargs" if key in with_keywords else kind, hook)
+        for kind, hooks in kinds.items()
+        for key, hook in hooks.items()
+        if not isinstance(getattr(hook, "__self__", None), ModuleTracker)
+    ]
 
 
 # nn.Module finds these only after Python's own look-up has failed, which takes most of a

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._api.module import StructuredSelfAttention, require_module
+from ._api.in_parts import require_idle_global_hooks, require_plain_module
+from ._api.module import StructuredSelfAttention
 from ._api.prepare import prepare
 from ._api.results import finished
 from ._op.plan import run
@@ -87,12 +88,14 @@ def sequence_parallel_pool(
         raise ValueError("this process is not a member of group")
     part, device = None, _device_of(group)
     try:
-        require_module(module)
+        require_plain_module(module)
         if device.type == (home := next(module.parameters(), h).device).type:
             device = home  # the caller need not have made it the current one
         given, layers = module._inputs(h, mask)
         x, plan = prepare(given, module._request(penalty=return_penalty, partial=True), layers)
-        part = Partial.of(run(plan, x, layers))
+        own = Partial.of(run(plan, x, layers))
+        require_idle_global_hooks(module, given.h, own.m)
+        part = own
     finally:
         _agree(part, device, group)
 

@@ -21,6 +21,14 @@ void prepare_token_gradient(const Call& call, const Padding& padding, void* grad
   });
 }
 
+// The same for a gradient [batch, r, n].
+void prepare_hop_gradient(const Call& call, const Padding& padding, float* gradient,
+                          Index threads) {
+  if (!gradient) return;
+  prefer_huge_pages(gradient, call.batch * call.r * call.n * sizeof(float));
+  padding.fill_by_hop(gradient, 0.f, threads);
+}
+
 // Calls body(field, floats) on each weight gradient that is wanted.
 template <class Body>
 void each_weight(const Call& call, Body body) {
@@ -47,10 +55,9 @@ void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index
 void sweep(const Kernel& kernel, const Call& call, const Plan& plan, const TurnedWeights& turned,
            const Gradients* sums, Workspace& workspace, Index threads) {
   const Gradients& grad = call.grad;
-  const bool wants_dz =
-      grad.h || grad.gate || grad.w1 || grad.b1 || grad.gate_weight || grad.gate_bias;
-  const bool wants_ds = wants_dz || grad.w2 || grad.b2;
-  const bool rounds_dz = wants_dz && call.product.kind != kFloat32Product;
+  const bool wants_ds = wants_dz(grad) || grad.w2 || grad.b2 || grad.scores;
+  const bool rounds_dz = wants_dz(grad) && call.product.kind != kFloat32Product;
+  const bool needs_attention = !grad.attention || call.q;
   const Index projection = projection_work(call), scoring = call.r * call.da,
               pooling = call.r * call.dv;
 
@@ -65,10 +72,13 @@ void sweep(const Kernel& kernel, const Call& call, const Plan& plan, const Turne
   };
   const std::initializer_list<Step> steps = {
       {kernel.read_for_backward, 1, 1, 1, kCopyWork * (call.d + call.dv), false},
-      by_units(kernel.hidden_layer, call.out.hidden ? kCopyWork * call.units : projection, false),
-      by_hops(kernel.attention, call.out.scores ? kCopyWork * call.r : scoring, false),
+      by_units(needs_hidden(call) ? kernel.hidden_layer : nullptr,
+               call.out.hidden ? kCopyWork * call.units : projection, false),
+      by_hops(needs_attention ? kernel.attention : nullptr,
+              call.out.scores ? kCopyWork * call.r : scoring, false),
+      by_hops(grad.attention ? kernel.attention_gradient : nullptr, pooling, false),
       by_hops(wants_ds ? kernel.score_gradient : nullptr, pooling + scoring, true),
-      by_units(wants_dz ? kernel.hidden_gradient : nullptr, scoring + projection, true),
+      by_units(wants_dz(grad) ? kernel.hidden_gradient : nullptr, scoring + projection, true),
       {rounds_dz ? kernel.round_gradient : nullptr, 1, 1, 1, kCopyWork * (call.d + call.units),
        false},
       by_units(rounds_dz ? kernel.weight_gradient : nullptr, projection, true),
@@ -92,6 +102,8 @@ void backward(const Cpu& cpu, Call call, Index threads) {
   prepare_token_gradient(call, padding, call.grad.h, call.d, threads);
   prepare_token_gradient(call, padding, call.grad.values, call.dv, threads);
   prepare_token_gradient(call, padding, call.grad.gate, call.da, threads);
+  prepare_hop_gradient(call, padding, call.grad.scores, threads);
+  prepare_hop_gradient(call, padding, call.grad.attention, threads);
   if (tasks == 0) {
     return each_weight(
         call, [&](auto field, Index floats) { std::fill_n(call.grad.*field, floats, 0.f); });
@@ -108,9 +120,12 @@ void backward(const Cpu& cpu, Call call, Index threads) {
   }
 
   compute_delta(kernel, call, workspace, threads);
-  round_weights(kernel, call, !call.out.hidden, workspace, {threads, plan.threads});
-  parallel_for(plan.threads, {threads, plan.threads},
-               [&](Index part, Index) { kernel.turn_weights(call, turned, {part, plan.threads}); });
+  if (needs_hidden(call)) {
+    round_weights(kernel, call, !call.out.hidden, workspace, {threads, plan.threads});
+    parallel_for(plan.threads, {threads, plan.threads}, [&](Index part, Index) {
+      kernel.turn_weights(call, turned, {part, plan.threads});
+    });
+  }
   sweep(kernel, call, plan, turned, grads.data(), workspace, threads);
   if (tasks == 1) return;
   each_weight(call, [&](auto field, Index floats) {

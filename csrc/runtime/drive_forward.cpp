@@ -63,13 +63,7 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
     std::fill_n(out.sum, r, 0.f);
     if (out.gram) std::fill_n(out.gram, r * r, 0.f);
   }
-  if (call.out.scores) {
-    padding.each_run(r, threads, [&](Index batch, Index position, Index count) {
-      for (Index row = batch * r; row < (batch + 1) * r; ++row) {
-        std::fill_n(call.out.scores + row * call.n + position, count, kMinusInfinity);
-      }
-    });
-  }
+  if (call.out.scores) padding.fill_by_hop(call.out.scores, kMinusInfinity, threads);
   if (call.out.hidden && call.hidden_is_seen) {
     const Index used = round_up(padding.tokens, kGroup);
     const Index all = round_up(call.batch * call.n, kGroup);

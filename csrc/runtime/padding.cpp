@@ -82,4 +82,13 @@ void Padding::each_run(Index floats, Index threads,
   });
 }
 
+void Padding::fill_by_hop(float* tensor, float value, Index threads) const {
+  const Index r = call_.r;
+  each_run(r, threads, [&](Index batch, Index position, Index count) {
+    for (Index row = batch * r; row < (batch + 1) * r; ++row) {
+      std::fill_n(tensor + row * call_.n + position, count, value);
+    }
+  });
+}
+
 }  // namespace sase

@@ -28,6 +28,9 @@ class Padding {
   void each_run(Index floats, Index threads,
                 const std::function<void(Index, Index, Index)>& body) const;
 
+  // Writes `value` to the padding of a tensor [batch, r, n].
+  void fill_by_hop(float* tensor, float value, Index threads) const;
+
  private:
   void read_offsets();
   void read_rows(Workspace& workspace);

@@ -21,15 +21,16 @@ inline void sum_rows(float* sums, const Tile& tile, const float* matrix, Range r
 }
 
 inline void read_for_backward(const Call& call, const Work& work) {
+  const bool keeps_rows = call.grad.w1 || call.grad.gate_weight;
+  const bool projects = !call.out.hidden && needs_hidden(call);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    const bool keeps_rows = call.grad.w1 || call.grad.gate_weight;
-    if (scorer.own_values) {
-      scorer.read_keys(!call.out.hidden, keeps_rows);
-      scorer.v.read(tile, scorer.values(), call.dtype, false, true);
+    if (scorer.own_values || call.detached) {
+      scorer.read_keys(projects, keeps_rows);
+      if (!call.detached) scorer.v.read(tile, scorer.values(), call.dtype, false, true);
     } else {  // the projection and dM h^T both take h transposed
       scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
-      if (!call.out.hidden && rounds(call)) round_keys(call, tile, scorer.x.turned);
+      if (projects && rounds(call)) round_keys(call, tile, scorer.x.turned);
     }
   }
 }
@@ -88,25 +89,53 @@ inline void add_arriving(const Call& call, const Tile& tile, Range hops, Matrix 
   }
 }
 
+// dM h^T + Q A for a segment's tokens, into `to`, which has a row for each of the hops.
+inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
+                               const Segment& segment, Range hops) {
+  const Index r = call.r, dv = call.dv, hop = segment.piece->sequence * r + hops.begin;
+  const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
+  if (call.detached) {
+    each_vector({0, size(hops)}, right - left,
+                [&](Index i, Index j) { store(to.at(i, left + j), Vec{}); });
+  } else {
+    multiply(to, kOverwrite, {call.arriving.dm + hop * dv, dv, 1}, Scorer(call, tile).v.turned,
+             {size(hops), right, dv, left});
+  }
+  if (!call.q) return;
+  multiply(to, kAdd, {call.q + hop * r, r, 1}, row_major(tile.buffers.a),
+           {size(hops), right, r, left});
+}
+
+// dA = dM h^T + Q A, for a caller who holds A.
+inline void attention_gradient(const Call& call, const Work& work) {
+  const Range hops = work.range;
+  const Matrix part = row_major(work.scratch->dattention);
+  for (const Tile& tile : tiles_of(work)) {
+    const Matrix whole = row_major(tile.buffers.s).from_row(hops.begin);
+    for (const Segment& segment : segments_of(tile)) {
+      gradient_from_sums(part, call, tile, segment, hops);
+      for (Index i = 0; i < size(hops); ++i) {
+        for (Index j = segment.begin; j < segment.end; j += kLanes) {
+          store(whole.data + i * kRowStride + j, load(part.data + i * kRowStride + j));
+        }
+      }
+    }
+    write_hops(call.grad.attention, call, tile, hops, whole);
+  }
+}
+
 inline void score_gradient(const Call& call, const Work& work) {
   const Range hops = work.range;
-  const Index r = call.r, dv = call.dv, rows = size(hops);
+  const Index rows = size(hops);
   const Matrix dattention = row_major(work.scratch->dattention);
   for (const Tile& tile : tiles_of(work)) {
     float* const ds = tile.buffers.s + hops.begin * kRowStride;
     const float* const a = tile.buffers.a + hops.begin * kRowStride;
 
     // dS = A (dM h^T + Q A + dA - delta) + what arrives on S. It takes the place of S.
-    const Matrix vt = Scorer(call, tile).v.turned;
     for (const Segment& segment : segments_of(tile)) {
-      const Index hop = segment.piece->sequence * r + hops.begin;
-      const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
-      multiply(dattention, kOverwrite, {call.arriving.dm + hop * dv, dv, 1}, vt,
-               {rows, right, dv, left});
-      if (call.q) {
-        multiply(dattention, kAdd, {call.q + hop * r, r, 1}, row_major(tile.buffers.a),
-                 {rows, right, r, left});
-      }
+      const Index hop = segment.piece->sequence * call.r + hops.begin;
+      gradient_from_sums(dattention, call, tile, segment, hops);
       for (Index i = 0; i < rows; ++i) {
         const Index row = i * kRowStride;
         for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
@@ -115,6 +144,7 @@ inline void score_gradient(const Call& call, const Work& work) {
       }
     }
     add_arriving(call, tile, hops, dattention);
+    if (call.grad.scores) write_hops(call.grad.scores, call, tile, hops, row_major(ds));
 
     // dw2 = dS T^T
     sum_rows(work.sums->b2, tile, tile.buffers.s, hops);

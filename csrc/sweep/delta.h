@@ -31,7 +31,8 @@ inline void start_backward(const Call& call, Range hops) {
   const Arriving& arriving = call.arriving;
   for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
-    float delta = dot(arriving.dm + number * call.dv, call.out.m + number * call.dv, call.dv);
+    const Index row = number * call.dv;
+    float delta = call.detached ? 0.f : dot(arriving.dm + row, call.out.m + row, call.dv);
     if (call.q) {
       write_q(call, at, number);
       delta += dot(call.out.gram + number * call.r, call.q + number * call.r, call.r);

@@ -18,6 +18,7 @@ constexpr Kernel entry_points() {
   kernel.read_for_backward = read_for_backward;
   kernel.hidden_layer = hidden_layer;
   kernel.attention = attention;
+  kernel.attention_gradient = attention_gradient;
   kernel.score_gradient = score_gradient;
   kernel.hidden_gradient = hidden_gradient;
   kernel.round_gradient = round_gradient;

@@ -32,6 +32,7 @@ struct Tokens {
   X(bool, relu)                                                                                  \
   X(Index, input_drop)     /* dropout rates, in units of 2^-24 */                                \
   X(Index, hidden_drop)                                                                          \
+  X(bool, detached)        /* M = A.detach() h: dM reaches the values, and not A */              \
   X(bool, tf32)            /* the large products may take 16-bit integers */                     \
   X(bool, always_rounds)   /* and do so even where it is slower, for tests */                    \
   X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
@@ -74,7 +75,7 @@ struct Tokens {
   X(const float*, dattention)                                                                    \
   X(const float*, dpenalty)
 
-// The gradients of the inputs.
+// The gradients of the inputs. Or else that of S or of A alone, [batch, r, n].
 #define SASE_GRADIENTS(X)                                                                        \
   X(void*, h)                                                                                    \
   X(float*, w1)                                                                                  \
@@ -84,7 +85,9 @@ struct Tokens {
   X(float*, gate_weight)                                                                         \
   X(float*, gate_bias)                                                                           \
   X(void*, values)                                                                               \
-  X(void*, gate)
+  X(void*, gate)                                                                                 \
+  X(float*, scores)                                                                              \
+  X(float*, attention)
 // clang-format on
 
 // A struct with the fields, whose each_field calls visit(name, field) on every one.

@@ -16,6 +16,16 @@ static constexpr bool channels_first(const Tokens& tensor) {
   return tensor.token_stride == 1 && tensor.feature_stride != 1;
 }
 
+// Whether backward goes on from dS to the projection's gradient.
+static constexpr bool wants_dz(const Gradients& grad) {
+  return grad.h || grad.gate || grad.w1 || grad.b1 || grad.gate_weight || grad.gate_bias;
+}
+
+// Whether backward reads T: for a gradient, or to make the scores again.
+static constexpr bool needs_hidden(const Call& call) {
+  return wants_dz(call.grad) || call.grad.w2 || !call.out.scores;
+}
+
 constexpr Index kGroup = 16;          // tasks start at multiples of the widest vector
 constexpr Index kPanelMultiple = 48;  // divisible by every instruction set's panel width
 constexpr Index kRowMultiple = 24;    // and by the height of its register tile
@@ -117,14 +127,15 @@ struct Kernel {
   Stage pool;     // by hops, unless G is wanted
 
   Stage read_for_backward;
-  Stage hidden_layer;     // by units
-  Stage attention;        // by hops
-  Stage score_gradient;   // by hops
-  Stage hidden_gradient;  // by units
-  Stage round_gradient;   // cannot be cut; this and the next only with integers
-  Stage weight_gradient;  // by units
-  Stage token_gradient;   // by columns of h, at multiples of kPanelMultiple
-  Stage value_gradient;   // by columns of the values, likewise
+  Stage hidden_layer;        // by units
+  Stage attention;           // by hops
+  Stage attention_gradient;  // by hops
+  Stage score_gradient;      // by hops
+  Stage hidden_gradient;     // by units
+  Stage round_gradient;      // cannot be cut; this and the next only with integers
+  Stage weight_gradient;     // by units
+  Stage token_gradient;      // by columns of h, at multiples of kPanelMultiple
+  Stage value_gradient;      // by columns of the values, likewise
 
   // These two take hops numbered through the batch. `terms` [B, r] sum to P.
   void (*finish)(const Call&, Range hops, float* terms);

@@ -66,7 +66,8 @@ class Launch:
         """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
         setup = self.setup
-        return setup.card.index, setup.layer, drops, setup.tf32, *setup.kinds.values()
+        flags = setup.tf32, self.options.detached
+        return setup.card.index, setup.layer, drops, flags, *setup.kinds.values()
 
     def forget_calls(self) -> None:
         self.tapes, self.used = {}, False

@@ -14,9 +14,9 @@ HIDDEN_GRADIENT = Starter(gradients.hidden_gradient_kernel)
 INPUT_GRADIENT = Starter(gradients.input_gradient_kernel)
 
 
-def _given(call: Call, saved: Outputs, arriving: Arriving) -> Arguments:
+def _given(call: Call, saved: Outputs, arriving: Arriving, needs_hidden: bool) -> Arguments:
     scores, hidden = dense(saved.scores), dense(saved.hidden)
-    if scores is None or hidden is None:
+    if scores is None or (hidden is None and needs_hidden):
         scores, hidden = forward.rebuilt(call, layout.hidden_shape(call.x))
     return {
         "scores": scores,
@@ -25,7 +25,7 @@ def _given(call: Call, saved: Outputs, arriving: Arriving) -> Arguments:
         "maximum": dense(saved.max),
         "total": dense(saved.sum),
         "gram": dense(saved.gram),
-        "dm": dense(arriving.dm),
+        "dm": None if call.detached else dense(arriving.dm),
         "dsum": dense(arriving.dsum),
         "dgram": dense(arriving.dgram),
         "dscores": dense(arriving.dscores),
@@ -52,19 +52,24 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
     wants_ds, wants_weights = wants_dz or any_present(*second), any_present(*first, *second)
     dpooled = grads.h if x.values is None else grads.values
 
-    a = call.arguments("backward") | _given(call, saved, arriving)
+    stops_early = any_present(grads.scores, grads.attention)
+    a = call.arguments("backward") | _given(call, saved, arriving, not stops_early)
     a["delta"] = a["q"] = None
-    hidden = a["hidden"].view(call.batch, call.n, -1)
-    if wants_ds:
+    needs_q = stops_early and any_present(arriving.dgram, arriving.dpenalty)
+    if wants_ds or grads.scores is not None or needs_q:
         _delta(call, a)
 
+    a["grad_scores"], a["grad_attention"] = grads.scores, grads.attention
     a["attention"] = None if dpooled is None else call.by_token(a["R_ROW"])
     a["ds"] = call.by_token(a["R_ROW"]) if wants_ds else None
     a["real_rows"] = real_rows = None
     if wants_weights and any_present(x.lengths, x.cu_seqlens):
         a["real_rows"] = real_rows = call.workspace((call.batch, call.n), torch.bool)
     call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a)
+    if stops_early:
+        return
 
+    hidden, a["dm"] = a["hidden"].view(call.batch, call.n, -1), dense(arriving.dm)
     a["dz"] = call.by_token(hidden.shape[2]) if wants_dz and not split else None
     a["dprojection"], a["dgate"] = grads.h if split else None, grads.gate
     a["t"] = None if call.t_is_hidden or grads.w2 is None else call.by_token(a["DA_ROW"])

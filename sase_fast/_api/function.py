@@ -57,6 +57,8 @@ def attention_pool(
     Returns:
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
     """
+    if tracing.must_leave_the_graph(return_attention, return_scores):
+        return tracing.between_graphs(attention_pool, dict(locals()))
     if (
         _torch.fx_tracing()
         and (node := tracing.recorded(attention_pool, dict(locals()))) is not None

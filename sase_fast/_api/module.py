@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch
-from .._backends import KERNELS, fallback
+from .._backends import KERNELS
 from .._terms.inputs import NO_LAYERS, Inputs, Layers, new_inputs
 from . import checks, jagged, layers, tracing
 from .padding import Bounds, as_tensor, unpack
@@ -23,7 +23,6 @@ _DEFAULTS = {
     "backend": "auto",
     "precision": "auto",
 }
-_UNSEEN = 'global hooks do not see ws2, as the named kernel reads it; backend="auto" calls it'
 
 
 class StructuredSelfAttention(nn.Module):
@@ -121,6 +120,8 @@ class StructuredSelfAttention(nn.Module):
         return_scores: bool = False,
     ) -> Any:
         """M, or a tuple of M and the attention, penalty and scores that were asked for."""
+        if tracing.must_leave_the_graph(return_attention, return_scores):
+            return tracing.between_graphs(StructuredSelfAttention.forward, dict(locals()))
         if _torch.fx_tracing() and (node := self._recorded(dict(locals()))) is not None:
             return node
         x, wrapped = self._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
@@ -173,9 +174,8 @@ class StructuredSelfAttention(nn.Module):
             h, values, cu_seqlens = flat.h, flat.values, flat.cu_seqlens
 
         hooked = ws2_hooked = _torch.has_global_hooks()
-        if hooked and self.backend in KERNELS:
-            ws2_hooked = False
-            fallback.warn_once(_UNSEEN)
+        if hooked and self.backend in KERNELS:  # FlopCounterMode counts the kernel without them
+            ws2_hooked = bool(_torch.global_hooks_of_users())
         child, exact = _torch.child, StructuredSelfAttention
         ws1 = layers.read("ws1", child(self, exact, "ws1"), h, hooked)
         ws2 = layers.read("ws2", child(self, exact, "ws2"), h, ws2_hooked)
@@ -236,11 +236,6 @@ def call_with_layers(
     module = object.__new__(StructuredSelfAttention)  # with no more than forward reads
     vars(module).update({"ws1": ws1, "ws2": ws2, "gate": gate, "training": ws1.training} | settings)
     return module.forward(**arguments)
-
-
-def require_module(module: object) -> None:
-    if not isinstance(module, StructuredSelfAttention):
-        raise TypeError(f"module is a {type(module).__name__}, expected a StructuredSelfAttention")
 
 
 # Pickled models then name the public path, which stays when private files move.

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch
-from .._op import routes
 from .._op.bounds import CHECKED_BOUNDS, checked_bounds
 from .._terms.inputs import Inputs
 
@@ -51,22 +50,20 @@ def with_op_dtypes(x: Inputs) -> Inputs:
     return x
 
 
-def _own_copy(bounds: Tensor, h: Tensor, offsets: bool, direct: bool) -> Tensor:
+def _checked(bounds: Tensor, h: Tensor, offsets: bool, direct: bool) -> Tensor:
     # Reading a GPU tensor would stall the stream; there, and in exported graphs, they are clamped.
-    if not bounds.is_cpu or (not direct and routes.exporting()):
-        bounds = bounds.clone() if torch.is_grad_enabled() or _torch.observed() else bounds
-    else:
+    if bounds.is_cpu and (direct or not _torch.exporting()):
         check = checked_bounds if direct else CHECKED_BOUNDS.overload
         bounds = check(bounds, h.shape[-2], offsets)
     return bounds if h.is_cpu else bounds.to(h.device, non_blocking=True)
 
 
 def with_checked_bounds(x: Inputs, direct: bool) -> Inputs:
-    """Lengths or cu_seqlens on h's device, as a copy: the caller may reuse theirs at once."""
+    """Lengths or cu_seqlens on h's device."""
     if x.lengths is not None:
-        return x._replace(lengths=_own_copy(x.lengths, x.h, offsets=False, direct=direct))
+        return x._replace(lengths=_checked(x.lengths, x.h, offsets=False, direct=direct))
     if x.cu_seqlens is not None:
-        return x._replace(cu_seqlens=_own_copy(x.cu_seqlens, x.h, offsets=True, direct=direct))
+        return x._replace(cu_seqlens=_checked(x.cu_seqlens, x.h, offsets=True, direct=direct))
     return x
 
 

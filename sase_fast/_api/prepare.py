@@ -79,7 +79,7 @@ def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
         options=options,
         wanted=wanted,
         recompute=request.recompute,
-        axes=None if request.partial else x.h.dim(),
+        axes=x.h.dim() if (request.attention or request.scores) and not request.partial else None,
     )
 
 

@@ -10,8 +10,9 @@ from torch.nn.utils.rnn import PackedSequence
 from .._op.plan import run
 from .._terms.inputs import WEIGHTS, Inputs, Layers
 from .._terms.partial import Partial, merged
+from .in_parts import require_idle_global_hooks, require_plain_module
 from .layers import wrap
-from .module import StructuredSelfAttention, require_module
+from .module import StructuredSelfAttention
 from .padding import Bounds
 from .prepare import prepare
 from .results import finished
@@ -33,7 +34,7 @@ class StreamingPool:
     """
 
     def __init__(self, module: StructuredSelfAttention, *, return_penalty: bool = False) -> None:
-        require_module(module)
+        require_plain_module(module)
         self._module, self._penalty = module, bool(return_penalty)
         self._parts: list[Partial] = []
         self._form: _Form | None = None
@@ -57,6 +58,7 @@ class StreamingPool:
         values: Tensor | PackedSequence | None = None,
     ) -> None:
         """Adds more tokens of the same sequences. The arguments are the module's."""
+        require_plain_module(self._module)
         given, layers = self._module._inputs(
             h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values
         )
@@ -65,6 +67,7 @@ class StreamingPool:
             x, layers = self._summed_in_float32(x, layers, given.h)
             plan = plan.for_other_inputs()
         part = Partial.of(run(plan, x, layers))
+        require_idle_global_hooks(self._module, given.h, part.m)
         one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
         shape = part.m.shape[1:] if one_sequence else part.m.shape
         self._add("this chunk", [part], (tuple(shape), x.h.dtype, x.h.device))
@@ -80,6 +83,7 @@ class StreamingPool:
 
     def result(self) -> Any:
         """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
+        require_plain_module(self._module)
         if self._form is None:
             weight = next(self._module.parameters(), torch.empty(0))  # quantised layers have none
             nothing = weight.new_empty(0, self._module.ws1.in_features)

@@ -1,14 +1,29 @@
-"""torch.fx.symbolic_trace: a call becomes one node, which is checked and planned when it runs."""
+"""Calls that a tracer does not look into. They are checked and planned when they run."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Proxy
+
+from .. import _torch
 
 
 def recorded(function: Callable[..., Any], arguments: dict[str, Any], *others: object) -> Any:
-    """The node's result, or None if no argument and none of the others is being traced."""
+    """One node of torch.fx.symbolic_trace, or None if it traces no argument and no other."""
     for value in (*arguments.values(), *others):
         if isinstance(value, Proxy):
             return value.tracer.create_proxy("call_function", function, (), arguments)
     return None
+
+
+def must_leave_the_graph(attention: object, scores: object) -> bool:
+    """A compiled graph is one autograd node, so M could not depend on an A or S that it returns."""
+    if (attention is False and scores is False) or not torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() and _torch.may_break_graph() and bool(attention or scores)
+
+
+@_torch.uncompiled
+def between_graphs(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    return function(**arguments)

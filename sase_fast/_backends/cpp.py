@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._terms.inputs import Inputs, Options
+from .._terms.inputs import WEIGHTS, Inputs, Options
 from .._terms.outputs import Arriving, Gradients, Outputs
 from .launch import Obstacle, import_obstacle
 
@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     relu: bool
     input_drop: int
     hidden_drop: int
+    detached: bool
     tf32: bool
     always_rounds: bool
     hidden_is_seen: bool
@@ -132,6 +133,7 @@ class _Launch:
             relu=options.relu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
+            detached=options.detached,
             tf32=options.tf32,
             always_rounds=always_rounds,
             hidden_is_seen=not direct,
@@ -139,14 +141,19 @@ class _Launch:
             shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),
         )
         self.copied = _not_dense(x)
+        self.copied_in_backward: tuple[list[str], list[str]] | None = None
 
     def forward(self, x: Inputs, out: Outputs) -> None:
         x = _dense(x, self.copied) if self.copied else x
         extension.forward(self.settings, x, out, torch.get_num_threads())
 
     def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
-        x = _dense(x, self.copied)
-        saved, arriving = _dense(saved, _not_dense(saved)), _dense(arriving, _not_dense(arriving))
+        if self.copied_in_backward is None:
+            self.copied_in_backward = _not_dense(saved), _not_dense(arriving)
+        of_x, (of_saved, of_arriving) = self.copied, self.copied_in_backward
+        if of_x and (grads.scores is not None or grads.attention is not None):
+            of_x = [name for name in of_x if name not in WEIGHTS]  # which it does not read then
+        x, saved, arriving = _dense(x, of_x), _dense(saved, of_saved), _dense(arriving, of_arriving)
         extension.backward(self.settings, x, saved, arriving, grads, torch.get_num_threads())
 
     def copy_of(self, output: torch.Tensor) -> torch.Tensor:

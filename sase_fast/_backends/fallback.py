@@ -8,12 +8,9 @@ _warned: set[str] = set()
 
 
 @_torch.constant_when_compiled
-def warn_once(message: str) -> bool:
+def warn_of_plain(reason: str) -> bool:
+    message = f"sase-fast is using plain PyTorch, which is slower, as {reason}"
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return True  # Dynamo needs a result
-
-
-def warn_of_plain(reason: str) -> None:
-    warn_once(f"sase-fast is using plain PyTorch, which is slower, as {reason}")

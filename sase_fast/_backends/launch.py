@@ -19,7 +19,10 @@ class Launch(Protocol):
         """Fills every output that is present."""
 
     def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
-        """Fills every gradient that is present, and rebuilds absent scores and hidden."""
+        """Fills every gradient that is present, and rebuilds absent scores and hidden.
+
+        `saved` and `arriving` have one signature in all calls too.
+        """
 
     def copy_of(self, output: torch.Tensor, /) -> torch.Tensor: ...
 

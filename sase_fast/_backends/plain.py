@@ -16,6 +16,7 @@ from .._terms import partial
 from .._terms.dropout import Stream, dropout
 from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options, Wrapped, new_inputs
 from .._terms.outputs import Arriving, Outputs, Wanted
+from .._terms.wide_gradient import WideGradient
 from . import reference
 
 
@@ -138,28 +139,57 @@ def _by_sequence(t: Tensor, places: _Padded | None, fill: float) -> Tensor:
     return torch.where(places.mask[:, :, None], t[0].t()[places.rows], fill).transpose(1, 2)
 
 
-def leads_gradients(options: Options, dtype: torch.dtype) -> bool:
-    """Whether M's and P's gradients pass through the caller's A and S, for attribution.
+def _handed_over(t: Tensor, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor | None]:
+    """S or A as the caller gets it, and zeros of t's shape whose gradient goes to that tensor.
 
-    In 16 bits they can overflow there, so then only for a caller who names the reference.
-    """
-    return dtype.itemsize > 2 or not options.auto
-
-
-def _handed_over(
-    t: Tensor, dtype: torch.dtype, axes: int | None, leads: bool
-) -> tuple[Tensor, Tensor | None]:
-    """A copy of S or A that may be changed in place, and zeros that lead a gradient to that copy.
-
-    A twin takes the same gradient back out, so that t's own is neither doubled nor rounded.
+    What follows is made from t.detach() plus the zeros: t's digits, and the caller's graph.
     """
     shaped = t[0] if axes == 2 else t
-    copy = shaped.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    if not leads or not copy.requires_grad or torch.compiler.is_compiling() or _torch.jit_tracing():
-        return copy, None
-    twin = shaped.to(dtype, copy=True)
-    zeros = (copy.to(t.dtype) - twin.to(t.dtype)).nan_to_num(0)  # the scores hold −inf
-    return copy, zeros.reshape(t.shape)
+    given = shaped.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    if not (given.requires_grad or _torch.transforming()) or _torch.exporting_onnx():
+        return given, None
+    wide = given.to(t.dtype)
+    if wide is not given and not _torch.observed():
+        WideGradient().across(given, wide)
+    return given, (wide - wide.detach()).reshape(t.shape)
+
+
+def _values(x: Inputs, mask: Tensor | None) -> Tensor:
+    return _zeroed(x.pooled.to(torch.promote_types(x.h.dtype, torch.float32)), mask)
+
+
+def _from_scores(
+    s: Tensor,
+    values: Tensor,
+    cu_seqlens: Tensor | None,
+    wanted: Wanted,
+    maximum: Tensor | None,
+    through: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None,
+) -> Outputs:
+    """`through` takes A to the one to return, and to zeros that get M's and G's gradient."""
+    places = None
+    if cu_seqlens is not None:
+        places = _padded_places(s.shape[2], cu_seqlens)
+        values = _zeroed(values[0, places.rows], places.mask)
+
+    softmax, attention = reference.softmax(_by_sequence(s, places, -torch.inf), maximum), None
+    if wanted.attention or through is not None:
+        attention = partial.attention(s, softmax.max, softmax.sum, cu_seqlens)
+        attention, zeros = (attention, None) if through is None else through(attention)
+        if zeros is not None:  # E = A ℓ
+            total = softmax.sum.detach()
+            e = softmax.e.detach() + _by_sequence(zeros, places, 0) * total[:, :, None]
+            softmax = softmax._replace(e=e, sum=total)
+    with without_autocast(values):
+        whole = reference.pool(softmax, values, wanted.gram or wanted.penalty)
+    return Outputs(
+        m=whole.m,
+        max=whole.max,
+        sum=whole.sum,
+        gram=whole.gram,
+        attention=attention if wanted.attention else None,
+        penalty=partial.penalty(whole.gram) if wanted.penalty and whole.gram is not None else None,
+    )
 
 
 def pool(
@@ -172,11 +202,12 @@ def pool(
 ) -> Outputs:
     """Takes a kernel's inputs too, fused or split, so that it can stand in for its backward.
 
-    With `callers_axes`, A and S have the shape and dtype in which the caller gets them.
+    With `callers_axes`, A and S have the shape and dtype in which the caller gets them, and the
+    later outputs depend on those very tensors.
     """
     wide, mask = torch.promote_types(x.h.dtype, torch.float32), real_tokens(x)
     h = _zeroed(x.h.to(wide), mask)
-    values = h if x.values is None else _zeroed(x.values.to(wide), mask)
+    values = h if x.values is None else _values(x, mask)
     if x.w1 is None and layers.ws1 is None:
         z, gate = h, None if x.gate is None else _zeroed(x.gate.to(wide), mask)
     else:
@@ -189,58 +220,48 @@ def pool(
     if mask is not None:
         s = torch.where(mask[:, None, :], s, -torch.inf)
 
-    scores = attention = places = None
-    leads = callers_axes is not None and leads_gradients(options, x.h.dtype)
-    if wanted.scores:
-        scores, zeros = _handed_over(s, x.h.dtype if callers_axes else wide, callers_axes, leads)
-        s = s if zeros is None else s + zeros
-    if x.cu_seqlens is not None:
-        places = _padded_places(s.shape[2], x.cu_seqlens)
-        values = _zeroed(values[0, places.rows], places.mask)
+    scores = None
+    if wanted.scores and callers_axes is None:
+        scores = s.clone(memory_format=torch.contiguous_format)
+    elif wanted.scores and callers_axes is not None:
+        scores, zeros = _handed_over(s, x.h.dtype, callers_axes)
+        if zeros is not None:  # −inf − (−inf) is no zero
+            s = torch.where(zeros == 0, s.detach() + zeros, s)
 
-    softmax = reference.softmax(_by_sequence(s, places, -torch.inf), maximum)
-    if wanted.attention:
-        a = partial.attention(s, softmax.max, softmax.sum, x.cu_seqlens)
-        attention, zeros = _handed_over(a, x.h.dtype, callers_axes, leads)
-        if zeros is not None:  # E = A ℓ
-            zeros = _by_sequence(zeros, places, 0) * softmax.sum.detach()[:, :, None]
-            softmax = softmax._replace(e=softmax.e + zeros)
-    with without_autocast(h):
-        whole = reference.pool(softmax, values, wanted.gram or wanted.penalty)
-    return Outputs(
-        m=whole.m,
-        max=whole.max,
-        sum=whole.sum,
-        gram=whole.gram,
-        scores=scores,
-        attention=attention,
-        penalty=partial.penalty(whole.gram) if wanted.penalty and whole.gram is not None else None,
-    )
+    def through(a: Tensor) -> tuple[Tensor, Tensor | None]:
+        if callers_axes is not None:
+            return _handed_over(a, x.h.dtype, callers_axes)
+        return a.contiguous(), torch.zeros_like(a) if options.detached else None
+
+    cuts = wanted.attention or options.detached
+    out = _from_scores(s, values, x.cu_seqlens, wanted, maximum, through if cuts else None)
+    return out._replace(scores=scores)
 
 
-def gradients(
-    x: Inputs, options: Options, maximum: Tensor | None, arriving: Arriving, needed: Sequence[str]
+def _vjp(
+    outputs: Callable[[dict[str, Any], Wanted], Outputs],
+    free: dict[str, Tensor],
+    arriving: Arriving,
 ) -> dict[str, Tensor]:
-    """A backward that can itself be differentiated."""
+    """The gradients of the `free` tensors, which can be differentiated if grad mode is on."""
     arrived = zip(Arriving._fields, arriving, strict=True)
-    given = {name.removeprefix("d"): t for name, t in arrived if t is not None}
-    given["m"] = given["m"].to(torch.promote_types(x.h.dtype, torch.float32))
+    wide = torch.promote_types(arriving.dm.dtype, torch.float32)
+    given = {name.removeprefix("d"): t.to(wide) for name, t in arrived if t is not None}
     wanted = Wanted(**{name: name in given for name in Wanted._fields})
 
-    def outputs(free: dict[str, Any]) -> dict[str, Tensor]:
-        out = pool(x._replace(**free), options, wanted, NO_LAYERS, maximum)
+    def named(free: dict[str, Any]) -> dict[str, Tensor]:
+        out = outputs(free, wanted)
         return {name: getattr(out, name) for name in given}
 
-    free = {name: getattr(x, name) for name in needed}
     # A tensor from a finished torch.func transform no longer tracks gradients by itself.
     if any(map(_torch.is_transformed, free.values())) or _torch.transforming():
-        return torch.func.vjp(outputs, free)[1](given)[0]  # type: ignore[no-any-return]
+        return torch.func.vjp(named, free)[1](given)[0]  # type: ignore[no-any-return]
 
     # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
-        reached = {name: t for name, t in outputs(free).items() if t.requires_grad}
+        reached = {name: t for name, t in named(free).items() if t.requires_grad}
         found = torch.autograd.grad(
             list(reached.values()),
             list(free.values()),
@@ -249,3 +270,33 @@ def gradients(
             materialize_grads=True,
         )
     return dict(zip(free, found, strict=True))
+
+
+def gradients(
+    x: Inputs, options: Options, maximum: Tensor | None, arriving: Arriving, needed: Sequence[str]
+) -> dict[str, Tensor]:
+    """A backward that can itself be differentiated."""
+
+    def outputs(free: dict[str, Any], wanted: Wanted) -> Outputs:
+        return pool(x._replace(**free), options, wanted, NO_LAYERS, maximum)
+
+    return _vjp(outputs, {name: getattr(x, name) for name in needed}, arriving)
+
+
+def gradients_after_scorer(
+    x: Inputs, saved: Outputs, arriving: Arriving, free: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The same from forward's scores on.
+
+    `free` has zeros that stand for the "scores" or the "attention", and may have what is pooled.
+    """
+
+    def outputs(free: dict[str, Any], wanted: Wanted) -> Outputs:
+        assert saved.scores is not None
+        tokens = {name: t for name, t in free.items() if name in Inputs._fields}
+        values = _values(x._replace(**tokens), real_tokens(x))
+        through = (lambda a: (a, free["attention"])) if "attention" in free else None
+        s = saved.scores + free.get("scores", 0)
+        return _from_scores(s, values, x.cu_seqlens, wanted, saved.max, through)
+
+    return _vjp(outputs, free, arriving)

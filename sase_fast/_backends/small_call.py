@@ -55,6 +55,10 @@ def reference_gradients(
     x: Inputs, options: Options, saved: Outputs, arriving: Arriving, like: Gradients
 ) -> dict[str, Tensor]:
     with torch.inference_mode(False), torch.no_grad():  # also inside an op, which has no autograd
+        if steps := _present(like).keys() & {"scores", "attention"}:
+            assert saved.scores is not None
+            zeros = {name: torch.zeros_like(saved.scores, requires_grad=True) for name in steps}
+            return plain.gradients_after_scorer(x, saved, arriving, zeros)
         free = {name: getattr(x, name).detach().requires_grad_() for name in _present(like)}
         return plain.gradients(x._replace(**free), options, saved.max, arriving, list(free))
 
@@ -160,9 +164,11 @@ def backward_fault(
         name: call.draw(t, shape[name.removeprefix("d")], spread.get(name, 1.0))
         for name, t in _present(arriving).items()
     }
+    if call.options.detached and (grads.scores is not None or grads.attention is not None):
+        drawn["dm"].zero_()  # as in such a call
     small, truth = Arriving(**drawn), None
     for small_launch, out in call.outputs(saved):
-        got = _unwritten(grads, {name: t.shape for name, t in _present(call.x).items()})
+        got = _unwritten(grads, shape | {name: t.shape for name, t in _present(call.x).items()})
         _launched(small_launch.backward, call.x, out, small, got)
         truth = truth or reference_gradients(
             call.exact, call.options, _exact(out), _exact(small), grads

@@ -4,7 +4,6 @@ import sympy
 import torch
 from torch import fx
 
-from .._api import attribution
 from .._op import routes
 from .._terms.inputs import NO_LAYERS, Inputs
 from . import replacement
@@ -13,7 +12,6 @@ from .axes import PRODUCTS, Miss, Seen, view_source
 from .match import Match
 from .tape import Tape, target_name
 
-_UNCOMPILED = "run the model without torch.compile"
 _QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
 _TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 _AS_OTHER = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
@@ -194,14 +192,3 @@ class Rewrite:
                 if user not in self.stage and user > first and reads(self.tape, user, node):
                     user.replace_input_with(node, substitute)
         replaced |= new
-        self._watch_what_leaves(graph, new)
-
-    def _watch_what_leaves(self, graph: fx.Graph, new: dict[fx.Node, fx.Node]) -> None:
-        """M is no longer made from these, which a caller who asks for their gradient must hear."""
-        m, end = new[self.ends[0]], graph.output_node()  # type: ignore[index]
-        steps = {new[node]: name for node, name in self.stage.items() if node in new}
-        steps |= dict.fromkeys(self.shared, "hidden layer")
-        for node in end.all_input_nodes:
-            if steps.get(node, "sum") != "sum":
-                with graph.inserting_before(end):
-                    graph.call_function(attribution.watch, (steps[node], node, m, _UNCOMPILED))

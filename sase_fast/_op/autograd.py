@@ -1,4 +1,4 @@
-"""The kernels' derivative, and the three ways that a call is attached to it."""
+"""The kernels' derivative, and the three ways that a call is attached to it as one node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,28 +13,41 @@ from .._terms.outputs import (
     DIFFERENTIABLE,
     M_ALONE,
     Arriving,
-    Gradients,
     Outputs,
     Wanted,
     new_arriving,
     new_outputs,
 )
 from . import flops, kernel
+from .bounds import with_own_padding
 from .library import LIBRARY, by_name, pick
-from .registration import POOL, POOL_BACKWARD, wanted_of
+from .registration import POOL, POOL_BACKWARD, POOL_BACKWARD_TO, wanted_of
 from .signature import require_allocated
 
 _INPUTS = len(Inputs._fields)
 
 
+def to_save(out: Outputs, hidden: bool = True) -> Outputs:
+    """The caller may change A and P in place, so backward goes by S and G."""
+    return new_outputs(
+        m=out.m,
+        max=out.max,
+        sum=out.sum,
+        gram=out.gram,
+        scores=out.scores,
+        hidden=out.hidden if hidden else None,
+    )
+
+
 def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
     ctx.options = options
-    # The caller may change A and P in place, so backward goes by S and G.
-    kept = new_outputs(
-        m=out.m, max=out.max, sum=out.sum, gram=out.gram, scores=out.scores, hidden=out.hidden
-    )
-    ctx.save_for_backward(*x, *kept)
+    ctx.save_for_backward(*with_own_padding(x), *to_save(out))
     ctx.set_materialize_grads(False)
+
+
+def records(tensors: Sequence[Any]) -> tuple[Inputs, Outputs]:
+    """From their fields, end to end."""
+    return Inputs._make(tensors[:_INPUTS]), Outputs._make(tensors[_INPUTS:])
 
 
 def _for_the_caller(
@@ -51,47 +64,62 @@ def _for_the_caller(
     )
 
 
-def _through_kernel(
+def through_kernel(
     x: Inputs, options: Options, saved: Outputs, arriving: Arriving, needed: Sequence[str]
 ) -> dict[str, Tensor]:
-    direct = not _torch.observed() and not any(
-        t is not None and _torch.is_lazy_zero(t) for t in arriving
-    )
-    if direct and (ready := kernel.for_backward(x, options, saved, arriving)) is not None:
+    """`needed` names inputs, or else the "scores" or the "attention" alone."""
+    of_inputs = needed[0] in DIFFERENTIABLE
+    if not _torch.observed() and (ready := kernel.for_backward(x, options, saved, arriving)):
         grads = kernel.backward(ready, x, saved, arriving, needed, direct=True)
+        found = {name: getattr(grads, name) for name in needed}
     else:
         flops.tell_counters()
         named = by_name(x, options, saved, arriving)
-        named["needed"] = [name in needed for name in DIFFERENTIABLE]
-        grads = Gradients(*POOL_BACKWARD.overload(*POOL_BACKWARD.ordered(named)))
-    found = {name: getattr(grads, name) for name in needed}
-    if x.h.dtype == torch.float32:
+        named |= {"needed": [name in needed for name in DIFFERENTIABLE], "target": needed[0]}
+        if not of_inputs:
+            return {needed[0]: POOL_BACKWARD_TO.overload(*POOL_BACKWARD_TO.ordered(named))}
+        returned = POOL_BACKWARD.overload(*POOL_BACKWARD.ordered(named))
+        found = {name: returned[DIFFERENTIABLE.index(name)] for name in needed}
+    if x.h.dtype == torch.float32 or not of_inputs:
         return found
     return {name: grad.to(getattr(x, name).dtype) for name, grad in found.items()}
 
 
+def needs_reference(x: Inputs, arriving: Arriving) -> bool:
+    """Whether this backward may itself be differentiated."""
+    if not (torch.is_grad_enabled() or _torch.forward_mode()):
+        return False
+    if not torch.compiler.is_compiling():
+        require_allocated(x)
+        require_allocated(arriving)
+    return True
+
+
+def input_gradients(
+    x: Inputs, options: Options, saved: Outputs, arriving: Arriving, needs: dict[str, bool]
+) -> tuple[Tensor | None, ...]:
+    """One for each of the node's arguments, which `needs` has by name."""
+    needed = [name for name in DIFFERENTIABLE if needs[name]]
+    if needs_reference(x, arriving):
+        grads = plain.gradients(x, options, saved.max, arriving, needed)
+    else:
+        grads = through_kernel(x, options, saved, arriving, needed)
+    return tuple(map(grads.get, needs))
+
+
 def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
     """`names` are those of forward's arguments, and `douts` has each output's gradient."""
-    tensors = ctx.saved_tensors
-    x, saved = Inputs._make(tensors[:_INPUTS]), Outputs._make(tensors[_INPUTS:])
-    needs = dict(zip(names, ctx.needs_input_grad, strict=False))
-    needed = [name for name in DIFFERENTIABLE if needs[name]]
+    x, saved = records(ctx.saved_tensors)
     arriving = new_arriving(
         dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
         dsum=douts.sum,
         dgram=douts.gram,
-        dscores=None if douts.scores is None else _batched(douts.scores.float()),
-        dattention=_batched(douts.attention),
+        dscores=douts.scores,
+        dattention=douts.attention,
         dpenalty=douts.penalty,
     )
-    if torch.is_grad_enabled() or _torch.forward_mode():
-        if not torch.compiler.is_compiling():
-            require_allocated(x)
-            require_allocated(arriving)
-        grads = plain.gradients(x, ctx.options, saved.max, arriving, needed)
-    else:
-        grads = _through_kernel(x, ctx.options, saved, arriving, needed)
-    return tuple(map(grads.get, needs))
+    needs = dict(zip(names, ctx.needs_input_grad, strict=False))
+    return input_gradients(x, ctx.options, saved, arriving, needs)
 
 
 def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -126,7 +154,6 @@ class _Transformable(torch.autograd.Function):
 
 def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Outputs:
     """For whatever observes the call."""
-    flops.tell_counters()
     if _torch.transforming():
         # vmap's backward may be cut into other calls, whose S would be rounded otherwise.
         kept = kept._replace(hidden=False, scores=kept.scores or torch.is_grad_enabled())
@@ -139,27 +166,11 @@ def through_op(x: Inputs, options: Options, wanted: Wanted, kept: Wanted) -> Out
     return out.only(wanted)
 
 
-def _in_the_callers_form(out: Outputs, dtype: torch.dtype, axes: int) -> Outputs:
-    """Inside the node, as backward would never reach a view or a cast that is only asked about."""
-    scores = None if out.scores is None else out.scores.to(dtype)
-    for t in (out.attention, scores):
-        if t is not None and axes == 2:
-            t.squeeze_(0)
-    return out._replace(scores=scores)
-
-
-def _batched(t: Tensor | None) -> Tensor | None:
-    """Dense too, as a kernel would copy it anyway, and a call with a copy is not played back."""
-    return t if t is None or t.dim() == 3 else t[None].contiguous()
-
-
 class _Direct(torch.autograd.Function):
-    NAMES = ("ready", "wanted", "kept", "axes", *Inputs._fields)
+    NAMES = ("ready", "wanted", "kept", *Inputs._fields)
 
     @staticmethod
-    def forward(
-        ctx: Any, ready: kernel.Ready, wanted: Wanted, kept: Wanted, axes: int | None, *tensors: Any
-    ) -> Any:
+    def forward(ctx: Any, ready: kernel.Ready, wanted: Wanted, kept: Wanted, *tensors: Any) -> Any:
         x = Inputs._make(tensors)
         out = kernel.forward(ready, x, kept)
         _save(ctx, x, ready.options, out)
@@ -168,8 +179,6 @@ class _Direct(torch.autograd.Function):
         out = _for_the_caller(out, x, wanted, ready.launch.copy_of)
         if x.h.dtype != torch.float32 and not wanted.statistics:
             out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
-        if axes is not None and (wanted.attention or wanted.scores):
-            out = _in_the_callers_form(out, x.h.dtype, axes)
         return tuple(out)
 
     @staticmethod
@@ -180,8 +189,6 @@ class _Direct(torch.autograd.Function):
 _apply_direct = _torch.bare_apply(_Direct)
 
 
-def direct(
-    ready: kernel.Ready, x: Inputs, wanted: Wanted, kept: Wanted, axes: int | None
-) -> Outputs:
+def direct(ready: kernel.Ready, x: Inputs, wanted: Wanted, kept: Wanted) -> Outputs:
     """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
-    return Outputs._make(_apply_direct(ready, wanted, kept, axes, *x))
+    return Outputs._make(_apply_direct(ready, wanted, kept, *x))

@@ -1,15 +1,19 @@
-"""Checking the numbers in lengths and cu_seqlens. It is an op too, so that compiled code does."""
+"""Checking and copying what marks the padding. Both are ops too, so that compiled code does."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from .._terms.inputs import Inputs
 from .library import Op
+
+_PADDING = [Inputs._fields.index(name) for name in ("mask", "lengths", "cu_seqlens", "shift")]
 
 
 def checked_bounds(bounds: Tensor, n: int, offsets: bool) -> Tensor:
-    """A copy, so that what was checked is what is used, in backward too."""
+    """A copy, so that what was checked is what is used."""
     bounds = bounds.clone()
     numbers = bounds.tolist()
     if not offsets:
@@ -30,3 +34,18 @@ CHECKED_BOUNDS = Op("checked_bounds", "Tensor bounds, SymInt n, bool offsets", "
 CHECKED_BOUNDS.register(
     real=lambda named: checked_bounds(**named), fake=lambda named: torch.empty_like(named["bounds"])
 )
+
+# A compiler would drop a clone, and save the original.
+COPY = Op("copy_for_backward", "Tensor t", "Tensor")
+COPY.register(
+    real=lambda named: named["t"].clone(), fake=lambda named: torch.empty_like(named["t"])
+)
+
+
+def with_own_padding(x: Inputs, copy: Callable[[Tensor], Tensor] = torch.clone) -> Inputs:
+    """For backward to save: the caller may refill theirs, or have made it in inference mode."""
+    tensors = list(x)
+    for place in _PADDING:
+        if (t := tensors[place]) is not None:
+            tensors[place] = copy(t)
+    return Inputs(*tensors)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from .. import _torch
 from .._terms.inputs import Inputs
 from .._terms.outputs import DIFFERENTIABLE
 from .library import pick
-from .registration import POOL, POOL_BACKWARD
+from .registration import POOL, POOL_BACKWARD, POOL_BACKWARD_TO
 
 
 def _forward(*args: Any, **_: Any) -> int:
@@ -32,10 +32,20 @@ def _backward(*args: Any, **_: Any) -> int:
     if "h" in needed and x.w1 is not None:
         projections += 2 if x.gated else 1
     scorings = dt + ("w2" in needed)
-    poolings = ds + (("h" if x.values is None else "values") in needed)
+    poolings = (ds and not named.get("detached")) + (
+        ("h" if x.values is None else "values") in needed
+    )
     grams = 2 if ds and (named["dgram"] is not None or named["dpenalty"] is not None) else 0
     by_hop = scorings * x.da + poolings * x.pooled.shape[2] + grams * x.r
     return 2 * batch * n * (projections * d * x.da + x.r * by_hop)
+
+
+def _backward_to(*args: Any, **_: Any) -> int:
+    named = POOL_BACKWARD_TO.named(args)
+    x = pick(Inputs, named)
+    pooling = 0 if named["detached"] else x.pooled.shape[2]
+    grams = 0 if named["dpenalty"] is None else 2 * x.r
+    return 2 * x.h.shape[0] * x.h.shape[1] * x.r * (pooling + grams)
 
 
 def tell_counters() -> None:
@@ -43,3 +53,4 @@ def tell_counters() -> None:
     for formulas in _torch.formulas_of_flop_counters():
         formulas.setdefault(POOL.overload.overloadpacket, _forward)
         formulas.setdefault(POOL_BACKWARD.overload.overloadpacket, _backward)
+        formulas.setdefault(POOL_BACKWARD_TO.overload.overloadpacket, _backward_to)

@@ -105,6 +105,9 @@ def empty_gradients(x: Inputs, needed: Collection[str], rounded: bool = False) -
     """The weights' are float32, or if `rounded` of their own dtype."""
     grads: dict[str, Tensor] = {}
     for name in needed:
+        if name in ("scores", "attention"):
+            grads[name] = x.h.new_empty((x.h.shape[0], x.r, x.h.shape[1]), dtype=torch.float32)
+            continue
         t = getattr(x, name)
         widen = not rounded and name in WEIGHTS and t.dtype != torch.float32
         grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else _empty(t, t.shape)

@@ -8,8 +8,9 @@ from .. import _torch
 from .._backends import plain
 from .._terms.inputs import NO_LAYERS, Inputs, Layers, Options
 from .._terms.outputs import Outputs, Wanted
-from . import autograd, kernel, routes
+from . import autograd, chain, flops, kernel, routes
 from . import released as released  # registers the ops that stored programs call
+from .bounds import COPY, with_own_padding
 
 
 class Plan(NamedTuple):
@@ -17,7 +18,7 @@ class Plan(NamedTuple):
     options: Options
     wanted: Wanted
     recompute: bool
-    axes: int | None  # of the caller's h, and so of their A and S; None for a partial result
+    axes: int | None  # of the A and S that the caller gets; None if they get neither
     # These two hold for the very inputs that were planned for, in a call that nothing observes.
     ready: kernel.Ready | None = None
     kept: Wanted | None = None  # in training: `wanted`, and what backward reads
@@ -31,31 +32,32 @@ class Plan(NamedTuple):
         return self.options._replace(input_drop=0) if split else self.options
 
 
-def _needs_gradients(x: Inputs) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in x)
-
-
 def _kept(plan: Plan, training: bool) -> Wanted:
-    wanted, hidden = plan.wanted, training and not plan.recompute
-    return Wanted(
-        statistics=True,
-        gram=wanted.gram or wanted.penalty,
-        scores=wanted.scores or wanted.attention or hidden,
-        attention=wanted.attention,
-        penalty=wanted.penalty,
-        hidden=hidden,
-    )
+    return plan.wanted.for_backward(hidden=training and not plan.recompute)
 
 
 def made_ready(plan: Plan, x: Inputs, layers: Layers) -> Plan:
     """For checked and readable inputs, in a call that nothing observes."""
     if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
         return plan
-    kept = _kept(plan, training=True) if _needs_gradients(x) else None
+    kept = _kept(plan, training=True) if x.needs_gradients() else None
     if plan.route.name == routes.SPLIT:
         z = x.h.new_empty((*x.h.shape[:2], x.da))  # for its signature
         x = plain.with_projection(x, z, z if x.gated else None)
     return plan._replace(ready=kernel.make_ready(x, plan.kernel_options(), direct=True), kept=kept)
+
+
+def _through_ops(plan: Plan, x: Inputs, options: Options, training: bool) -> Outputs:
+    flops.tell_counters()
+    compiling, exporting = torch.compiler.is_compiling(), _torch.exporting()
+    if training and compiling and not exporting:
+        x = with_own_padding(x, COPY.overload)
+    # An exported graph may be asked for gradients later, and vmap hides the need for them.
+    transformed = _torch.transforming() and torch.is_grad_enabled()
+    chains = not compiling if transformed else training or exporting
+    if plan.axes is not None and chains:
+        return chain.through_op(x, options, plan.wanted, plan.recompute, plan.axes)
+    return autograd.through_op(x, options, plan.wanted, _kept(plan, training))
 
 
 def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
@@ -66,10 +68,10 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
             return plain.pool(x, plan.options, plan.wanted, layers, callers_axes=plan.axes)
         if plan.route.name == routes.SPLIT:
             x = plain.split(x, plan.options, layers)
-        options, training = plan.kernel_options(), _needs_gradients(x)
+        options, training = plan.kernel_options(), x.needs_gradients()
         ready = None if _torch.observed() else kernel.for_forward(x, options, direct=True)
-        if ready is None:  # a graph that is recorded without gradients may be asked for them later
-            return autograd.through_op(x, options, plan.wanted, _kept(plan, training))
+        if ready is None:
+            return _through_ops(plan, x, options, training)
         kept = _kept(plan, training) if training else None
     elif plan.route.name == routes.SPLIT:
         if kept is None:
@@ -79,4 +81,6 @@ def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
         x = plain.split_planned(x, plan.options, training=True)
     if kept is None:
         return kernel.forward(ready, x, plan.wanted)
-    return autograd.direct(ready, x, plan.wanted, kept, plan.axes)
+    if plan.axes is not None:
+        return chain.chained(ready, x, ready.options, plan.wanted, kept, plan.axes)
+    return autograd.direct(ready, x, plan.wanted, kept)

@@ -12,26 +12,31 @@ from .._torch import REAL_TYPES
 from . import kernel
 from .library import Named, Op, Record, pick
 
-_INPUTS = (
+INPUTS = (
     "Tensor h, Tensor? w1, Tensor w2, Tensor? b1, Tensor? b2, Tensor? gate_weight, "
     "Tensor? gate_bias, Tensor? values, Tensor? gate, Tensor? mask, Tensor? lengths, "
     "Tensor? cu_seqlens, Tensor? seeds, Tensor? shift, "
     "str backend, bool relu, int input_drop, int hidden_drop, bool auto"
 )
+_BACKWARD_INPUTS = (
+    f"{INPUTS}, Tensor m, Tensor max, Tensor sum, Tensor? gram, Tensor? scores, Tensor? hidden, "
+    "Tensor dm, Tensor? dsum, Tensor? dgram, Tensor? dscores, Tensor? dattention, Tensor? dpenalty"
+)
 # Returns the fields of Outputs. Those not asked for have shape [0].
 POOL = Op(
     "pool_v2",
-    f"{_INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden, "
-    "bool tf32=False",
+    f"{INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden, bool tf32=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-# Returns the fields of Gradients. Those that `needed` does not mark have shape [0].
+# Returns the gradients of DIFFERENTIABLE. Those that `needed` does not mark have shape [0].
 POOL_BACKWARD = Op(
     "pool_v2_backward",
-    f"{_INPUTS}, Tensor m, Tensor max, Tensor sum, Tensor? gram, Tensor? scores, Tensor? hidden, "
-    "Tensor dm, Tensor? dsum, Tensor? dgram, Tensor? dscores, Tensor? dattention, "
-    "Tensor? dpenalty, bool[] needed, bool tf32=False",
+    f"{_BACKWARD_INPUTS}, bool[] needed, bool tf32=False, bool detached=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+# Returns the gradient of the "scores" or of the "attention".
+POOL_BACKWARD_TO = Op(
+    "pool_v2_backward_to", f"{_BACKWARD_INPUTS}, str target, bool tf32, bool detached", "Tensor"
 )
 
 
@@ -39,7 +44,7 @@ def wanted_of(named: Named) -> Wanted:
     return pick(Wanted, {**named, "statistics": True})
 
 
-def _returned(x: Inputs, results: Outputs | Gradients) -> tuple[Tensor, ...]:
+def returned(x: Inputs, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple([x.h.new_empty(0) if t is None else t for t in results])
 
 
@@ -65,27 +70,37 @@ def _dense(record: type[Record], named: Named) -> Record:
 def _pool(named: Named) -> tuple[Tensor, ...]:
     x, options = _dense(Inputs, named), pick(Options, named)
     ready = _readable(kernel.for_forward(x, options, direct=False))
-    return _returned(x, kernel.forward(ready, x, wanted_of(named)))
+    return returned(x, kernel.forward(ready, x, wanted_of(named)))
 
 
 def _pool_fake(named: Named) -> tuple[Tensor, ...]:
     x, options = pick(Inputs, named), pick(Options, named)
-    return _returned(x, kernel.empty_outputs(x, options, shapes.output_shapes(x), wanted_of(named)))
+    return returned(x, kernel.empty_outputs(x, options, shapes.output_shapes(x), wanted_of(named)))
 
 
 def _needed(named: Named) -> list[str]:
+    if "target" in named:
+        return [named["target"]]
     return [name for name, need in zip(DIFFERENTIABLE, named["needed"], strict=True) if need]
 
 
-def _pool_backward(named: Named) -> tuple[Tensor, ...]:
+def _of_backward(named: Named, grads: Gradients) -> Any:
+    if "target" in named:
+        return getattr(grads, named["target"])
+    return returned(pick(Inputs, named), [getattr(grads, name) for name in DIFFERENTIABLE])
+
+
+def _pool_backward(named: Named) -> Any:
     x, saved, arriving = _dense(Inputs, named), _dense(Outputs, named), _dense(Arriving, named)
+    if "target" in named and saved.scores is None:
+        raise ValueError(f"got the target {named['target']!r}, expected the scores with it")
     ready = _readable(kernel.for_backward(x, pick(Options, named), saved, arriving))
-    return _returned(x, kernel.backward(ready, x, saved, arriving, _needed(named), direct=False))
+    grads = kernel.backward(ready, x, saved, arriving, _needed(named), direct=False)
+    return _of_backward(named, grads)
 
 
-def _pool_backward_fake(named: Named) -> tuple[Tensor, ...]:
-    x = pick(Inputs, named)
-    return _returned(x, kernel.empty_gradients(x, _needed(named)))
+def _pool_backward_fake(named: Named) -> Any:
+    return _of_backward(named, kernel.empty_gradients(pick(Inputs, named), _needed(named)))
 
 
 def _pool_vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
@@ -102,12 +117,13 @@ def _pool_vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         for name, t in named.items()
         if name in by_sequence and t is not None
     }
-    returned = POOL.overload(**named | {name: t.flatten(0, 1) for name, t in stacked.items()})
-    axes = tuple(None if t is None else 0 for t in Outputs(*returned).only(wanted))
+    results = POOL.overload(**named | {name: t.flatten(0, 1) for name, t in stacked.items()})
+    axes = tuple(None if t is None else 0 for t in Outputs(*results).only(wanted))
     lead = stacked["h"].shape[:2]
-    pairs = zip(returned, axes, strict=True)
+    pairs = zip(results, axes, strict=True)
     return tuple(t if axis is None else t.unflatten(0, lead) for t, axis in pairs), axes
 
 
 POOL.register(_pool, _pool_fake, _pool_vmap)
 POOL_BACKWARD.register(_pool_backward, _pool_backward_fake)
+POOL_BACKWARD_TO.register(_pool_backward, _pool_backward_fake)

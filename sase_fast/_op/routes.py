@@ -48,12 +48,6 @@ def force(route: str | None) -> Iterator[None]:
         forced = before
 
 
-# Traced by torch 2.11, is_exporting() would be true under torch.compile as well.
-@_torch.constant_when_compiled
-def exporting() -> bool:
-    return torch.compiler.is_exporting() or _torch.jit_tracing()
-
-
 @_torch.constant_when_compiled
 def _obstacle(kernel: str, device: torch.device) -> tuple[str, bool] | None:
     """Its fields alone, as Dynamo takes only plain constants from here."""
@@ -90,7 +84,7 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False) -> Route
     """`backend` is the caller's. A kernel that is named runs fused or split, or this raises."""
     if backend == "reference":
         return Route(PLAIN, "reference", "the backend is 'reference'")
-    if exporting() and torch.onnx.is_in_onnx_export():
+    if _torch.exporting_onnx():
         return Route(PLAIN, "reference", "ONNX takes standard operators")
 
     kernel = backend

@@ -1,15 +1,26 @@
 """What a plan depends on, and a bounded store of plans."""
 
 from collections.abc import Hashable
-from operator import attrgetter
+from operator import attrgetter, mul
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
+
 from .._terms.inputs import WEIGHTS, Inputs
-from .._torch import REAL_TYPES, owner_of_memory
+from .._torch import REAL_TYPES, is_lazy_zero, owner_of_memory
 
 Value = TypeVar("Value")
 Signature = tuple[Hashable, ...]
 _weights_of = attrgetter(*WEIGHTS)
+
+
+def _bytes_needed(t: Tensor) -> int:
+    """From the start of its storage to its last element."""
+    if t.numel() == 0:
+        return 0
+    strides = t.stride()
+    last: int = int(t.storage_offset()) + sum(map(mul, t.shape, strides)) - sum(strides)
+    return (last + 1) * t.itemsize
 
 
 def require_allocated(record: Any) -> None:
@@ -18,10 +29,9 @@ def require_allocated(record: Any) -> None:
     A kernel would crash on it, as do some of torch's own operations.
     """
     for name, given in zip(record._fields, record, strict=True):
-        if given is None or (t := owner_of_memory(given)) is None or t.numel() == 0:
+        if given is None or (t := owner_of_memory(given)) is None or is_lazy_zero(t):
             continue
-        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        needed, held = (t.storage_offset() + last + 1) * t.itemsize, t.untyped_storage().nbytes()
+        needed, held = _bytes_needed(t), t.untyped_storage().nbytes()
         if held < needed:
             raise RuntimeError(
                 f"{name} has shape {list(t.shape)}, but its data is not allocated: its storage "
@@ -35,7 +45,7 @@ def signature(record: Any) -> Signature | None:
 
     None if a kernel cannot read one of them as it lies, and an error if one has been freed.
     """
-    readable, doubtful = True, False
+    readable = True
     found: list[Hashable] = []
     for t in record:
         if t is None:
@@ -46,13 +56,13 @@ def signature(record: Any) -> Signature | None:
             try:
                 device = t.is_cpu or t.device  # a device object is slow to make and to compare
                 found.append((t.shape, t.stride(), t.dtype, device, t.requires_grad))
-                if t.untyped_storage().nbytes() < t.nbytes:  # freed, or else broadcast
-                    doubtful = True
-                if t.is_neg():  # a view whose sign the dispatcher has yet to apply
+                whole = t.is_contiguous() and not t.storage_offset()
+                freed = t.untyped_storage().nbytes() < (t.nbytes if whole else _bytes_needed(t))
+                if freed or t.is_neg() or is_lazy_zero(t):  # the dispatcher applies these two
                     readable = False
             except RuntimeError:  # it is sparse, nested, or inside a torch.func transform
                 readable = False
-    if doubtful or not readable:
+    if not readable:
         require_allocated(record)
     return tuple(found) if readable else None
 

@@ -51,6 +51,9 @@ class Inputs(NamedTuple):
     def padded(self) -> bool:
         return self.mask is not None or self.lengths is not None or self.cu_seqlens is not None
 
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in self)
+
     @property
     def r(self) -> int:
         assert self.w2 is not None
@@ -69,6 +72,7 @@ class Options(NamedTuple):
     hidden_drop: int = 0
     auto: bool = False  # the caller named no backend, so PyTorch may stand in for the kernel
     tf32: bool = False  # a kernel's products need only be as accurate as TF32's
+    detached: bool = False  # M = A.detach() h: backward takes dM to the values, and not to A
 
 
 class Wrapped(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .inputs import by_keywords
+from .inputs import Inputs, by_keywords
 
 
 class Wanted(NamedTuple):
@@ -16,6 +16,17 @@ class Wanted(NamedTuple):
     attention: bool = False
     penalty: bool = False
     hidden: bool = False
+
+    def for_backward(self, hidden: bool) -> "Wanted":
+        """These, and what backward reads. Without the `hidden` layer it makes that again."""
+        return Wanted(
+            statistics=True,
+            gram=self.gram or self.penalty,
+            scores=self.scores or self.attention or hidden,
+            attention=self.attention,
+            penalty=self.penalty,
+            hidden=hidden,
+        )
 
 
 M_ALONE = Wanted()
@@ -53,12 +64,15 @@ class Arriving(NamedTuple):
     dsum: Tensor | None = None
     dgram: Tensor | None = None
     dscores: Tensor | None = None
-    dattention: Tensor | None = None
+    dattention: Tensor | None = None  # in float32, or in h's dtype
     dpenalty: Tensor | None = None
 
 
 class Gradients(NamedTuple):
-    """One for each input that can have one. A kernel sums the weights' in float32."""
+    """One for each input that can have one. A kernel sums the weights' in float32.
+
+    A backward that stops at S or at A asks for that gradient alone, in float32.
+    """
 
     h: Tensor | None = None
     w1: Tensor | None = None
@@ -69,9 +83,11 @@ class Gradients(NamedTuple):
     gate_bias: Tensor | None = None
     values: Tensor | None = None
     gate: Tensor | None = None
+    scores: Tensor | None = None
+    attention: Tensor | None = None  # what M, G and P send to it
 
 
-DIFFERENTIABLE = Gradients._fields
+DIFFERENTIABLE = tuple(name for name in Gradients._fields if name in Inputs._fields)
 new_outputs = by_keywords(Outputs)
 new_arriving = by_keywords(Arriving)
 new_gradients = by_keywords(Gradients)

@@ -206,7 +206,7 @@ def check_backward(
             _check_tensor(name, t, shape[name], dtype, h)
     for name, t in zip(Arriving._fields, arriving, strict=True):
         if t is not None:
-            narrow = name == "dattention" or (name == "dm" and t.dtype == h.dtype)
+            narrow = name in ("dm", "dattention") and t.dtype == h.dtype
             dtype = h.dtype if narrow else torch.float32
             _check_tensor(name, t, shape[name.removeprefix("d")], dtype, h)
     if arriving.dattention is not None and saved.scores is None:

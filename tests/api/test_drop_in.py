@@ -3,22 +3,19 @@
 import copy
 import io
 import pickle
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from pooler import assert_same_step, batch, classifiers, poolers, step
 from torch import fx, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules import module as hooks
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool
-from sase_fast._backends import fallback
 
-pytestmark = pytest.mark.filterwarnings("ignore:sase-fast is using plain", "ignore:global hooks")
+pytestmark = pytest.mark.filterwarnings("ignore:sase-fast is using plain")
 ALL = {"return_attention": True, "return_penalty": True}
 
 
@@ -47,15 +44,11 @@ def test_a_global_hook_has_its_say(register):
     assert_close(step(ours, h, mask), before, rtol=0, atol=0)
 
 
-def test_a_named_kernel_says_that_global_hooks_miss_ws2(monkeypatch):
-    monkeypatch.setattr(fallback, "_warned", set())
-    (ours, _), seen = poolers(backend="cpp"), []
-    with (
-        hooks.register_module_forward_hook(lambda layer, *_: seen.append(layer)),
-        pytest.warns(RuntimeWarning, match="global hooks do not see ws2"),
-    ):
+@pytest.mark.parametrize("register", GLOBAL_HOOKS, ids=lambda f: f.__name__)
+def test_a_named_kernel_refuses_a_global_hook(register):
+    ours, _ = poolers(backend="cpp")
+    with register(GLOBAL_HOOKS[register]), pytest.raises(TypeError, match="ws2 has a global hook"):
         ours(*batch())
-    assert seen == [ours.ws1, ours.gate, ours]
 
 
 @pytest.mark.parametrize("name", ["auto", "cpp", "reference"])
@@ -216,109 +209,6 @@ def test_jagged_tensors_elsewhere():
         ours(h, values=torch.nested.nested_tensor(parts[::-1], layout=torch.jagged))
     with pytest.raises(TypeError, match="values is not a jagged"):
         ours(h, values=h.values())
-
-
-def attributed(form, pool, h, mask):
-    """M, A, P and S, for a batch, one sequence, or a packed batch."""
-    options = ALL | {"return_scores": True}
-    if form == "packed":
-        return pool(h[mask], cu_seqlens=[0, *mask.sum(1).cumsum(0).tolist()], **options)
-    return pool(h[1], mask[1], **options) if form == "unbatched" else pool(h, mask, **options)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("form", ["batch", "unbatched", "packed"])
-def test_on_the_reference_m_is_made_from_the_returned_a_and_s(form, dtype):
-    (ours, theirs), (h, mask), scores = poolers(backend="reference"), batch(), []
-    theirs.ws2.register_forward_hook(lambda _layer, _inputs, s: scores.append(s))
-    m, a, p = theirs(h, mask, **ALL)
-    da, ds = torch.autograd.grad(m.sum() + p.sum() + a.square().sum(), [a, *scores])
-    expected = [da, ds.mT]
-    if form != "batch":
-        expected = [t[1] if form == "unbatched" else t.mT[mask].t() for t in expected]
-
-    m, a, p, s = attributed(form, ours.to(dtype), h.to(dtype), mask)
-    a.retain_grad(), s.retain_grad()
-    loss = m.sum() + p.sum() + a.square().sum()
-    asked = torch.autograd.grad(loss, [a, s], retain_graph=True)
-    a.grad = s.grad = None
-    loss.backward()
-    tolerance = 1e-5 if dtype == torch.float32 else 0.15
-    for got in (asked, (a.grad, s.grad)):
-        assert_close([t.float() for t in got], expected, rtol=0, atol=tolerance)
-
-
-def test_a_hook_on_the_references_attention_has_its_say_and_a_may_be_changed():
-    (h, mask), grads = batch(), []
-    for pool in poolers(backend="reference"):
-        m, a = pool(h, mask, return_attention=True)
-        a.register_hook(lambda grad: grad.clamp(min=0))
-        if isinstance(pool, StructuredSelfAttention):
-            a.mul_(2)
-        grads.append(torch.autograd.grad(m.sum(), pool.ws1.weight))
-    assert_close(*grads)
-
-
-ASKING = {
-    "retain_grad": lambda m, t, w: (t.retain_grad(), m.sum().backward()),
-    "hook": lambda m, t, w: (t.register_hook(lambda _: None), m.sum().backward()),
-    "grad": lambda m, t, w: torch.autograd.grad(m.sum() + t.exp().sum(), t),
-    "grad with a weight": lambda m, t, w: torch.autograd.grad(m.sum() + t.exp().sum(), [t, w]),
-    "edge": lambda m, t, w: torch.autograd.grad(m.sum() + t.exp().sum(), get_gradient_edge(t)),
-    "unused": lambda m, t, w: torch.autograd.grad(m.sum(), t, materialize_grads=True),
-    "inputs": lambda m, t, w: (m.sum() + t.exp().sum()).backward(inputs=[t]),
-}
-
-
-@pytest.mark.parametrize("asking", ASKING)
-@pytest.mark.parametrize("form", ["batch", "unbatched", "packed"])
-@pytest.mark.parametrize("name", ["attention", "scores"])
-def test_a_kernel_says_that_such_a_gradient_is_partial(name, form, asking):
-    pool, _ = poolers()
-    m, a, _, s = attributed(form, pool, *batch())
-    with pytest.warns(RuntimeWarning, match=f'{name} leaves out.*backend="reference"'):
-        ASKING[asking](m, a if name == "attention" else s, pool.ws1.weight)
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype", "scale"), [("reference", torch.bfloat16, 1), ("auto", torch.float16, 64)]
-)
-def test_returning_a_and_s_costs_16_bit_gradients_no_accuracy(name, dtype, scale):
-    pool = StructuredSelfAttention(256, 32, 4, backend=name, dtype=dtype)
-    pool.ws2.register_forward_hook(lambda *_: None)
-    h = torch.randn(2, 200, 256).to(dtype)
-    m, a, _ = pool(h, values=h + 8, return_attention=True, return_scores=True)
-    alone = pool(h, values=h + 8)
-    grads = [
-        torch.autograd.grad(scale * t.float().sum(), pool.ws2.weight, retain_graph=True)[0]
-        for t in (m, alone)
-    ]
-    assert (grads[0] - grads[1]).float().norm() < 1e-3 * grads[1].float().norm()
-    if name == "auto":
-        a.retain_grad()
-        with pytest.warns(RuntimeWarning, match="attention leaves out"):
-            m.sum().backward()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_unbatched_a_and_s_carry_their_gradients(kernel, dtype):
-    pool, h = kernel.module(6, 5, 3, dtype=dtype), kernel.randn(7, 6, dtype=dtype)
-    options = {"return_attention": True, "return_scores": True}
-    one, batched = step(pool, h, **options)[1], step(pool, h[None], **options)[1]
-    assert_close(one, batched | {"h": batched["h"][0]}, rtol=0, atol=0)
-
-
-def test_a_kernel_is_silent_if_nobody_asks_and_not_if_a_hook_outlives_a():
-    (pool, _), (h, mask) = poolers(), batch()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        step(pool, h, mask, **ALL)
-        m, a = pool(h, mask, return_attention=True)
-        torch.save(a, io.BytesIO())
-    a.register_hook(lambda _: None)
-    del a
-    with pytest.warns(RuntimeWarning, match="attention leaves out"):
-        m.sum().backward()
 
 
 def test_sizes_and_reset_parameters():

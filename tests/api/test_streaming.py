@@ -126,3 +126,69 @@ def test_a_chunk_without_gradients_leaves_the_others_theirs(mode, off, monkeypat
     )
     expected[off] = 0
     assert_close(got, expected)
+
+
+class Tripling(StructuredSelfAttention):
+    def forward(self, h, mask=None):
+        return super().forward(3 * h, mask)
+
+
+def _nothing(*_):
+    return None
+
+
+CHANGES = {
+    "with a forward of its own": lambda pool: setattr(pool, "__class__", Tripling),
+    "has a replaced forward": lambda pool: setattr(pool, "forward", _nothing),
+    "has a hook": lambda pool: pool.register_forward_pre_hook(_nothing),
+    "has a hook,": lambda pool: pool.register_forward_hook(_nothing),
+    "has a hook, which": lambda pool: pool.register_full_backward_hook(_nothing),
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_what_would_change_the_modules_call_is_refused(cause):
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 9, 6)
+    stream, expected = StreamingPool(pool), pool(h)
+    stream.update(h)
+    CHANGES[cause](pool)
+    for call in (lambda: StreamingPool(pool), lambda: stream.update(h), stream.result):
+        with pytest.raises(TypeError, match=f"{cause}.*from_linears"):
+            call()
+
+    stream = StreamingPool(StructuredSelfAttention.from_linears(pool.ws1, pool.ws2, pool.gate))
+    stream.update(h)
+    assert_close(stream.result(), expected)
+
+
+def _in_place(_, inputs):
+    inputs[0].mul_(3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook"),
+    [
+        ("forward_pre", lambda _, inputs: (3 * inputs[0],)),
+        ("forward_pre", _in_place),
+        ("forward", lambda _, inputs, m: 3 * m),
+        ("full_backward_pre", lambda _, dm: (3 * dm[0],)),
+        ("full_backward", lambda _, dh, dm: (3 * dh[0],)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+def test_so_is_a_global_hook_that_changes_it(kind, hook):
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 9, 6, requires_grad=True)
+    register = getattr(torch.nn.modules.module, f"register_module_{kind}_hook")
+
+    def step():
+        stream = StreamingPool(pool)
+        stream.update(h)
+        stream.result().sum().backward()
+
+    with (
+        register(lambda module, *args: hook(module, *args) if module is pool else None),
+        pytest.raises(TypeError, match="changed by a global"),
+    ):
+        step()
+    with register(_nothing):
+        step()

@@ -79,7 +79,7 @@ def test_sound_binaries_pass_once_and_in_silence(kernel, auto, small_calls, case
         warnings.filterwarnings("error", "sase-fast")
         first, state = oracle.run(case, auto), torch.get_rng_state()
         oracle.run(replace(case, n=11), auto)
-    assert len(small_calls) == 2  # forward and backward
+    assert len(small_calls) == 2 + len({*case.outputs} & {*"AS"})  # forward, and each backward
     assert_close(first, oracle.run(case, kernel), rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
 

@@ -91,7 +91,7 @@ def test_a_repeated_signature_is_played_back(kernel, padding, r, monkeypatch):
     case = Case(1, 70, 8, 8, r, dtype=torch.float16, padding=padding, gated=True, outputs="MA")
     for seed in range(3):
         oracle.check(replace(case, seed=seed), kernel)
-    assert played == [True, True]  # forward and backward
+    assert played == [True] * 3  # forward, and backward to A and from A
 
 
 @fused

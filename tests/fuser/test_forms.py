@@ -1,7 +1,6 @@
 """Temperatures, hand-written softmaxes and checkpointing; and what is left of the old nodes."""
 
 import math
-import warnings
 
 import pytest
 import spellings
@@ -198,24 +197,6 @@ def test_what_eager_copies_may_be_filled_anew_before_backward(calls):
         gradients.append(torch.autograd.grad(m.square().sum(), model.score[0].weight))
     assert_close(*gradients)
     assert calls
-
-
-@pytest.mark.parametrize("extra", ["a", "raw", "t"])
-def test_asking_for_the_gradient_of_a_step_warns(extra):
-    def pool(h, w1, w2):
-        t = (h @ w1).tanh()
-        raw = t @ w2
-        a = raw.softmax(1)
-        return a.mT @ h, {"a": a, "raw": raw, "t": t}[extra]
-
-    args = [torch.randn(shape, requires_grad=True) for shape in ((3, 7, 6), (6, 5), (5, 2))]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        agree(pool, args)
-    m, step = fused(pool)(*args)
-    step.retain_grad()
-    with pytest.warns(RuntimeWarning, match="without torch.compile"):
-        m.sum().backward()
 
 
 def test_no_replaced_step_still_runs():

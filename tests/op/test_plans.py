@@ -13,7 +13,7 @@ from sase_fast._op import kernel as kernel_calls
 from sase_fast._op.registration import POOL, POOL_BACKWARD
 from sase_fast._terms import shapes
 from sase_fast._terms.inputs import Inputs, Options
-from sase_fast._terms.outputs import Arriving, Gradients, Outputs
+from sase_fast._terms.outputs import DIFFERENTIABLE, Arriving, Outputs
 
 
 @pytest.fixture
@@ -113,16 +113,11 @@ def test_autocast_and_the_mode_count_on_every_call():
 def test_a_short_call_runs_no_torch_operation_besides_allocating(monkeypatch):
     """The kernel finishes A and P, works out δ, and takes lengths as they are."""
     pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6, requires_grad=True)
-    lengths, dm, da, dp = (
-        torch.tensor([7, 3]),
-        torch.ones(2, 3, 6),
-        torch.ones(2, 3, 7),
-        torch.ones(2),
-    )
+    lengths, dm, dp = torch.tensor([7, 3]), torch.ones(2, 3, 6), torch.ones(2)
     monkeypatch.setattr("sase_fast._torch._profiling", lambda: False)  # as if nobody watched
     with torch.profiler.profile() as profile:
-        outputs = pool(h, lengths=lengths, return_attention=True, return_penalty=True)
-        torch.autograd.grad(outputs, [h, *pool.parameters()], [dm, da, dp])
+        m, _, p = pool(h, lengths=lengths, return_attention=True, return_penalty=True)
+        torch.autograd.grad([m, p], [h, *pool.parameters()], [dm, dp])
     ran = {event.name for event in profile.events() if event.name.startswith("aten::")}
     memory = (
         "empty",
@@ -131,6 +126,7 @@ def test_a_short_call_runs_no_torch_operation_besides_allocating(monkeypatch):
         "empty_strided",
         "clone",
         "copy_",
+        "detach",
         "resolve_conj",
         "resolve_neg",
     )
@@ -139,7 +135,7 @@ def test_a_short_call_runs_no_torch_operation_besides_allocating(monkeypatch):
 
 def test_the_ops_take_every_field_by_its_name():
     inputs = {*Inputs._fields, *Options._fields}
-    assert set(POOL.names) > inputs
+    assert set(POOL.names) > inputs - {"detached"}
     assert set(POOL_BACKWARD.names) > inputs | set(Arriving._fields)
     assert len(POOL.overload._schema.returns) == len(Outputs._fields)
-    assert len(POOL_BACKWARD.overload._schema.returns) == len(Gradients._fields)
+    assert len(POOL_BACKWARD.overload._schema.returns) == len(DIFFERENTIABLE)

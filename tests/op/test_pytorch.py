@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from sase_fast import StructuredSelfAttention, attention_pool
 from sase_fast._op import kernel as kernel_calls
 from sase_fast._op.bounds import CHECKED_BOUNDS
-from sase_fast._op.registration import POOL, POOL_BACKWARD
+from sase_fast._op.chain import CHAINED
+from sase_fast._op.registration import POOL, POOL_BACKWARD, POOL_BACKWARD_TO
 from sase_fast._terms.outputs import Wanted
 
 ALL = {"return_attention": True, "return_penalty": True}
@@ -60,7 +61,7 @@ def test_opcheck(kernel, bare):
     with Recorder() as recorder:
         outputs = pool(h, **options)
         loss_of([outputs] if bare else outputs).backward()
-    ops = [POOL, POOL_BACKWARD] if bare else [CHECKED_BOUNDS, POOL, POOL_BACKWARD]
+    ops = [POOL, POOL_BACKWARD] if bare else [CHECKED_BOUNDS, POOL, POOL_BACKWARD_TO, POOL_BACKWARD]
     assert list(recorder.calls) == [op.overload for op in ops]
 
     for op, args in recorder.calls.items():
@@ -71,6 +72,9 @@ def test_opcheck(kernel, bare):
             args,
         )
         torch.library.opcheck(op, args)
+        if grad and not bare:
+            named = POOL.named(args) | {"tf32": False, "recompute": False, "axes": 3}
+            torch.library.opcheck(CHAINED.overload, CHAINED.ordered(named))
 
 
 @pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])

@@ -46,7 +46,7 @@ def test_a_freed_tensor_raises(backend, view):
 
 
 @pytest.mark.parametrize("kernel", ["cpp", "triton"], indirect=True)
-@pytest.mark.parametrize("name", [*SHAPES, "mask", "dm"])
+@pytest.mark.parametrize("name", [*SHAPES, "dm"])
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_tensor_freed_before_backward_raises(kernel, name, create_graph):
     given = {key: kernel.randn(*shape, requires_grad=True) for key, shape in SHAPES.items()}
@@ -91,20 +91,45 @@ def test_a_freed_tensor_raises_inside_a_subclass_or_a_transform():
             call()
 
 
-def test_the_plain_route_outlives_its_mask():
-    pool, mask = StructuredSelfAttention(6, 5, 3, backend="reference"), torch.rand(2, 7) < 0.5
-    h = torch.randn(2, 7, 6, requires_grad=True)
-    expected, m = torch.autograd.grad(pool(h, mask).sum(), h), pool(h, mask)
-    free(mask)
-    assert_close(torch.autograd.grad(m.sum(), h), expected)
+VIEWS = {
+    "whole": lambda t: t,
+    "its end": lambda t: t[2:],
+    "every other": lambda t: t[::2],
+    "one token, repeated": lambda t: t[3:, 6:].expand(2, 7, 6),
+}
 
 
-def test_storage_that_was_cut_short_raises():
-    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
-    pool(h[:, :1].expand(2, 700, 6))  # a small storage is no fault by itself
-    h.untyped_storage().resize_(h.nbytes - 4)
-    with pytest.raises(RuntimeError, match="holds 332 bytes, expected 336"):
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_past_the_end_of_shrunk_storage_raises(backend, view):
+    pool, h = backend.module(6, 5, 3), VIEWS[view](backend.randn(4, 7, 6))
+    pool(h)
+    last = h.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(h.shape, h.stride(), strict=True)
+    )
+    h.untyped_storage().resize_(4 * last + 4)
+    pool(h)  # a small storage is no fault by itself
+    h.untyped_storage().resize_(4 * last)
+    with pytest.raises(RuntimeError, match=f"holds {4 * last} bytes, expected {4 * last + 4}"):
         pool(h)
+
+
+def without_memory(like):
+    """Zeros, as autograd gives them for the gradient of a step function."""
+    t = like.detach().requires_grad_()
+    return torch.autograd.grad(t.sgn().sum(), t)[0]
+
+
+@pytest.mark.parametrize("name", [*SHAPES, "dm"])
+@pytest.mark.parametrize("attention", [False, True])
+def test_a_zero_tensor_is_zeros(backend, name, attention):
+    given = {key: backend.randn(*shape, requires_grad=True) for key, shape in SHAPES.items()}
+    given["dm"], results = backend.randn(2, 3, 4), []
+    for zeros in (without_memory, torch.zeros_like):
+        x = given | {name: zeros(given[name])}
+        dm, out = x.pop("dm"), backend.pool(**x, return_attention=attention)
+        m = out[0] if attention else out
+        results.append([m, *torch.autograd.grad(m, [t for t in x.values() if t.requires_grad], dm)])
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("kernel", ["cpp", "triton"], indirect=True)
@@ -116,12 +141,61 @@ def test_data_replaced_before_backward_raises(kernel):
         m.sum().backward()
 
 
-def test_lengths_may_be_reused_before_backward(backend):
-    pool, h = backend.module(6, 5, 3), backend.randn(2, 7, 6, requires_grad=True)
-    lengths = backend.tensor([7, 3])
-    expected, m = pool(h, lengths=[7, 3]), pool(h, lengths=lengths)
-    lengths -= 2
-    assert_close(*(torch.autograd.grad(t.square().sum(), h) for t in (m, expected)))
+PADDINGS = {
+    "mask": ([[True] * 7, [True] * 3 + [False] * 4], [[False] * 6 + [True], [True] * 7]),
+    "lengths": ([7, 3], [1, 7]),
+    "cu_seqlens": ([0, 7, 14], [0, 1, 14]),
+}
+
+
+def refilled(t, how, numbers):
+    if how == "freed":
+        free(t)
+    elif how == "unseen by torch":  # as through NumPy
+        t.data.copy_(t.new_tensor(numbers))
+    else:
+        with torch.inference_mode(how == "in inference mode"):
+            t.copy_(t.new_tensor(numbers))
+
+
+def assert_padding_may_be_reused(pool, device, padding, **flags):
+    first, second = PADDINGS[padding]
+    h = torch.randn((14, 6) if padding == "cu_seqlens" else (2, 7, 6), device=device)
+    h.requires_grad_()
+
+    def call(given):
+        out = pool(h, **{padding: given}, **flags)
+        return out[0] if flags else out
+
+    expected = torch.autograd.grad(call(torch.tensor(first, device=device)).square().sum(), h)
+    for how in ("through torch", "unseen by torch", "freed", "in inference mode"):
+        with torch.inference_mode(how == "in inference mode"):
+            given = torch.tensor(first, device=device)
+        m = call(given)
+        refilled(given, how, second)
+        assert_close(torch.autograd.grad(m.square().sum(), h), expected)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("flags", [{}, {"return_attention": True}], ids=["M", "A"])
+def test_padding_may_be_reused_before_backward(backend, padding, flags):
+    assert_padding_may_be_reused(backend.module(6, 5, 3), backend.device, padding, **flags)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize(
+    "engine", ["export", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_so_it_may_in_a_graph(engine, padding):
+    torch.compiler.reset()
+    pool = StructuredSelfAttention(6, 5, 3)
+    if engine == "export":
+        h = torch.randn((14, 6) if padding == "cu_seqlens" else (2, 7, 6))
+        given = {padding: torch.tensor(PADDINGS[padding][0])}
+        pool = torch.export.export(pool, (h,), given).module()
+    else:
+        pool = torch.compile(pool, backend=engine, fullgraph=True)
+    assert_padding_may_be_reused(pool, "cpu", padding)
 
 
 @pytest.mark.parametrize("backend", ways.CPP, indirect=True)
