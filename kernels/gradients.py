@@ -1,5 +1,6 @@
 """The backward kernels. Each program has a tile of tokens and a block of columns to itself."""
 
+import triton
 import triton.language as tl
 
 from .maths import dot, dropout_factors, narrow
@@ -117,6 +118,21 @@ def hidden_gradient_kernel(
         store_rows(dgate + rows * DA, owned, units, DA, second)
 
 
+@triton.jit
+def _add_product(
+    total: tl.tensor, tokens: tl.tensor, real: tl.tensor, weight: tl.tensor, columns: tl.tensor,
+    INNER: tl.constexpr, ROW: tl.constexpr, WIDTH: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """total + x weight. `tokens` points at x's rows of ROW numbers; weight is [INNER, WIDTH]."""
+    for k in range(0, INNER, STEP):
+        inner = k + tl.arange(0, STEP)
+        x = load_rows(tokens, real, inner, ROW)
+        w = load_rows(weight + inner * WIDTH, inner < INNER, columns, WIDTH)
+        total = dot(x, w, total, PRECISION)
+    return total
+
+
 @jit_any_size
 def input_gradient_kernel(
     w1: tl.tensor, wg: tl.tensor,
@@ -135,22 +151,21 @@ def input_gradient_kernel(
     if any_of(real):
         grad = tl.zeros((TOKENS, COLUMNS), tl.float32)
         if dz is not None:
-            for k in range(0, DA, DEPTH):
-                units = k + tl.arange(0, DEPTH)
-                first, second = load_hidden(dz, rows, real, units, GATED, DA_ROW)
-                w = load_rows(w1 + units * WIDTH, units < DA, columns, WIDTH)
-                grad = dot(first, w, grad, PRECISION)
-                if GATED:
-                    w = load_rows(wg + units * WIDTH, units < DA, columns, WIDTH)
-                    grad = dot(second, w, grad, PRECISION)
+            # A loop for each weight. For sm_100, Triton 3.6 to 3.8 miscompile a loop with two dots
+            # into one accumulator: they read it before the first has finished (triton#10821).
+            units = dz + rows * (2 * DA_ROW if GATED else DA_ROW)
+            grad = _add_product(grad, units, real, w1, columns, DA, DA_ROW, WIDTH, DEPTH, PRECISION)
+            if GATED:
+                grad = _add_product(
+                    grad, units + DA_ROW, real, wg, columns, DA, DA_ROW, WIDTH, DEPTH, PRECISION
+                )
             if input_drop is not None:
                 grad *= dropout_factors(seeds, input_drop, rows, columns)
         if attention is not None:
-            for k in range(0, R, HOP_DEPTH):
-                hops = k + tl.arange(0, HOP_DEPTH)
-                a = load_rows(attention + rows * R_ROW, real, hops, R_ROW)
-                dm_block = load_rows(dm + (sequence * R + hops) * WIDTH, hops < R, columns, WIDTH)
-                grad = dot(a, dm_block, grad, PRECISION)
+            hops, own_dm = attention + rows * R_ROW, dm + sequence * R * WIDTH
+            grad = _add_product(
+                grad, hops, real, own_dm, columns, R, R_ROW, WIDTH, HOP_DEPTH, PRECISION
+            )
         grad = tl.where(real[:, None], grad, 0.0)  # a NaN in dM or a weight would reach padding
         store_rows(dx + rows * WIDTH, owned, columns, WIDTH, narrow(grad, dtype))
     else:
