@@ -1,11 +1,11 @@
-"""What needs a whole sequence's statistics: A and P in forward, Q and δ in backward."""
+"""What needs a whole sequence's statistics: A and P in forward, Q, δ and db2 in backward."""
 
 import triton
 import triton.language as tl
 
 from .maths import MINUS_INF, finite, narrow, nonzero
 from .scorer import by_hop, load_exponentials
-from .tokens import batch_of, jit_any_size, load_rows, own_tile, real_extent, store_rows
+from .tokens import batch_of, jit_any_size, load_rows, own_tile, real_extent, store_rows, tile
 
 
 @jit_any_size
@@ -67,14 +67,34 @@ def _gram_terms(
     return terms
 
 
+@triton.jit
+def _sum_of_real(
+    x: tl.tensor, mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, n: tl.tensor,
+    row: tl.tensor, R: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Of one sequence's and hop's row of x [B, r, n]."""
+    start, end = real_extent(row // R, lengths, offsets, n)
+    batch, terms = batch_of(row // R, offsets), tl.zeros((STEP,), tl.float32)
+    while start < end:
+        positions, _, _, real = tile(mask, lengths, offsets, row // R, start, end, n, STEP)
+        terms += tl.load(x + (batch * R + row % R) * n + positions, real, 0.0)
+        start += STEP
+    return tl.sum(terms)
+
+
 @jit_any_size
 def delta_kernel(
-    lengths: tl.tensor, offsets: tl.tensor, n: tl.tensor,
+    mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, n: tl.tensor,
     m: tl.tensor, maximum: tl.tensor, total: tl.tensor, gram: tl.tensor, scores: tl.tensor,
-    dm: tl.tensor, dsum: tl.tensor, dgram: tl.tensor, dattention: tl.tensor, dpenalty: tl.tensor,
-    q: tl.tensor, delta: tl.tensor, R: tl.constexpr, DV: tl.constexpr, STEP: tl.constexpr,
+    dm: tl.tensor, dsum: tl.tensor, dgram: tl.tensor, dscores: tl.tensor, dattention: tl.tensor,
+    dpenalty: tl.tensor, q: tl.tensor, delta: tl.tensor, part_db2: tl.tensor,
+    R: tl.constexpr, DV: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One hop's δ = dM · M + G · Q + dA · A − ℓ dℓ."""
+    """One hop's δ = dM · M + G · Q + dA · A − ℓ dℓ, and its sequence's share of b2's gradient.
+
+    A softmax ignores b2, so that share is ℓ dℓ plus the sum of what arrives on S. In a sum of dS,
+    the other terms would cancel only as far as the products' operands are exact.
+    """
     row = tl.program_id(0).to(tl.int64)
     terms = tl.zeros((STEP,), tl.float32)
     if dm is not None:
@@ -95,7 +115,13 @@ def delta_kernel(
             da = tl.load(dattention + before + positions, positions < end, 0.0)
             terms += tl.where(a == 0, 0.0, a * da.to(tl.float32))
             start += STEP
-    result = tl.sum(terms)
+    result, softmax_sum = tl.sum(terms), tl.load(total + row)
+    db2 = tl.where(softmax_sum == 0, 0.0, 0.0 * result)  # keeps a NaN, as the other gradients do
     if dsum is not None:
-        result -= tl.load(total + row) * tl.load(dsum + row)
+        through_sum = softmax_sum * tl.load(dsum + row)
+        result, db2 = result - through_sum, db2 + through_sum
     tl.store(delta + row, result)
+    if part_db2 is not None:
+        if dscores is not None:
+            db2 += _sum_of_real(dscores, mask, lengths, offsets, n, row, R, STEP)
+        tl.store(part_db2 + row, db2)

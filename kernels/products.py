@@ -29,7 +29,9 @@ def product_kernel(
     sequence, batch, start, end = locate(part, offsets, sequences, n, chunk)
 
     product = tl.zeros((Y_STEP, X_STEP), tl.float32)
-    sums = tl.zeros((Y_STEP, 16), tl.float32)  # as a product with ones, y can stay in shared memory
+    # As a product with ones, a 16-bit y can stay in shared memory. TF32 would round a float32 one.
+    ADDS: tl.constexpr = y.dtype.element_ty == tl.float32
+    sums = tl.zeros((Y_STEP, DEPTH if ADDS else 16), tl.float32)
     ones = tl.full((DEPTH, 16), 1.0, tl.float32).to(y.dtype.element_ty)
     while start < end:
         _, _, _, in_span = tile(mask, lengths, offsets, sequence, start, end, n, SPAN)
@@ -49,7 +51,7 @@ def product_kernel(
                 x_block = load_keys(tokens, rows, real, right, seeds, input_drop, X_ROW)
                 product = dot(y_block, x_block, product, PRECISION)
             if part_sums is not None:
-                sums = dot(y_block, ones, sums, PRECISION)
+                sums = sums + y_block if ADDS else dot(y_block, ones, sums, PRECISION)
         start += SPAN
 
     own = part * Y_WIDTH + left
@@ -62,7 +64,10 @@ def product_kernel(
     if part_product is not None:
         store_rows(part_product + own * X_WIDTH, left < Y_WIDTH, right, X_WIDTH, product)
     if part_sums is not None and tl.program_id(0) % X_BLOCKS == 0:
-        store_rows(part_sums + own, left < Y_WIDTH, tl.arange(0, 16), 1, sums)
+        if ADDS:
+            tl.store(part_sums + own, tl.sum(sums, 1), left < Y_WIDTH)
+        else:
+            store_rows(part_sums + own, left < Y_WIDTH, tl.arange(0, 16), 1, sums)
 
 
 @triton.jit

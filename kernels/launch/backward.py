@@ -13,6 +13,11 @@ SCORE_GRADIENT = Starter(gradients.score_gradient_kernel)
 HIDDEN_GRADIENT = Starter(gradients.hidden_gradient_kernel)
 INPUT_GRADIENT = Starter(gradients.input_gradient_kernel)
 
+# What delta_kernel and score_gradient_kernel may write. A call sets those that it needs.
+_NOT_WRITTEN = dict.fromkeys(
+    ("delta", "q", "attention", "ds", "real_rows", "grad_scores", "grad_attention")
+)
+
 
 def _given(call: Call, saved: Outputs, arriving: Arriving, needs_hidden: bool) -> Arguments:
     scores, hidden = dense(saved.scores), dense(saved.hidden)
@@ -34,40 +39,65 @@ def _given(call: Call, saved: Outputs, arriving: Arriving, needs_hidden: bool) -
     }
 
 
-def _delta(call: Call, a: Arguments) -> None:
-    """Sets δ and Q, and writes them."""
+def _delta(call: Call, a: Arguments, db2: torch.Tensor | None) -> None:
+    """Sets δ and Q, and writes them and b2's gradient."""
     r = a["R"]
     a["delta"] = call.floats(call.sequences, r)
     if any_present(a["dgram"], a["dpenalty"]):
         a["q"] = call.workspace((call.sequences, r, r))
-    step = 2048 if a["dattention"] is not None else tiles.within(1024, a["DV"], least=128)
+    a["part_db2"] = None if db2 is None else call.floats(call.sequences, r)
+    reads_tokens = any_present(a["dattention"], None if db2 is None else a["dscores"])
+    step = 2048 if reads_tokens else tiles.within(1024, a["DV"], least=128)
     DELTA(call.sequences * r, a | {"STEP": step, "num_warps": 4, "num_stages": 1})
+    if db2 is not None:
+        products.sum_rows(call, a["part_db2"], db2)
+
+
+def _to_attention(call: Call, a: Arguments, result: torch.Tensor) -> None:
+    if any_present(a["dgram"], a["dpenalty"]):  # for Q
+        _delta(call, a, None)
+    call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a | {"grad_attention": result})
+
+
+def _to_scores(call: Call, a: Arguments, result: torch.Tensor) -> None:
+    # A later call sums these rows for b2, and they must cancel. In TF32 they do only if δ comes
+    # from the same rounded products as dA, so dA is written first.
+    products_of = "dm", "dgram", "dpenalty"
+    rounds = a["PRECISION"] == "tf32" and any_present(*map(a.get, products_of))
+    if rounds and a["dattention"] is None:
+        dattention = call.floats(*result.shape)
+        _to_attention(call, a, dattention)
+        a = a | dict.fromkeys((*products_of, "q")) | {"dattention": dattention}
+    _delta(call, a, None)
+    call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a | {"grad_scores": result})
 
 
 def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
+    stops_early = any_present(grads.scores, grads.attention)
+    a = call.arguments("backward") | _given(call, saved, arriving, not stops_early) | _NOT_WRITTEN
+    if grads.scores is not None:
+        _to_scores(call, a, grads.scores)
+    elif grads.attention is not None:
+        _to_attention(call, a, grads.attention)
+    else:
+        _to_inputs(call, a, arriving, grads)
+
+
+def _to_inputs(call: Call, a: Arguments, arriving: Arriving, grads: Gradients) -> None:
     x, split = call.x, call.layer.split
     first = products.Results(grads.w1, grads.b1, grads.gate_weight, grads.gate_bias)
-    second = products.Results(grads.w2, grads.b2)
     wants_dz = any_present(grads.h, grads.gate, *first)
-    wants_ds, wants_weights = wants_dz or any_present(*second), any_present(*first, *second)
+    wants_ds, wants_weights = wants_dz or grads.w2 is not None, any_present(grads.w2, *first)
     dpooled = grads.h if x.values is None else grads.values
 
-    stops_early = any_present(grads.scores, grads.attention)
-    a = call.arguments("backward") | _given(call, saved, arriving, not stops_early)
-    a["delta"] = a["q"] = None
-    needs_q = stops_early and any_present(arriving.dgram, arriving.dpenalty)
-    if wants_ds or grads.scores is not None or needs_q:
-        _delta(call, a)
-
-    a["grad_scores"], a["grad_attention"] = grads.scores, grads.attention
+    if wants_ds or grads.b2 is not None:
+        _delta(call, a, grads.b2)
     a["attention"] = None if dpooled is None else call.by_token(a["R_ROW"])
     a["ds"] = call.by_token(a["R_ROW"]) if wants_ds else None
-    a["real_rows"] = real_rows = None
     if wants_weights and any_present(x.lengths, x.cu_seqlens):
-        a["real_rows"] = real_rows = call.workspace((call.batch, call.n), torch.bool)
-    call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a)
-    if stops_early:
-        return
+        a["real_rows"] = call.workspace((call.batch, call.n), torch.bool)
+    if any_present(a["attention"], a["ds"]):
+        call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a)
 
     hidden, a["dm"] = a["hidden"].view(call.batch, call.n, -1), dense(arriving.dm)
     a["dz"] = call.by_token(hidden.shape[2]) if wants_dz and not split else None
@@ -82,9 +112,9 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
     if grads.values is not None:
         _input_gradient(call, a | {"dz": None, "dx": grads.values})
 
-    real_rows = a["mask"] if real_rows is None else real_rows
-    if any_present(*second):
-        t = hidden if a["t"] is None else a["t"]
+    real_rows = a["mask"] if a["real_rows"] is None else a["real_rows"]
+    if grads.w2 is not None:
+        t, second = hidden if a["t"] is None else a["t"], products.Results(grads.w2)
         products.for_a_layer(call, a["ds"], t, real_rows, second, first=False)
     if any_present(*first):
         products.for_a_layer(call, a["dz"], a["h"], real_rows, first, first=True)
@@ -92,6 +122,4 @@ def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> Non
 
 def _input_gradient(call: Call, a: Arguments) -> None:
     a["WIDTH"] = a["dx"].shape[2]
-    if a["GATED"] and a["dz"] is not None:  # two products share the shared memory of one
-        a["DEPTH"] = max(16, a["DEPTH"] // 2)
     call.start_tiles(INPUT_GRADIENT, "WIDTH", "COLUMNS", a)

@@ -51,6 +51,17 @@ def _in_parts(call: Call, a: Arguments, parts: int, rows: int, results: Results)
     SUM(a["sequences"] * blocks(size, a["COLUMNS"]), a | {"ROWS": rows, "parts": parts})
 
 
+def sum_rows(call: Call, terms: Tensor, result: Tensor) -> None:
+    """Fills result [width] from float32 terms [rows, width]."""
+    rows, width = terms.shape
+    a = call.arguments("product") | Results(sums=result)._asdict()
+    a |= {"part_product": None, "part_sums": terms}
+    a |= {"offsets": None, "sequences": 1, "n": rows, "chunk": 1, "parts": rows}
+    a |= {"Y_WIDTH": width, "X_WIDTH": 1, "ROWS": width}
+    a |= tiles.summing(width, width, call.card.processors)
+    SUM(blocks(width, a["COLUMNS"]), a)
+
+
 def for_each_sequence(
     call: Call, y: Tensor, x: Tensor, result: Tensor, y_divisors: Tensor, x_divisors: Tensor | None
 ) -> None:
