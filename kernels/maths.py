@@ -8,11 +8,22 @@ MINUS_INF = tl.constexpr(float("-inf"))
 
 
 @triton.jit
+def _wrapping_add(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Modulo 2³². Under TRITON_DEBUG=1, `+` and `*` assert that nothing overflows."""
+    return tl.add(x, y, sanitize_overflow=False)
+
+
+@triton.jit
+def _wrapping_mul(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    return tl.mul(x, FACTOR, sanitize_overflow=False)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds float32 to nearest even."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
         bits = x.to(tl.uint32, bitcast=True)
-        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        rounded = _wrapping_add(bits, 0x7FFF + (bits >> 16 & 1)) >> 16  # a NaN may wrap
         x = tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(dtype, bitcast=True)
     return x.to(dtype)
 
@@ -21,7 +32,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _as_tf32(x: tl.tensor) -> tl.tensor:
     """Rounds to nearest. A matrix instruction would drop the low bits, which biases every sum."""
     if INTERPRETED:
-        bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+        bits = _wrapping_add(x.to(tl.uint32, bitcast=True), 0x1000) >> 13 << 13
         y = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
     else:
         y = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
@@ -80,8 +91,8 @@ def shares(maximum: tl.tensor, total: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ x >> 16) * 0x21F0AAAD
-    x = (x ^ x >> 15) * 0x735A2D97
+    x = _wrapping_mul(x ^ x >> 16, 0x21F0AAAD)
+    x = _wrapping_mul(x ^ x >> 15, 0x735A2D97)
     return x ^ x >> 15
 
 
@@ -91,5 +102,6 @@ def dropout_factors(
 ) -> tl.tensor:
     """0 or 1 / (1 − p), [rows, columns]: the same draw as _terms/dropout.py."""
     keys = _mix(_mix(rows.to(tl.uint32)) ^ tl.load(seed).to(tl.uint32))
-    draws = _mix(keys[:, None] + columns.to(tl.uint32)[None, :] * 0x61C88647) >> 8
+    steps = _wrapping_mul(columns.to(tl.uint32), 0x61C88647)
+    draws = _mix(_wrapping_add(keys[:, None], steps[None, :])) >> 8
     return tl.where(draws.to(tl.int32) < rate, 0.0, 2.0**24 / tl.maximum(2**24 - rate, 1))

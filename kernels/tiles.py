@@ -8,7 +8,8 @@ from .layout import padded
 MOST_HOPS = 64  # that the sweep pools by itself; with more it writes the scores
 MOST_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
 
-# Two faults of ptxas 12.8, which Triton 3.6 brings, give wrong code for sm_90.
+# Two faults of ptxas give wrong code for sm_90. They were found in ptxas 12.8 (Triton 3.6 and 3.7),
+# and 12.9 (Triton 3.8) still has the first.
 # 1. A wgmma's operand in registers is overwritten while it runs, if its loop prefetches
 #    (triton#9433). So a loop that computes an operand has this many stages, unless each step waits
 #    for its product anyway, as it does with "tf32x3".
@@ -84,7 +85,10 @@ def table_for(capability: int) -> dict[str, Tiles]:
 
 
 def thresholds_for(capability: int) -> Thresholds:
-    return THRESHOLDS[{8.0: "sm_80", 9.0: "sm_90", 10.0: "sm_90"}.get(capability / 10, "other")]
+    """Hopper (9.x) and Blackwell's 10.x and 11.x have data-centre tensor cores. Of 8.x, 8.0 has."""
+    if capability // 10 in (9, 10, 11):
+        return THRESHOLDS["sm_90"]
+    return THRESHOLDS["sm_80" if capability == 80 else "other"]
 
 
 def projection_width(d: int, units: int) -> int:

@@ -18,9 +18,15 @@ def current_stream(device: int) -> int:
     return 0 if INTERPRETED else triton.runtime.driver.active.get_current_stream(device)
 
 
+def _listens(hook: Any) -> bool:
+    """A hook is a chain of functions, which may be empty, or one function, or None."""
+    return bool(getattr(hook, "calls", hook is not None))
+
+
 def watched() -> bool:
     """Whether a Triton profiler wants to hear of each launch, which a tape does not tell it."""
-    return bool(triton.knobs.runtime.launch_enter_hook.calls)
+    runtime = triton.knobs.runtime
+    return _listens(runtime.launch_enter_hook) or _listens(runtime.launch_exit_hook)
 
 
 def _bare_launch(

@@ -141,6 +141,77 @@ def test_precision_allows_tf32_whatever_torchs_setting(kernel, request):
         assert all(torch.equal(t, asked[name]) for name, t in oracle.run(case, kernel).items())
 
 
+TF32 = Case(2, 50, 8, 32, 20, bias=True, gated=True, precision="tf32", outputs="M")
+
+
+@fused
+@pytest.mark.parametrize(
+    "case",
+    [
+        replace(TF32, d=96, da=512, r=185, relu=True, hidden_dropout=0.1, recompute=True),
+        replace(TF32, outputs="MP", padding="lengths"),
+        replace(TF32, outputs="MS", padding="mask"),
+        replace(TF32, outputs="MPS", padding="packed"),
+        replace(TF32, outputs="MAPS"),
+    ],
+    ids=lambda case: case.outputs,
+)
+def test_b2s_gradient_cancels_in_tf32(kernel, case):
+    oracle.check(case, kernel)
+
+
+@fused
+def test_no_bias_gradient_is_summed_from_tf32_roundings(kernel):
+    """With w1 = wg = 0 and b1 = 1, T is 1/2, dz is dT / 2 and the gate's dz is dT / 4."""
+    pool = kernel.module(4, 4, 8, bias=True, gated=True, activation="relu", precision="tf32")
+    with torch.no_grad():
+        for parameter in pool.parameters():
+            parameter.zero_()
+        pool.ws1.bias.fill_(1)
+        pool.ws2.weight[:2] = kernel.tensor([[1.0], [2**-12]])
+    s = pool(kernel.randn(1, 32, 4), return_scores=True)[1]
+    ds = torch.ones_like(s)
+    ds[:, 2:] += 2**-12
+    s.backward(ds)
+    total = 32 * (1 + 2**-12)  # TF32 would make it 32
+    assert pool.ws1.bias.grad.tolist() == [total / 2] * 4
+    assert pool.gate.bias.grad.tolist() == [total / 4] * 4
+    assert pool.ws2.bias.grad.tolist() == [32] * 2 + [total] * 6
+
+
+@fused
+@pytest.mark.parametrize("outputs", ["M", "MS"])
+def test_b2_can_be_all_that_trains(kernel, outputs):
+    frozen = tuple(name for name in oracle.FLOATS if name != "b2")
+    oracle.check(Case(bias=True, padding="lengths", outputs=outputs, frozen=frozen), kernel)
+
+
+@fused
+@pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"precision": "tf32"}], ids=str)
+def test_nothing_overflows_unless_it_is_meant_to(kernel, options, monkeypatch):
+    """The assertions of TRITON_DEBUG=1. Rounding in the interpreter wraps on a NaN of all ones."""
+    if not kernel.interpreted:
+        pytest.skip("a failed assertion would spoil the CUDA context")
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    checked = replace(builder.options, debug=True, sanitize_overflow=True)
+    monkeypatch.setattr(builder, "options", checked)
+    case = replace(oracle.EVERYTHING, batch=1, n=9, outputs="M", **options)
+    oracle.check(case, kernel)
+    nan = kernel.tensor([[-1] * 4], dtype=torch.int32).view(torch.float32).to(case.dtype)
+    assert kernel.module(4, 4, 8, dtype=case.dtype, precision=case.precision)(nan).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("family", "capabilities"),
+    [("sm_80", [80]), ("sm_90", [90, 100, 101, 103, 110]), ("other", [86, 87, 89, 120, 121])],
+)
+def test_cards_get_their_familys_thresholds(family, capabilities):
+    from sase_fast.kernels import tiles
+
+    assert {*map(tiles.thresholds_for, capabilities)} == {tiles.THRESHOLDS[family]}
+
+
 @fused
 def test_routes_follow_the_cards_thresholds(kernel, card, monkeypatch):
     from sase_fast import _backends
