@@ -9,7 +9,8 @@ NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
-	test-libraries wheel test-stand-in gpu-scan gpu-model gpu-host gpu-check bench bench-save bench-check bench-record
+	test-libraries wheel test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
+	bench bench-save bench-check bench-record
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -113,18 +114,34 @@ test-wide: $(VENV)/.dev
 	$(PYTEST) -q tests --backends generic --replay=build/replay-wide
 
 # The public API on a stand-in GPU, which compiles and starts every kernel and runs none.
-STAND_IN := PYTHONPATH=tests/support:bench $(BIN)/python
-test-stand-in: $(VENV)/.dev
-	$(STAND_IN) -m pytest -q -n $(WORKERS) --dist worksteal \
-		--confcutdir tests/on_stand_in tests/on_stand_in $(ARGS)
+# TRITON=3.8.0 puts that release before the environment's own.
+OTHER_TRITON := $(if $(TRITON),build/triton-$(TRITON))
+STAND_IN := PYTHONPATH=tests/support:bench$(OTHER_TRITON:%=:%) $(BIN)/python
+STAND_IN_TESTS := tests/on_stand_in
 
-gpu-scan: $(VENV)/.dev
+build/triton-%: | $(BIN)/pip
+	rm -rf $@.partial
+	$(BIN)/pip install -q --no-deps --no-compile --target $@.partial triton==$*
+	mv $@.partial $@
+
+test-stand-in: $(VENV)/.dev $(OTHER_TRITON)
+	$(STAND_IN) -m pytest -q -n $(WORKERS) --dist worksteal \
+		--confcutdir tests/on_stand_in $(STAND_IN_TESTS) $(ARGS)
+
+# Those that torch brings after 3.6. Each takes up to 1 GB in build/.
+TRITONS := 3.7.1 3.8.0 3.9.0
+test-tritons:
+	for release in $(TRITONS); do \
+		$(MAKE) test-stand-in TRITON=$$release STAND_IN_TESTS=tests/on_stand_in/test_releases.py || exit; \
+	done
+
+gpu-scan: $(VENV)/.dev $(OTHER_TRITON)
 	$(STAND_IN) tests/support/scan.py $(ARGS)
 
-gpu-model: $(VENV)/.dev
+gpu-model: $(VENV)/.dev $(OTHER_TRITON)
 	$(STAND_IN) bench/gpu_model.py
 
-gpu-host: $(VENV)/.dev
+gpu-host: $(VENV)/.dev $(OTHER_TRITON)
 	$(STAND_IN) bench/gpu_host.py
 
 # Uses the machine's own Python, torch and Triton, and installs nothing.

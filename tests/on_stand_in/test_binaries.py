@@ -2,17 +2,13 @@
 
 from dataclasses import replace
 
-import machine_code
 import oracle
 import pytest
 import scan
 import stand_in
 import torch
-import triton
 from oracle import Case
-from sase_fast.kernels import tiles
-from sase_fast.kernels.launch import backward, forward, products
-from sase_fast.kernels.launch.start import Starter
+from sase_fast.kernels.launch import forward, products
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention, _backends
@@ -22,15 +18,6 @@ from sase_fast._profiler.workloads import WORKLOADS
 PRODUCTS = ("pool", "hidden", "score_gradient", "hidden_gradient", "input_gradient", "product")
 
 
-@pytest.fixture(autouse=True)
-def _a_fresh_h100():
-    stand_in.install(90)
-    tiles.settings.cache_clear()
-    for module in (forward, backward, products):
-        for starter in filter(lambda value: isinstance(value, Starter), vars(module).values()):
-            starter._binaries.clear()
-
-
 def with_products(binaries):
     return [b for b in binaries if b["kernel"].removesuffix("_kernel") in PRODUCTS]
 
@@ -38,14 +25,31 @@ def with_products(binaries):
 @pytest.mark.parametrize(
     ("capability", "name"),
     [(90, name) for name in ("paper", "long", "ragged", "slide", "recsys", "speech")]
-    + [(80, "ragged"), (86, "slide")],
+    + [(80, "ragged"), (86, "slide"), (100, "ragged"), (120, "slide")],
 )
 def test_headline_workloads_compile_cleanly(capability, name):
     stand_in.install(capability)
     binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name]))
     assert [b for b in binaries if b["spilled"] or b["atomic"] or b["faults"]] == []
     assert all(b["wide"] and b["matrix"] for b in with_products(binaries))
-    assert binaries[0]["matrix"] == ("wgmma" if capability == 90 else "mma")
+    assert binaries[0]["matrix"] == {90: "wgmma", 100: "tcgen05"}.get(capability, "mma")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "name", "dtype"),
+    [
+        ("MA", "ragged", torch.bfloat16),
+        ("MS", "long", torch.float32),
+        ("MAPS", "slide", torch.half),
+    ],
+)
+def test_a_backward_that_stops_at_a_or_s_compiles_cleanly(outputs, name, dtype):
+    case = scan.of_workload(WORKLOADS[name], dtype, outputs=outputs)
+    binaries = scan.new_binaries(case)
+    assert [b for b in binaries if b["faults"]] == []
+    assert {b["kernel"] for b in binaries if b["spilled"]} <= {"pool_kernel"}  # which is forward's
+    stops = len({*outputs} & {*"AS"})
+    assert sum(b["kernel"] == "score_gradient_kernel" for b in binaries) == 1 + stops
 
 
 def test_one_long_bag_fills_the_chip_and_so_does_its_merge():
@@ -98,54 +102,16 @@ def test_new_sizes_and_odd_addresses_compile_nothing():
     assert step(2, 130, 0) == step(1, 256, 1) == step(7, 333, 8) == [1, 1, 2]
 
 
-def test_a_played_call_starts_the_same_programs_on_the_current_stream(monkeypatch):
-    pool, h = StructuredSelfAttention(24, 16, 2, backend="triton"), torch.zeros(2, 130, 24)
-    programs = []
-    for stream in (0, 32, 48, 0):  # worked out, recorded, and played twice
-        driver = triton.runtime.driver.active
-        monkeypatch.setattr(driver, "get_current_stream", lambda _, stream=stream: stream)
-        before = stand_in.counter("programs")
-        with torch.no_grad():
-            pool(h)
-        programs.append(stand_in.counter("programs") - before)
-        assert stand_in.counter("last_stream") == stream
-    assert programs == [programs[0]] * 4
-
-
 @pytest.mark.parametrize("sizes", [(64, 48, 5), (64, 64, 1), (48, 32, 4), (50, 32, 4)], ids=str)
 def test_narrow_values_have_no_known_fault(sizes):
     case = Case(1, 70, *sizes, dtype=torch.bfloat16, outputs="M", frozen=oracle.FLOATS)
     assert [b for b in scan.new_binaries(case) if b["faults"]] == []
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_drawn_sizes_and_options_have_no_known_fault(seed):
+@pytest.mark.parametrize(("seed", "capability"), list(enumerate([90] * 10 + [100] * 3 + [120])))
+def test_drawn_sizes_and_options_have_no_known_fault(seed, capability):
+    stand_in.install(capability)
     assert [b for b in scan.new_binaries(*scan.drawn(seed)) if b["faults"]] == []
-
-
-@pytest.mark.parametrize(
-    ("rule", "without_it", "case", "fault"),
-    [
-        (
-            "COMPUTED_STAGES",
-            3,
-            Case(1, 70, 256, 64, 5, input_dropout=0.1),
-            machine_code.OVERWRITTEN,
-        ),
-        ("WIDEST_WITHOUT_PREFETCH", 64, Case(1, 70, 605, 256, 32), machine_code.NEVER_WRITTEN),
-    ],
-)
-def test_the_scan_finds_the_fault_that_each_rule_avoids(rule, without_it, case, fault, monkeypatch):
-    def faults():
-        tiles.settings.cache_clear()
-        found = scan.new_binaries(replace(case, dtype=torch.bfloat16, outputs="M"))
-        return [text.partition(":")[0] for binary in found for text in binary["faults"]]
-
-    assert faults() == []
-    if not scan.HAS_THE_FAULTS:
-        pytest.skip("the faults are those of Triton 3.6")
-    monkeypatch.setattr(tiles, rule, without_it)
-    assert fault in faults()
 
 
 def test_a_card_that_computes_nothing_is_caught_at_first_use(monkeypatch):

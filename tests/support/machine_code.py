@@ -1,6 +1,6 @@
 """Reading a kernel's binary: its resources, and two known faults of ptxas around wgmma.
 
-A clean scan is evidence and not proof, as it knows only those two patterns.
+A clean scan is evidence and not proof, as it knows only these patterns and those of triton_ir.py.
 """
 
 import re
@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import triton
+import triton_ir
 
 OVERWRITTEN, NEVER_WRITTEN = "overwritten operand", "register never written"
+MATRIX_INSTRUCTIONS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma", "mma": "mma.sync"}
 
 
 class Instruction(NamedTuple):
@@ -131,6 +133,7 @@ def _unwritten_registers(code, after, writes):
 def faults(cubin):
     """The first of each kind."""
     code = _disassemble(cubin)
+    assert any(i.op.startswith("HGMMA") for i in code), "the listing's format has changed"
     flow = code, list(_successors(code)), [_written(i) for i in code]
     found = next(_overwritten_operands(*flow), None), next(_unwritten_registers(*flow), None)
     return [fault for fault in found if fault]
@@ -139,7 +142,8 @@ def faults(cubin):
 def describe(binary):
     """Of one of Triton's compiled kernels."""
     ptx, usage = binary.asm["ptx"], _dump(binary.asm["cubin"], "-res-usage")
-    matrix = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else None
+    matrix = next((name for name, text in MATRIX_INSTRUCTIONS.items() if text in ptx), None)
+    found = triton_ir.faults(binary.asm["ttir"], binary.asm["ttgir"])
     return {
         "kernel": binary.name,
         "shared": binary.metadata.shared,
@@ -149,5 +153,5 @@ def describe(binary):
         "rounds_tf32": "cvt.rna.tf32.f32" in ptx,
         "wide": bool(re.search(r"cp\.async\.c\w\.shared\.global.*0x10|ld\.global\S*\.v4", ptx)),
         "atomic": bool(re.search(r"\b(atom|red)\.", ptx)),
-        "faults": faults(binary.asm["cubin"]) if matrix == "wgmma" else [],
+        "faults": found + (faults(binary.asm["cubin"]) if matrix == "wgmma" else []),
     }

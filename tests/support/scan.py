@@ -21,7 +21,7 @@ from sase_fast._op import routes
 
 TRITON = SimpleNamespace(name="triton", device="cpu")
 LONG = 17_000  # tokens that take the "long" tiles on every stand-in
-HAS_THE_FAULTS = triton.__version__.startswith("3.6.")
+RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def of_workload(w, dtype=torch.bfloat16, **changes):
@@ -99,21 +99,17 @@ def drawn(seed):
         input_dropout=pick([0, 0, 0.1]),
         hidden_dropout=pick([0, 0, 0.1]),
         recompute=pick([False, False, False, True]),
-        outputs=pick(["M", "M", "MA", "MP", "MAPS"]),
+        outputs=pick(["M", "M", "MA", "MP", "MS", "MAPS"]),
     )
     route, tf32 = pick([None, None, None, routes.SPLIT]), pick([False, True])
     return replace(case, precision=pick(["auto", "tf32"])), route, tf32
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=300)
-    parser.add_argument("--first", type=int, default=0, help="the first case's seed")
-    parser.add_argument("--capability", type=int, default=90, choices=[80, 86, 90])
-    args = parser.parse_args()
-    stand_in.install(args.capability)
+def scan(capability, seeds):
+    """Prints each fault and a summary, and returns the number of cases with faults."""
+    stand_in.install(capability)
     binaries = failures = 0
-    for seed in range(args.first, args.first + args.count):
+    for seed in seeds:
         try:
             found = new_binaries(*drawn(seed))
             faults = [f"{b['kernel']}: {fault}" for b in found for fault in b["faults"]]
@@ -122,8 +118,22 @@ def main():
         binaries, failures = binaries + len(found), failures + bool(faults)
         if faults:
             print(f"seed {seed}: {drawn(seed)}", *faults, sep="\n    ", flush=True)
-    print(f"{args.count} cases, {binaries} binaries, {failures} cases with faults")
-    return int(failures > 0)
+    summary = f"{len(seeds)} cases, {binaries} binaries, {failures} cases with faults"
+    print(f"Triton {triton.__version__}, sm_{capability}: {summary}", flush=True)
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=100, help="of cases for each capability")
+    parser.add_argument("--first", type=int, default=0, help="the first case's seed")
+    supported = [capability for capability in stand_in.CHIPS if capability >= 80]
+    parser.add_argument(
+        "--capability", type=int, nargs="+", default=[90, 100, 120], choices=supported
+    )
+    args = parser.parse_args()
+    seeds = range(args.first, args.first + args.count)
+    return int(sum(scan(capability, seeds) for capability in args.capability) > 0)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,15 @@ class Chip(NamedTuple):
     shared_kb: int  # for one block
 
 
-CHIPS = {80: Chip(108, 163), 86: Chip(82, 99), 90: Chip(132, 227), 75: Chip(40, 64)}
+CHIPS = {
+    75: Chip(40, 64),
+    80: Chip(108, 163),
+    86: Chip(82, 99),
+    90: Chip(132, 227),
+    100: Chip(148, 227),
+    103: Chip(148, 227),
+    120: Chip(170, 99),
+}
 _folder = tempfile.TemporaryDirectory()  # Triton links against the library on later launches too
 
 

@@ -1,0 +1,135 @@
+"""What depends on Triton's release. `make test-tritons` runs this file on each supported one."""
+
+from dataclasses import replace
+
+import machine_code
+import oracle
+import pytest
+import scan
+import stand_in
+import torch
+import triton
+import triton.language as tl
+import triton_ir
+from oracle import Case
+from sase_fast.kernels import tiles
+from sase_fast.kernels.launch import forward
+from sase_fast.kernels.launch.tape import Tape
+
+from sase_fast import StructuredSelfAttention
+
+
+@pytest.mark.parametrize("capability", [90, 100, 120])
+def test_gated_training_has_no_known_fault(capability):
+    stand_in.install(capability)
+    case = Case(1, 70, 256, 128, 8, dtype=torch.bfloat16, gated=True, outputs="M")
+    binaries = scan.new_binaries(replace(case, input_dropout=0.1, frozen=("w2",)))
+    assert "input_gradient_kernel" in [b["kernel"] for b in binaries]
+    assert [b for b in binaries if b["faults"]] == []
+
+
+@triton.jit
+def _two_products(a, b, result, CHAINED: tl.constexpr):
+    """a[0] b[0] + a[1] b[1], of shapes [128, 256] and [256, 128]."""
+    outer, inner = tl.arange(0, 128), tl.arange(0, 32)
+    a += outer[:, None] * 256 + inner[None, :]
+    b += inner[:, None] * 128 + outer[None, :]
+    total = tl.zeros((128, 128), tl.float32)
+    for k in range(0, 256, 32):
+        total = tl.dot(tl.load(a + k), tl.load(b + k * 128), total)
+        if CHAINED:
+            total = tl.dot(tl.load(a + 32768 + k), tl.load(b + 32768 + k * 128), total)
+    if not CHAINED:
+        for k in range(0, 256, 32):
+            total = tl.dot(tl.load(a + 32768 + k), tl.load(b + 32768 + k * 128), total)
+    tl.store(result + outer[:, None] * 128 + outer[None, :], total)
+
+
+def test_the_scan_finds_two_dots_chained_in_a_loop():
+    def faults(chained):
+        operand, result = torch.zeros(2, 128, 256).bfloat16(), torch.zeros(128, 128)
+        options = {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
+        binary = _two_products[(1,)](operand, operand, result, chained, **options)
+        return [text.partition(":")[0] for text in machine_code.describe(binary)["faults"]]
+
+    stand_in.install(100)
+    miscompiled = [triton_ir.UNAWAITED] if scan.RELEASE <= (3, 8) else []
+    assert faults(chained=True) == [triton_ir.CHAINED, *miscompiled]
+    assert faults(chained=False) == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "without_it", "case", "fault", "last_release"),
+    [
+        (
+            "COMPUTED_STAGES",
+            3,
+            Case(1, 70, 256, 64, 5, input_dropout=0.1),
+            machine_code.OVERWRITTEN,
+            (3, 8),
+        ),
+        (
+            "WIDEST_WITHOUT_PREFETCH",
+            64,
+            Case(1, 70, 605, 256, 32),
+            machine_code.NEVER_WRITTEN,
+            (3, 7),
+        ),
+    ],
+)
+def test_the_scan_finds_the_fault_that_each_rule_avoids(
+    rule, without_it, case, fault, last_release, monkeypatch
+):
+    def faults():
+        tiles.settings.cache_clear()
+        found = scan.new_binaries(
+            replace(case, dtype=torch.bfloat16, outputs="M", frozen=oracle.FLOATS)
+        )
+        return [text.partition(":")[0] for binary in found for text in binary["faults"]]
+
+    assert faults() == []
+    if last_release >= scan.RELEASE:
+        monkeypatch.setattr(tiles, rule, without_it)
+        assert fault in faults()
+
+
+def test_a_played_call_starts_the_same_programs_on_the_current_stream(monkeypatch):
+    pool, h = StructuredSelfAttention(24, 16, 2, backend="triton"), torch.zeros(2, 130, 24)
+    programs = []
+    for stream in (0, 32, 48, 0):  # worked out, recorded, and played twice
+        driver = triton.runtime.driver.active
+        monkeypatch.setattr(driver, "get_current_stream", lambda _, stream=stream: stream)
+        before = stand_in.counter("programs")
+        with torch.no_grad():
+            pool(h)
+        programs.append(stand_in.counter("programs") - before)
+        assert stand_in.counter("last_stream") == stream
+    assert programs == [programs[0]] * 4
+
+
+@pytest.mark.parametrize("name", ["launch_enter_hook", "launch_exit_hook"])
+@pytest.mark.parametrize("form", ["function", "chain", "none"])
+def test_a_launch_hook_hears_every_launch(name, form, monkeypatch):
+    pool, h = StructuredSelfAttention(24, 16, 2, backend="triton"), torch.zeros(2, 130, 24)
+    heard, played, play = [], [], Tape.play
+    chain = triton.knobs.HookChain()
+    chain.add(heard.append)
+    with torch.no_grad():
+        pool(h), pool(h)  # so there is a tape
+        hook = {"function": heard.append, "chain": chain, "none": None}[form]
+        monkeypatch.setattr(triton.knobs.runtime, name, hook)
+        monkeypatch.setattr(Tape, "play", lambda *args: played.append(1) or play(*args))
+        before = stand_in.launches()
+        pool(h), pool(h)
+    assert stand_in.launches() - before == 4
+    assert (len(heard), len(played)) == ((0, 2) if hook is None else (4, 0))
+
+
+def test_debug_mode_lets_the_dropout_hash_wrap(monkeypatch):
+    """The hash alone multiplies unsigned numbers, so only its assertions would have their bound."""
+    monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+    case = Case(1, 9, 16, 16, 2, dtype=torch.bfloat16, input_dropout=0.1, outputs="M")
+    scan.call(replace(case, frozen=oracle.FLOATS))
+    (binary,) = forward.POOL._binaries.values()
+    assert "overflow detected" in binary.asm["ttir"]
+    assert str(2**32 - 1) not in binary.asm["ttir"]
