@@ -24,6 +24,9 @@ Record = TypeVar("Record", Inputs, Outputs, Arriving, Gradients)
 
 # Of an error's norm to the truth's: several times what rounding gives. Wrong code gives about 1.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# One element may be off by this many tolerances, of the size that _sizes gives it. A norm alone
+# would miss one wrong column in several hundred.
+ELEMENT_SLACK = 2
 # Results that may be near zero as their terms cancel, with the size of a term.
 _CANCELLING = {"b2": 0.3, "max": 0.3}
 
@@ -79,9 +82,40 @@ def _unwritten(like: Record, shape: dict[str, Any]) -> Record:
     return type(like)(**tensors)
 
 
+def _sizes(truth: Tensor, floor: float, weight: Tensor | None) -> Tensor:
+    """What each element's rounding error grows with, even where its own terms cancel.
+
+    That is the largest of its magnitude and the root mean squares of its row, its column and all.
+    The last is raised where the terms have more than the usual `weight`.
+    """
+    squares = truth.square()
+    usual = squares.mean().clamp(min=floor**2)
+    if weight is not None:
+        usual = usual * (weight.square() / weight.square().mean()).clamp(min=1)
+    largest = squares.maximum(usual)
+    for axis in range(truth.dim())[-2:]:
+        largest = largest.maximum(squares.mean(axis, keepdim=True))
+    return largest.sqrt()
+
+
+def excess(
+    got: Tensor, truth: Tensor, tolerance: float, floor: float = 0.0, weight: Tensor | None = None
+) -> tuple[float, float]:
+    """The error's norm over its bound, and the most that an element's is over its own. Or NaN."""
+    error = torch.where(got == truth, 0, got - truth).abs()  # scores hold −inf
+    truth = truth.nan_to_num(neginf=0)
+    tolerance *= 1 + 16 / truth.numel() ** 2  # one or two numbers can be small by accident
+    norm = truth.norm().clamp(min=floor * math.sqrt(truth.numel()))
+    sizes = ELEMENT_SLACK * _sizes(truth, floor, weight)
+    by_element = torch.where(error == 0, 0, error / sizes).max()
+    by_norm = error.norm() / norm if error.any() else 0.0
+    return float(by_norm / tolerance), float(by_element / tolerance)
+
+
 class _SmallCall:
     def __init__(self, launch: "Launch", like: Inputs) -> None:
         self.drawn = 0
+        self.weights: dict[str, Tensor] = {}  # of the terms of some results, by name
         self.x = self._inputs(like, n=3 * launch.tile_tokens + 5)
         self.exact = _exact(self.x)
         # Rates are no part of a binary. At one half, dropout rounds nothing.
@@ -132,16 +166,21 @@ class _SmallCall:
             _launched(launch.forward, self.x, out)
             yield launch, out
 
+    def weigh_gradients(self) -> None:
+        """A token's gradient has its attention as a factor, and so has the rounding error."""
+        a = plain.pool(self.exact, self.options, Wanted(attention=True), NO_LAYERS).attention
+        assert a is not None  # [B, r, n]
+        by_token = a.norm(dim=1)[:, :, None]
+        self.weights = {"scores": a, "h": by_token, "gate": by_token}
+
     def mismatch(self, got: Any, truth: dict[str, Tensor], prefix: str = "") -> str | None:
         for name, t in _present(got).items():
             if name not in truth:
                 continue
             mine, right = t.cpu().double(), truth[name].double()
-            error = torch.where(mine == right, 0, mine - right).norm()  # scores hold −inf
-            floor = _CANCELLING.get(name, 0.0) * math.sqrt(right.numel())
-            size = right.nan_to_num(neginf=0).norm().clamp(min=floor)
-            chance = 1 + 16 / right.numel() ** 2  # one or two numbers can be small by accident
-            if not error <= self.tolerance * chance * size:
+            floor, weight = _CANCELLING.get(name, 0.0), self.weights.get(name)
+            ratios = excess(mine, right, self.tolerance, floor, weight)
+            if not all(ratio <= 1 for ratio in ratios):
                 return f"{prefix}{name} differs from the reference"
         return None
 
@@ -157,6 +196,7 @@ def backward_fault(
     launch: "Launch", x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients
 ) -> str | None:
     call = _SmallCall(launch, x)
+    call.weigh_gradients()
     shape, n = shapes.output_shapes(call.x), call.x.h.shape[1]
     # So that no gradient hides the others: dA is averaged over the tokens, and dS and dℓ are not.
     spread = {"dm": shape["m"][2] ** -0.5, "dscores": 1 / n, "dsum": 1 / n}

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from .._terms.inputs import Inputs
+from .._terms.inputs import NO_LAYERS, Inputs, Options
 from .._terms.outputs import Arriving, Gradients, Outputs
-from . import fallback, small_call
+from . import fallback, plain, small_call
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launch
@@ -66,17 +68,41 @@ def _fault(launch: "Launch", x: Inputs, records: tuple[Any, ...]) -> str | None:
 
 def _bar(x: Inputs, fault: str) -> None:
     reason = failures[_layer(x)] = f"the Triton kernel failed its first use on this GPU: {fault}"
-    for launch in list(_launches):  # a recorded backward would read what PyTorch has not saved
+    for launch in list(_launches):  # or a recorded call would still start the layer's binaries
         launch.forget_calls()
     fallback.warn_of_plain(
         f"{reason}. Another Triton release, or deleting a stored tuning, may mend it"
     )
 
 
+def _leave_out_of_graph(x: Inputs) -> None:
+    """A check waits for the GPU, which a capture forbids. So does PyTorch with a packed batch."""
+    reason = "a CUDA graph is being captured before the Triton kernel's first-use check"
+    advice = "Run the same call once before capturing"
+    if x.cu_seqlens is not None:
+        raise RuntimeError(f"{reason}, and a packed batch needs the kernel. {advice}")
+    fallback.warn_of_plain(f"{reason}. {advice}")
+
+
+def _hidden_layer(x: Inputs, options: Options) -> Tensor:
+    """As kernels/layout.py has it, for a backward that does run the kernels."""
+    from ..kernels.layout import padded
+
+    if x.w1 is not None:
+        x = plain.split(x._replace(h=x.h.float()), options, NO_LAYERS)
+    halves = [x.h.relu() if options.relu else x.h.tanh()]
+    halves += [] if x.gate is None else [x.gate.sigmoid()]
+    return torch.cat([pad(t, (0, padded(x.da) - x.da)) for t in halves], 2).flatten(0, 1)
+
+
 def _forward_in_pytorch(launch: "Launch", x: Inputs, out: Outputs) -> None:
-    for t, result in zip(out, small_call.reference_outputs(x, launch.options, out), strict=True):
-        if t is not None:  # the hidden layer has no result, and backward will not read it
-            t.zero_() if result is None else t.copy_(result)
+    results = small_call.reference_outputs(x, launch.options, out)
+    if out.hidden is not None:
+        with torch.no_grad():
+            results = results._replace(hidden=_hidden_layer(x, launch.options))
+    for t, result in zip(out, results, strict=True):
+        if t is not None and result is not None:
+            t.copy_(result)
 
 
 def _backward_in_pytorch(
@@ -94,12 +120,12 @@ def _stands_in(launch: "Launch", x: Inputs, *records: Any) -> bool:
         if key in _passed or os.environ.get(SWITCH) == "0":
             return False
         if _capturing(x):
-            launch.forget_calls()  # so that this one is not recorded, and a later one is checked
-            return False
-        if (fault := _fault(launch, x, records)) is None:
+            _leave_out_of_graph(x)
+        elif (fault := _fault(launch, x, records)) is None:
             _passed.add(key)
             return False
-        _bar(x, fault)
+        else:
+            _bar(x, fault)
     if isinstance(records[-1], Gradients):
         _backward_in_pytorch(launch, x, *records)
     else:

@@ -6,6 +6,7 @@ import torch
 from oracle import Case
 from torch.testing import assert_close
 
+from sase_fast._backends import fallback, trial
 from sase_fast._profiler.workloads import WORKLOADS
 
 pytestmark = [
@@ -51,6 +52,24 @@ def test_nothing_waits_and_a_graph_captures_it(kernel, padding):
     given[padding][1] = 333
     graph.replay()
     assert_close(captured, step(pool, h, **given))
+
+
+def test_a_capture_before_the_first_use_check_holds_plain_pytorch(kernel, monkeypatch):
+    pool, h = kernel.module(64, 48, 5, dtype=torch.half), kernel.randn(2, 300, 64).half()
+    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(fallback, "_warned", set())
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.no_grad():
+        expected = pool(-h)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            h.float() @ h.float().mT  # cuBLAS cannot start during a capture
+        pool.backend = "auto"
+        with pytest.warns(RuntimeWarning, match="captured"), torch.cuda.graph(graph, stream=side):
+            captured = pool(h)
+    h.neg_()
+    graph.replay()
+    assert_close(captured, expected, rtol=0, atol=2e-3)
 
 
 def test_more_than_2_to_the_31_elements(kernel):

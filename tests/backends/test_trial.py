@@ -1,13 +1,16 @@
 """The first use of a GPU's binaries under backend="auto". The interpreter plays the GPU."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import oracle
 import pytest
 import torch
 from oracle import Case
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sase_fast import _backends
 from sase_fast._api import prepare
@@ -130,6 +133,29 @@ def test_a_small_gradient_cannot_hide(kernel, auto, result, monkeypatch):
 
 
 @fused
+def test_one_wrong_column_cannot_hide(kernel, auto, monkeypatch):
+    """It is 4% of M's norm, which is within that bound."""
+    spoil(monkeypatch, "merge_kernel", lambda a: a["m"][..., 500].zero_())
+    case = replace(SMALL, d=768, da=16, r=4, outputs="M")
+    with pytest.warns(RuntimeWarning, match="m differs"):
+        m = oracle.inferred(case, auto)
+    assert not oracle.violations(m, *oracle.limits(case, auto.device))
+
+
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+def test_each_element_has_a_bound_that_rounding_meets(dtype):
+    truth = torch.randn(2, 4, 768, dtype=torch.float64)
+    rounded, tolerance = truth.to(dtype).double(), small_call.TOLERANCE[dtype]
+    assert max(small_call.excess(rounded, truth, tolerance)) < 0.1
+    for column in range(768):
+        wrong = rounded.index_fill(2, torch.tensor(column), 0)
+        assert small_call.excess(wrong, truth, tolerance)[1] > 1
+    for value in (torch.nan, torch.inf, -torch.inf, truth[1, 2, 3] + 10 * tolerance):
+        rounded[1, 2, 3] = value
+        assert not small_call.excess(rounded, truth, tolerance)[1] <= 1
+
+
+@fused
 def test_playing_back_is_checked_too(kernel, auto, monkeypatch):
     from sase_fast.kernels.launch.tape import Tape
 
@@ -172,16 +198,76 @@ def test_later_calls_take_the_plain_route(kernel, auto, monkeypatch):
 
 
 @fused
-def test_no_check_when_named_switched_off_or_capturing(kernel, auto, small_calls, monkeypatch):
+def test_no_check_when_named_or_switched_off(kernel, auto, small_calls, monkeypatch):
     oracle.inferred(SMALL, kernel)
     with monkeypatch.context() as patched:
         patched.setenv(trial.SWITCH, "0")
         oracle.inferred(SMALL, auto)
-    with monkeypatch.context() as patched:
-        patched.setattr(trial, "_capturing", lambda _: True)
-        oracle.inferred(SMALL, auto), oracle.inferred(SMALL, auto)
     assert not small_calls
     with torch.inference_mode():
         oracle.inferred(SMALL, auto)
     assert len(small_calls) == 1
     assert not trial.failures
+
+
+@pytest.fixture
+def capturing(monkeypatch):
+    """Set `.on` to play a graph capture. `.kernels` has the names of those that were started."""
+    from sase_fast.kernels.launch.start import Starter
+
+    state, start = SimpleNamespace(on=True, kernels=[]), Starter.__call__
+
+    def noted(self, *args):
+        state.kernels.append(self.kernel.__name__)
+        start(self, *args)
+
+    monkeypatch.setattr(Starter, "__call__", noted)
+    monkeypatch.setattr(trial, "_capturing", lambda _: state.on)
+    return state
+
+
+class _NoHostReads(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+        return func(*args, **kwargs or {})
+
+
+@fused
+def test_a_graph_holds_no_unchecked_kernel(kernel, auto, capturing, monkeypatch):
+    def stands_in(*args, real=trial._stands_in):
+        with _NoHostReads() if capturing.on else nullcontext():
+            return real(*args)
+
+    monkeypatch.setattr(trial, "_stands_in", stands_in)
+    case = replace(EVERYTHING, input_dropout=0.5, outputs="MAPS")
+    with pytest.warns(RuntimeWarning, match="before capturing"):
+        oracle.check(case, auto), oracle.check(case, auto), oracle.check(case, auto)
+    assert capturing.kernels == []
+
+    capturing.on = False
+    oracle.inferred(SMALL, auto)
+    capturing.on, capturing.kernels = True, []
+    oracle.inferred(replace(SMALL, n=10), auto)
+    assert "pool_kernel" in capturing.kernels
+
+
+@fused
+def test_an_unchecked_packed_batch_is_refused_in_a_capture(kernel, auto, capturing):
+    packed = replace(SMALL, padding="packed")
+    with pytest.raises(RuntimeError, match="once before capturing"):
+        oracle.inferred(packed, auto)
+    oracle.inferred(packed, kernel)  # a named backend is not checked
+
+
+@pytest.mark.parametrize("kernel", ["triton", "triton-split"], indirect=True)
+@pytest.mark.parametrize(
+    "case", [SMALL, replace(EVERYTHING, input_dropout=0.5)], ids=["few", "all"]
+)
+def test_the_kernels_backward_can_follow_pytorchs_forward(kernel, auto, case, monkeypatch):
+    def forward_only(launch, x, *records):
+        if len(records) == 1:
+            trial._forward_in_pytorch(launch, x, *records)
+        return len(records) == 1
+
+    monkeypatch.setattr(trial, "_stands_in", forward_only)
+    oracle.check(replace(case, dtype=torch.float32), auto)
