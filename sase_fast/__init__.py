@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from . import _compile_backends
 from ._api.function import attention_pool
 from ._api.module import StructuredSelfAttention
 from ._api.streaming import StreamingPool
@@ -13,6 +14,8 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["StreamingPool", "StructuredSelfAttention", "attention_pool", "compare", "find_poolers"]
+
+_compile_backends.register()
 
 
 def __getattr__(name: str) -> _typing.Any:

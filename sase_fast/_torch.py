@@ -136,6 +136,11 @@ def may_break_graph() -> bool:
     return not strict and frame.output.current_tracer.parent is None  # or it is in cond or the like
 
 
+def compile_backends() -> dict[str, Any] | None:
+    """Dynamo's entry points by name, once it is imported. register_backend would load ours."""
+    return getattr(sys.modules.get("torch._dynamo.backends.registry"), "_BACKENDS", None)
+
+
 def uncompiled(function: Function) -> Function:
     """torch.compiler.disable, which imports Dynamo only at the first call."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]

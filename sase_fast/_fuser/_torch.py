@@ -6,7 +6,7 @@ A new torch may move any of these; `make test-torch` shows whether it has.
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -15,7 +15,7 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
@@ -30,12 +30,27 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils.checkpoint import checkpoint
 
+from .._torch import may_break_graph
+
+_ENCODER_FORWARD = torch.nn.TransformerEncoder.forward.__code__
+
 
 def inductor(module: fx.GraphModule, inputs: list[Any], mode: str | None, options: Any) -> Any:
     """What torch.compile does with its default backend, for a graph that is already captured."""
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
     backend: Any = torch._dynamo.lookup_backend("inductor")
     return backend(module, inputs, config_patches=settings)
+
+
+def as_fakes(inputs: list[Any]) -> tuple[Any, list[Any]]:
+    """The compiler's fake mode, and a graph's example inputs in it, with their dynamic sizes."""
+    context = torch._guards.TracingContext.get()
+    mode: Any = context.fake_mode
+
+    def fake(t: Tensor) -> Any:
+        return t if hasattr(t, "fake_mode") else torch._dynamo.utils.to_fake_tensor(t, mode)
+
+    return mode, [fake(t) if isinstance(t, Tensor) else t for t in inputs]
 
 
 def fake_mode_of(examples: list[Any]) -> Any:
@@ -49,6 +64,32 @@ def replaying(fake_mode: Any) -> Iterator[None]:
     fresh = shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
     with fake_mode, fresh, enable_python_dispatcher():
         yield
+
+
+def noting_saved_tensors(node: fx.Node, storages: set[int]) -> AbstractContextManager[Any]:
+    """Also keeps fake tensors from the caller's own hooks, such as those of a checkpoint."""
+
+    def note(t: Tensor) -> Tensor:
+        storages.add(storage_id(t))
+        return t
+
+    autograd: Any = torch._C._autograd
+    switches_off = node.target is autograd._saved_tensors_hooks_disable  # as torch.func does
+    if switches_off or not autograd._saved_tensors_hooks_is_enabled():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(note, lambda t: t)
+
+
+def autograd_state(t: Tensor) -> tuple[Any, ...]:
+    return t.requires_grad, t.is_leaf, t.retains_grad, len(t._backward_hooks or ())
+
+
+def is_view(t: Tensor) -> bool:
+    return t._is_view()
+
+
+# The same memory, as a tensor that autograd does not take for a view.
+unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def literal(t: Tensor) -> float | None:
@@ -231,7 +272,9 @@ class _Deferred(DelayGraphBreakVariable):
 
     def attribute(self, tx: Any, name: str) -> Any:
         # Dynamo would take an attribute that it does not know for one that is not None.
-        value = getattr(self.module, name, self.attribute)  # one that is absent goes as a method
+        if not hasattr(self.module, name):
+            return self.call_function(tx, [], {})  # breaks the graph, so that Python raises
+        value = getattr(self.module, name)
         if self.source and not inspect.ismethod(value):
             return VariableBuilder(tx, AttrSource(self.source, name))(value)
         return getattr(super(), _GET_ATTRIBUTE)(tx, name)
@@ -250,15 +293,29 @@ def _backends(backend: Any) -> Iterator[Any]:
         backend = inner or getattr(backend, "compiler_fn", None)
 
 
-def defer_recurrent_layers(asks: Callable[[Any], bool]) -> None:
+def _zeroes_its_padding(builder: VariableBuilder, module: torch.nn.Module) -> bool:
+    """In inference an encoder runs on nested tensors, but not while it is being traced."""
+    if not isinstance(module, torch.nn.TransformerEncoder) or not may_break_graph():
+        return False
+    source = AttrSource(builder.source, "training")
+    install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+    trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+    return not module.training and not trains and getattr(module, "use_nested_tensor", False)
+
+
+def defer_layers(asks: Callable[[Any], bool]) -> None:
     """Under a backend that `asks`, Dynamo breaks the graph at the layer's call. It has no hook."""
     wrap_module = VariableBuilder.wrap_module
 
     def wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
-        refused = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
-        if refused and any(map(asks, _backends(builder.tx.output.compiler_fn))):
-            builder.install_guards(GuardBuilder.TYPE_MATCH)  # another model may hold None there
-            return _Deferred(module, source=builder.source, msg="a recurrent layer runs eagerly")
+        if any(map(asks, _backends(builder.tx.output.compiler_fn))):
+            recurrent = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
+            if recurrent or _zeroes_its_padding(builder, module):
+                if builder.tx.output.root_tx.f_code is _ENCODER_FORWARD:
+                    raise torch._dynamo.exc.SkipFrame("an encoder runs eagerly in inference")
+                builder.install_guards(GuardBuilder.TYPE_MATCH)  # another model may hold None there
+                kind = "a recurrent layer" if recurrent else "an encoder in inference"
+                return _Deferred(module, source=builder.source, msg=f"{kind} runs eagerly")
         return wrap_module(builder, module)
 
     VariableBuilder.wrap_module = wrap  # type: ignore[method-assign, assignment]

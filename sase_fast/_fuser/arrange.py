@@ -86,14 +86,22 @@ class Arranger:
         shape = [symbolic(size) for size in seen.value.shape]
         return self._move(self.proxy(node), shape, seen.axes, groups)
 
-    def give(self, t: Any, groups: Sequence[Sequence[Axis]], target: Seen) -> Any:
+    def give(
+        self, t: Any, groups: Sequence[Sequence[Axis]], target: Seen, leaves_graph: bool
+    ) -> Any:
         """A result, as the model made it."""
         order = memory_order(target.value)
         have = [axis for group in groups for axis in leaves(group)]
         t = self._move(t, _sizes(groups), have, [target.layout[dim] for dim in order])
         t = _permuted(t.contiguous(), [order.index(dim) for dim in range(len(order))])
         # A view that is made without gradients could not be changed in place with them.
-        return t if target.value.tensor.requires_grad else t.detach()
+        if not target.value.requires_grad:
+            return t.detach()
+        if leaves_graph:  # detach_() refuses a view
+            t = self.call(
+                _torch.unsafe_view, t, self._numbers(list(map(symbolic, target.value.shape)))
+            )
+        return t
 
     def unfilled(self, value: Value) -> Any:
         """Its shape, strides and dtype, without its numbers."""

@@ -142,10 +142,11 @@ def origin(value: Value) -> Value:
 
 
 def before_sum(seen: Seen) -> tuple[Seen, list[Axis]]:
-    """A sum's terms, and the axes that it takes away."""
+    """The terms of a sum or a maximum, and the axes that it takes away."""
     a = seen.value.args
     shape = a["self"].shape
-    dims = {dim % max(len(shape), 1) for dim in a.get("dim") or range(len(shape))}
+    given = [a["dim"]] if isinstance(a.get("dim"), int) else a.get("dim") or range(len(shape))
+    dims = {dim % max(len(shape), 1) for dim in given}
     kept = iter(axes for i, axes in enumerate(seen.layout) if not (a.get("keepdim") and i in dims))
     layout = [fresh(size) if i in dims else next(kept) for i, size in enumerate(shape)]
     return Seen(a["self"], layout), [a for i, axes in enumerate(layout) if i in dims for a in axes]

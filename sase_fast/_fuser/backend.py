@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import fx
 
 from .._api import checks
-from . import _torch, softmax
+from . import _torch, pieces, softmax
 from .axes import Miss
 from .erase import erase_replaced
 from .match import NO_VALUES, Match, weighted_sums
@@ -26,20 +27,28 @@ class Pooler:  # pickles name this module
     source: str
     sizes: dict[str, int]  # B, n, d, da, r and dv; empty for a near miss
     reason: str | None  # why it is left alone
+    scorer_alone: str | None = None  # why the model keeps its own softmax and sum
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
         verdict = f"fused, {sizes}" if self.fused else f"left alone: {self.reason}"
+        verdict += f"; the scorer alone, as {self.scorer_alone}" if self.scorer_alone else ""
         return f"{self.file}:{self.line}: {verdict}\n    {self.source}"
 
 
 def verdicts(tape: Tape) -> Iterator[tuple[Value, Rewrite | str]]:
     """Each softmax, with its rewrite or the reason that it has none."""
     taken: set[fx.Node] = set()
+    # Dynamo has run such a step on its examples, which then no longer show what has a gradient.
+    changed = {id(t) for node in tape.changers for t in tape.observers[node]}
+    inputs = [value for node, value in tape.result.items() if node.op == "placeholder"]
+    unreliable = any(id(value.tensor) in changed for value in inputs)
     for value in filter(softmax.may_be_one, tape.values):
         reasons = []
         for product in weighted_sums(value):
             try:
+                if unreliable:
+                    raise Miss("an input of the captured graph is detached or hooked in it")
                 rewrite = Rewrite(Match(tape, value, product))
                 if taken & rewrite.stage.keys():
                     raise Miss("it shares its scores with a pooling that is fused")
@@ -77,17 +86,25 @@ def _precision(options: dict[str, Any]) -> str:
 
 @resumes_after_recurrent_layers
 def compile_graph(
-    module: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
+    module: fx.GraphModule,
+    inputs: list[Any],
+    mode: str | None = None,
+    options: Any = None,
+    name: str | None = None,  # torch.compile's own, for its logs
 ) -> Any:
     """``torch.compile(model, backend="sase_fast")``. All options but "precision" are Inductor's."""
     options = dict(options or {})
     fuse(module, _precision(options))
-    return _torch.inductor(module, inputs, mode, options)
+    return pieces.compiled(module, inputs, partial(_torch.inductor, mode=mode, options=options))
 
 
 @resumes_after_recurrent_layers
 def run_graph(
-    module: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
+    module: fx.GraphModule,
+    inputs: list[Any],
+    mode: str | None = None,
+    options: Any = None,
+    name: str | None = None,  # torch.compile's own, for its logs
 ) -> Any:
     """``torch.compile(model, backend="sase_fast_eager")``."""
     options = dict(options or {})

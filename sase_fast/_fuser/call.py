@@ -10,14 +10,18 @@ from torch import Tensor
 from .. import _torch
 from .._api.prepare import Request, prepare
 from .._backends.plain import without_autocast
-from .._op.plan import Plan, run
+from .._op.plan import run
 from .._terms import partial
 from .._terms.inputs import NO_LAYERS, Inputs, new_inputs
 from .._terms.outputs import Outputs
 from .._terms.partial import Partial
-from .masks import MASKS, Masking
+from .masks import Masking
 
-Results = tuple[Tensor, Tensor | None, Tensor | None]  # M, A and S
+Results = tuple[Tensor | None, Tensor | None, Tensor | None]  # M, A and S
+
+_UNDERFLOW = 104  # exp(−104) is 0 in float32
+_LOWEST = torch.finfo(torch.float32).min
+_MEAN = Request(partial=True, projected=True)  # of tokens with equal scores
 
 
 def _surely_all(t: Tensor) -> bool:
@@ -33,14 +37,39 @@ def _with_gradient_in_its_layout(t: Tensor) -> Tensor:
     return t.mT.view(-1).view(t.mT.shape).mT  # backward has to copy it into this order
 
 
+def _pooled(x: Inputs, request: Request) -> Outputs:
+    x, plan = prepare(x, request)
+    return run(plan, x, NO_LAYERS)
+
+
+def _zeros_by_token(like: Tensor) -> Tensor:
+    return like.new_zeros(()).expand(*like.shape[:2], 1)
+
+
+def _score_bound(x: Inputs, request: Request) -> Tensor:
+    """No |S| is larger, on padding too. One number, or with ReLU one for each sequence, [B, 1]."""
+    assert x.w2 is not None
+    norm = torch.linalg.vector_norm
+    if request.activation == "tanh":
+        bound = norm(x.w2, 1, dim=1, dtype=torch.float32).amax()
+    elif x.w1 is None:
+        bound = norm(x.w2, 1, dim=1, dtype=torch.float32).amax() * x.h.amax(2).amax(1, True).relu()
+    else:  # by Cauchy-Schwarz
+        w2, tokens = x.w2.float().abs(), norm(x.h, dim=2, dtype=torch.float32).amax(1, True)
+        bound = (w2 @ norm(x.w1, dim=1, dtype=torch.float32)).amax() * tokens
+        bound = bound if x.b1 is None else bound + (w2 @ x.b1.float().abs()).amax()
+    if 0 < request.hidden_dropout < 1:
+        bound = bound / (1 - request.hidden_dropout) ** (2 if x.gated else 1)
+    return bound if x.b2 is None else bound + x.b2.abs().amax()  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True)
 class Pooling:
     """What a model's pooling does beyond its operands. The dtypes are None for unused results."""
 
     request: Request
     masking: Masking | None
-    floor: float  # added to the softmax's sum
-    m_dtype: torch.dtype
+    m_dtype: torch.dtype | None  # None for the scorer alone
     a_dtype: torch.dtype | None
     s_dtype: torch.dtype | None
 
@@ -50,36 +79,46 @@ class Pooling:
                 **{name: _with_gradient_in_its_layout(t) for name, t in operands.items()}
             )
             with without_autocast(x.h):
-                return self._results(x, mask)
+                x = x if mask is None else self._masked(x, mask)
+                return self._scores(x) if self.m_dtype is None else self._results(x)
 
         return sase_fast_pool
-
-    def _results(self, x: Inputs, mask: Tensor | None) -> Results:
-        x, plan = prepare(x if mask is None else self._masked(x, mask), self.request)
-        out = run(plan, x, NO_LAYERS)
-        if self.floor or (self.masking and self.masking.multiplied):
-            m, a = self._renormalised(x, plan, out, mask)
-        else:
-            m, a = self._with_plain_means(x, out.m, self._attention(out))
-        s = None if self.s_dtype is None else _unmasked_scores(x, plan, out)
-        copy = x.h.dtype != torch.float32  # backward may read the float32 results of 16 bits
-        return (
-            m.to(self.m_dtype, copy=copy and m.dtype == torch.float32),
-            None if a is None else a.to(self.a_dtype),
-            None if s is None else s.to(self.s_dtype, copy=copy),
-        )
 
     def _masked(self, x: Inputs, given: Tensor) -> Inputs:
         how = self.masking
         assert how is not None
         if how.multiplied:
-            return x._replace(mask=given > 0, shift=given.float().abs().log())
-        if how.fill is not None:
-            # A copy, as backward reads it, and the caller may fill theirs anew before that.
-            return x._replace(mask=given.clone() if how.flipped else ~given)
-        # The kernel adds it as the model did, and skips the tokens that it pushes out of reach.
+            return x._replace(mask=given != 0)
+        if not how.added:
+            return x._replace(mask=given if how.flipped else ~given)
+        # The kernel adds it as the model did, and skips the tokens that no score can make up for.
+        # The factors leave room for rounding in bfloat16. A NaN anywhere skips nothing.
         shift = -given.to(how.dtype) if how.flipped else given.to(how.dtype)
-        return x._replace(mask=shift.float() - shift.amax(1, keepdim=True) > MASKS / 2, shift=shift)
+        with torch.no_grad():
+            top = shift.amax(1, keepdim=True).float()
+            reach = 2.1 * (_score_bound(x, self.request) + _UNDERFLOW) + top.abs() / 16
+            return x._replace(mask=~(top - shift > reach), shift=shift)
+
+    def _scores(self, x: Inputs) -> Results:
+        """Padding gets 0, which the model's own steps can scale before they mask it."""
+        s = _pooled(x._replace(values=_zeros_by_token(x.h)), self.request).scores
+        assert s is not None
+        s = s if x.mask is None else s.masked_fill(~x.mask[:, None], 0)
+        return None, None, _own(s, self.s_dtype, x)
+
+    def _results(self, x: Inputs) -> Results:
+        out = _pooled(x, self.request)
+        m, a = out.m, self._attention(out)
+        fill = self.masking.fill if self.masking and self.masking.fill is not None else -math.inf
+        ordinary = Partial.of(out).max > max(fill, _LOWEST) + _UNDERFLOW  # [B, r]
+        if not _surely_all(ordinary):
+            m, a = self._reweighted(x, out, a, fill, ordinary)
+        s = (
+            None
+            if self.s_dtype is None or out.scores is None
+            else _own(out.scores, self.s_dtype, x)
+        )
+        return _own(m, self.m_dtype, x), None if a is None else a.to(self.a_dtype), s
 
     def _attention(self, out: Outputs) -> Tensor | None:
         if self.a_dtype is None or out.attention is not None:
@@ -88,52 +127,32 @@ class Pooling:
         whole = Partial.of(out)
         return partial.attention(out.scores, whole.max, whole.sum, None)
 
-    def _with_plain_means(
-        self, x: Inputs, m: Tensor, a: Tensor | None
+    def _reweighted(
+        self, x: Inputs, out: Outputs, a: Tensor | None, fill: float, ordinary: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """Under a finite fill, a sequence with no real token has equal scores."""
-        if self.masking is None or self.masking.fill in (None, -math.inf) or x.mask is None:
-            return m, a
-        if _surely_all(has_tokens := x.mask.any(1)):
-            return m, a
-        empty = ~has_tokens[:, None, None]
-        m = torch.where(empty, x.pooled.mean(1, keepdim=True, dtype=m.dtype), m)
-        return m, None if a is None else torch.where(empty, a.new_ones(()) / a.shape[2], a)
-
-    def _renormalised(
-        self, x: Inputs, plan: Plan, out: Outputs, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """A hand-written softmax's sum has more parts: its floor, and tokens weighted below 0."""
-        outs, first = [out], Partial.of(out)
-        maxima, sums = [first.max], [first.sum]
-        if self.masking and self.masking.multiplied:
-            assert mask is not None
-            if not _surely_all(mask >= 0):
-                outs.append(run(plan.for_other_inputs(), x._replace(mask=mask < 0), NO_LAYERS))
-                maxima.append(Partial.of(outs[1]).max)
-                sums.append(-Partial.of(outs[1]).sum)
-        if self.floor:
-            maxima.append(torch.full_like(first.max, math.log(self.floor)))
-            sums.append(torch.ones_like(first.sum))
-        _, _, shares = partial.shares(torch.stack(maxima), torch.stack(sums))
-        m = a = None
-        for part, share in zip(outs, shares.to(first.sum.dtype)[..., None], strict=False):
-            m = share * part.m if m is None else m + share * part.m
-            if (own := self._attention(part)) is not None:
-                a = share * own if a is None else a + share * own
-        assert m is not None
-        return m, a
+        """For hops whose scores are near the fill or below it. Their padding has a share too."""
+        real, m = Partial.of(out), out.m
+        total = real.sum
+        if x.mask is not None and fill > -math.inf:
+            counted = ~x.mask & ~ordinary.all(1, keepdim=True)
+            equal = Inputs(_zeros_by_token(x.h), w2=x.h.new_zeros(1, 1), values=x.pooled)
+            mean = Partial.of(_pooled(equal._replace(mask=counted), _MEAN))
+            maxima = torch.stack([real.max, (mean.max + fill).expand_as(real.max)])
+            sums = torch.stack([real.sum, mean.sum.detach().expand_as(real.sum)])
+            _, total, shares = partial.shares(maxima, sums)
+            own, rest = shares.float()[..., None]
+            m = own * m + rest * mean.m
+            if a is not None:
+                a = (
+                    own * a
+                    + rest / partial.nonzero_sum(sums[1].detach())[..., None] * counted[:, None]
+                )
+        # Scores that are all −inf have no softmax. With no real token the result stays 0.
+        undefined = total == 0 if x.mask is None else (total == 0) & x.mask.any(1, keepdim=True)
+        factor = torch.where(undefined, torch.nan, 1.0)[..., None].float()
+        return m * factor, None if a is None else a * factor
 
 
-def _unmasked_scores(x: Inputs, plan: Plan, out: Outputs) -> Tensor:
-    """The model's own scores exist on padding too; a second call scores just those tokens."""
-    assert out.scores is not None
-    if x.mask is None:
-        return out.scores
-    done = x.mask if x.shift is None else x.mask & (x.shift == 0)
-    if _surely_all(done):
-        return out.scores
-    padding = x._replace(mask=~done, shift=None, values=x.h[..., :1].detach())  # its M is unused
-    rest = run(plan.for_other_inputs(), padding, NO_LAYERS).scores
-    assert rest is not None
-    return torch.where(done[:, None], out.scores, rest)
+def _own(t: Tensor, dtype: torch.dtype | None, x: Inputs) -> Tensor:
+    """It may be changed in place. Backward reads the float32 results of a 16-bit call."""
+    return t.to(dtype, copy=x.h.dtype != torch.float32 and t.dtype == dtype)

@@ -31,6 +31,10 @@ class Masking(NamedTuple):
     flipped: bool = False  # the fill goes where it is false, or it is subtracted
     multiplied: bool = False  # into the exponentials of a hand-written softmax
 
+    @property
+    def added(self) -> bool:
+        return self.fill is None and not self.multiplied
+
 
 class Mask(NamedTuple):
     tensor: Seen
@@ -58,7 +62,7 @@ def constant(x: Any) -> float | None:
             return None if any(symbol.is_integer for symbol in symbols) else float(x)
         return float(x) if isinstance(x, int | float) else None
     dtype = x.tensor.dtype
-    if x.tensor.requires_grad or dtype.is_complex or (number := _number_given_to(x)) is None:
+    if x.requires_grad or dtype.is_complex or (number := _number_given_to(x)) is None:
         return None
     stored = _torch.as_stored(number, dtype)
     overflows = not dtype.is_floating_point and not abs(stored - number) < 1
@@ -112,12 +116,15 @@ def split(seen: Seen) -> tuple[Seen, Mask] | None:
             raise Miss("the fill is not a constant")
         if not number <= MASKS:
             raise Miss(f"a fill of {number:g} does not mask; that takes {MASKS:g} or less")
-        mask = Mask(seen.operand(where), Masking(value.tensor.dtype, number, flipped))
+        stored = _torch.as_stored(number, value.tensor.dtype)
+        if math.isinf(stored) and not math.isinf(number):
+            raise Miss(f"a fill of {number:g} overflows {value.tensor.dtype}")
+        mask = Mask(seen.operand(where), Masking(value.tensor.dtype, stored, flipped))
         return seen.operand(scores), _before_negation(mask)
     if value.op in ("add", "sub") and len(value.inputs) == 2 and a["alpha"] == 1:
         for scores, added in [value.inputs, value.inputs[::-1]][: 2 if value.op == "add" else 1]:
             if _holds_large_constant(added):
-                if added.tensor.requires_grad:
+                if added.requires_grad:
                     raise Miss("the additive mask needs a gradient")
                 masking = Masking(value.tensor.dtype, flipped=value.op == "sub")
                 return seen.operand(scores), Mask(seen.operand(added), masking)
@@ -126,12 +133,12 @@ def split(seen: Seen) -> tuple[Seen, Mask] | None:
 
 def multiplied(factor: Seen) -> Mask:
     """What a hand-written softmax multiplies its exponentials by."""
-    if factor.value.tensor.requires_grad:
+    if factor.value.requires_grad:
         raise Miss("the multiplied mask needs a gradient")
     *_, source = back_through_views(factor)
     if source.value.op == "_to_copy":
         given = source.operand(source.value.args["self"])
         source = given if given.value.tensor.device == factor.value.tensor.device else source
-    if source.value.tensor.dtype == torch.bool:
-        return Mask(source, Masking(torch.float32, fill=-math.inf, flipped=True))
-    return Mask(factor, Masking(torch.float32, multiplied=True))
+    if source.value.tensor.dtype != torch.bool:  # a cast may round a weight to 0, or not
+        source = factor
+    return Mask(source, Masking(torch.float32, multiplied=True))

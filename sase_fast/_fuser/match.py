@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import fx
 
 from .._terms.inputs import KERNEL_DTYPES
 from . import _torch, masks, sightings
@@ -41,11 +40,6 @@ def weighted_sums(value: Value, multiplied: bool = False) -> Iterator[Value]:
             yield from weighted_sums(user, True)
 
 
-class Temperature(NamedTuple):
-    by: Seen | fx.Node  # a tensor, or a symbolic number
-    divides: bool
-
-
 class Layer(NamedTuple):
     inputs: Seen
     output: Seen
@@ -64,17 +58,15 @@ class Match:
     product: Value
     stages: dict[str, set[Value]] = field(default_factory=dict)  # what is computed on the way
     mask: masks.Mask | None = None
-    scale: float = 1.0  # on the scores: every temperature that is a constant
-    temperatures: list[Temperature] = field(default_factory=list)  # and the others
-    floor: float = 0.0  # added to the softmax's sum
+    scale: float | None = 1.0  # on the scores, from its temperatures; None if one is no constant
     split: bool = False  # the model keeps its projection, as it uses that elsewhere too
-    unscaled: bool = False  # `s` is from before the temperatures, where the model reads it
     keep: float = 1.0  # the share of T that survives every dropout
 
     def __post_init__(self) -> None:
         self._stage = "sum"
-        self._before_scaling: tuple[Seen, set[Value]] | None = None  # and the steps from there on
-        second = self._layer(self._scores(self._pooling()), scaled=True)
+        self.stages["masking"] = set()
+        self.found = self._pooling()
+        second = self._layer(self._scores())
         self.w2, self.b2, self._units = second.weight, second.bias, second.summed
         branches = self._branches(second.inputs)
         names = sorted(name for name, _ in branches)
@@ -84,6 +76,7 @@ class Match:
         self.relu = "relu" in names
         self.first = dict(branches)["relu" if self.relu else "tanh"]
         self.h, self.dtype = self.root(self.first.inputs), self.first.dtype
+        self.stages["hidden"] -= self.stages["scores"]
         self._assign_axes()
         self._check_dtypes([second.dtype, *(layer.dtype for _, layer in branches)])
 
@@ -103,12 +96,18 @@ class Match:
                 found = link if link.value.node else found
                 if (
                     self._has_to_stay(link.value)
+                    or self._is_seen(link.value)
                     or modes[link.value.step][0] != modes[self.product.step][0]
                 ):
                     break
         if found is None:
             raise Miss("an operand exists only inside another operation")
         return found
+
+    def _is_seen(self, value: Value) -> bool:
+        """Itself, or as the base of a view. Then its gradient has to be the true one."""
+        is_base = not _torch.is_view(value.tensor)
+        return value.node is not None and self.tape.is_seen(value, or_an_alias=is_base)
 
     def _has_to_stay(self, value: Value) -> bool:
         """A cast that the model wrote, or a copy that keeps backward safe from later writes."""
@@ -134,7 +133,7 @@ class Match:
         self._stage, self.values = "attention", self.root(values)
         self.a = self._source(weights)
         found = read_softmax(self.a)
-        self._tokens, self.floor = found.tokens, found.floor
+        self._tokens = found.tokens
         self.stages["exponentials"] = set(found.inner)
         if not self._tokens:
             raise Miss("the softmax is over an axis of size 1")
@@ -142,49 +141,38 @@ class Match:
             raise Miss("the softmax is not over the axis that is summed: over hops, or reshaped")
         return found
 
-    def _scores(self, found: Softmax) -> Seen:
-        """A = softmax(S) over the real tokens. Returns S before any mask."""
-        seen, self._stage = found.scores, "scores"
-        if split := masks.split(self._source(seen)):
+    def _scores(self) -> Seen:
+        """A = softmax(S) over the real tokens. Returns S before any mask and temperature."""
+        seen, self._stage = self.found.scores, "masking"
+        if split := masks.split(list(back_through_views(seen))[-1]):
+            self._source(seen)
             seen, self.mask = split
-        if found.factor and self.mask:
+        if self.found.factor and self.mask:
             raise Miss("it has two masks")
-        self.mask = masks.multiplied(found.factor) if found.factor else self.mask
-        self._name_scores(seen)
-        self._stage = "hidden"
-        return seen
+        self.mask = masks.multiplied(self.found.factor) if self.found.factor else self.mask
 
-    def _name_scores(self, seen: Seen) -> None:
-        chain = list(back_through_views(seen))
+        self._stage = "scores"
+        while (chain := list(back_through_views(seen)))[-1].value.op in ("mul", "div"):
+            if chain[-1].value.args.get("rounding_mode"):
+                break
+            seen = self._before_temperature(self._source(seen))
         named = [link for link in chain if link.value.node is not None]
         if not named:
             raise Miss("the scores exist only inside another operation; mask them by masked_fill")
         self.s = named[-1]
-        self.stages["scores"] |= {link.value for link in chain}
-        self.stages["scores"] -= {link.value for link in chain[chain.index(self.s) + 1 :]}
-
-    def unscale_scores(self) -> None:
-        """Moves `s` before the temperatures, if they can be taken out again to the last digits."""
-        undoable = all(divides for _, divides in self.temperatures)  # a factor may be 0
-        undoable &= self.dtype != torch.float16 and 1e-6 < abs(self.scale) < 1e6
-        if self._before_scaling and undoable:
-            seen, later_steps = self._before_scaling
-            self.stages["scores"] |= later_steps
-            self._name_scores(seen)
-            self.unscaled = True
+        self._take(*(link.value for link in chain[: chain.index(self.s) + 1]))
+        self._stage = "hidden"
+        return self.s
 
     def _over_tokens(self, seen: Seen) -> bool:
         return bool(masks.varying(seen) & set(leaves(self._tokens)))
 
-    def _layer(self, seen: Seen, scaled: bool = False) -> Layer:
+    def _layer(self, seen: Seen) -> Layer:
         """x wᵀ + b, where x is the operand that has the tokens."""
         bias, output = None, seen
         while (product := as_product(seen := self._source(seen))) is None:
             value, a = seen.value, seen.value.args
-            if scaled and value.op in ("mul", "div") and not (bias or a.get("rounding_mode")):
-                seen = self._before_temperature(seen)
-                self._before_scaling = seen, set(self.stages["hidden"])
-            elif value.op == "add" and len(value.inputs) == 2 and a["alpha"] == 1 and not bias:
+            if value.op == "add" and len(value.inputs) == 2 and a["alpha"] == 1 and not bias:
                 bias, seen = sorted(map(seen.operand, value.inputs), key=self._over_tokens)
                 if self._over_tokens(bias):
                     raise Miss(
@@ -215,23 +203,14 @@ class Match:
         scores, by = value.args["self"], value.args["other"]
         if not divides and isinstance(by, Value) and self._over_tokens(seen.operand(by)):
             scores, by = by, scores
-        if isinstance(by, torch.SymInt | torch.SymFloat):
-            self.temperatures.append(Temperature(self._node_of(by, value), divides))
-        elif number := masks.constant(by):
-            self.scale *= 1 / number if divides else number
-        elif isinstance(by, Value) and not self._over_tokens(seen.operand(by)):
-            self.temperatures.append(Temperature(self.root(seen.operand(by)), divides))
-        else:
+        number = masks.constant(by)
+        if number == 0 or (isinstance(by, Value) and self._over_tokens(seen.operand(by))):
             raise Miss("the scores are scaled by 0 or token by token; a mask has to be a fill")
+        if number is None or self.scale is None:
+            self.scale = None
+        else:
+            self.scale *= 1 / number if divides else number
         return seen.operand(scores)
-
-    def _node_of(self, number: torch.SymInt | torch.SymFloat, user: Value) -> fx.Node:
-        inputs: list[fx.Node] = self.tape.nodes[user.step].all_input_nodes
-        for node in inputs:
-            given = self.tape.numbers.get(node)
-            if given is not None and _torch.expression(given) == _torch.expression(number):
-                return node
-        raise Miss("the temperature exists only inside another operation")
 
     def _branches(self, seen: Seen) -> list[tuple[str, Layer]]:
         """T: activations of linear layers, multiplied together, with dropout anywhere."""
@@ -282,9 +261,6 @@ class Match:
         for bias, axes in [(self.b2, self.r), *((layer.bias, self.da) for layer in layers)]:
             if bias and not set(bias.axes) <= set(axes):
                 raise Miss("a bias differs between sequences")
-        for by, _ in self.temperatures:
-            if isinstance(by, Seen) and not set(by.axes) <= set(self.r):
-                raise Miss("the temperature differs between sequences")
         if self.mask:
             if not masks.varying(self.mask.tensor) <= set(leaves(self.batch + self.n)):
                 raise Miss("the mask differs between hops")

@@ -3,6 +3,8 @@
 Dynamo gives up on the rest of a function as soon as it reads an attribute that holds an LSTM, GRU
 or RNN, so pooling written after one would never reach a backend. Deferring the break to the call
 lets it resume there, as it does for a module under torch.compiler.disable.
+
+An nn.TransformerEncoder in inference is deferred too, as traced it would not zero its padding.
 """
 
 from typing import TypeVar
@@ -22,4 +24,4 @@ def resumes(backend: object) -> bool:
     return hasattr(backend, _MARK)
 
 
-_torch.defer_recurrent_layers(asks=resumes)
+_torch.defer_layers(asks=resumes)

@@ -1,6 +1,7 @@
 """The nodes that stand for a match: its operands arranged, one call, and its results."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from torch import fx
@@ -12,7 +13,7 @@ from .call import Pooling
 from .match import Match
 
 
-def operands(match: Match) -> dict[str, Seen]:
+def operands(match: Match, scorer_alone: bool) -> dict[str, Seen]:
     """By the op's names."""
     first, gate, mask = match.first, match.gate, match.mask
     found: dict[str, Seen | None]
@@ -22,7 +23,8 @@ def operands(match: Match) -> dict[str, Seen]:
         found = {"h": match.h, "w1": first.weight, "b1": first.bias}
         found |= {"gate_weight": gate and gate.weight, "gate_bias": gate and gate.bias}
     found |= {"w2": match.w2, "b2": match.b2, "mask": mask and mask.tensor}
-    found["values"] = None if _pools_h(match) and not match.split else match.values
+    if not scorer_alone and (match.split or not _pools_h(match)):
+        found["values"] = match.values
     return {name: seen for name, seen in found.items() if seen}
 
 
@@ -34,78 +36,58 @@ def _pools_h(k: Match) -> bool:
     return same and [axis.size for axis in k.dv] == [axis.size for axis in k.d]
 
 
-def _pooling(match: Match, want_a: bool, want_s: bool, precision: str) -> Pooling:
-    m_dtype, a_dtype, s_dtype = (seen.value.tensor.dtype for seen in (match.m, match.a, match.s))
-    wide_a = want_a and a_dtype != match.dtype  # the kernel's A has the dtype of h
-    masking = match.mask and match.mask.masking
+def _pooling(match: Match, results: dict[str, Seen], precision: str) -> Pooling:
+    dtypes = {name: seen.value.tensor.dtype for name, seen in results.items()}
+    wide_a = dtypes.get("attention", match.dtype) != match.dtype  # the kernel's has h's dtype
     request = Request(
         activation="relu" if match.relu else "tanh",
         precision=precision,
         # Dropout on each of two branches is, in distribution, one dropout on their product.
         hidden_dropout=1 - (math.sqrt(match.keep) if match.gate else match.keep),
-        attention=want_a and not wide_a,
-        scores=want_s or wide_a,
-        partial=bool(wide_a or match.floor or (masking and masking.multiplied)),
+        attention="attention" in results and not wide_a,
+        scores="scores" in results or wide_a,
+        partial=True,
         projected=match.split,
     )
     return Pooling(
         request=request,
-        masking=masking,
-        floor=match.floor,
-        m_dtype=m_dtype,
-        a_dtype=a_dtype if want_a else None,
-        s_dtype=s_dtype if want_s else None,
+        masking=match.mask and match.mask.masking,
+        m_dtype=dtypes.get("sum"),
+        a_dtype=dtypes.get("attention"),
+        s_dtype=dtypes.get("scores"),
     )
-
-
-def _scaled(
-    k: Match, arrange: Arranger, t: Any, hops: list[list[Axis]], latest: Any, undo: bool = False
-) -> Any:
-    """With every temperature put into it, or taken out again."""
-    t = t if k.scale == 1 else t / k.scale if undo else t * k.scale
-    for by, divides in k.temperatures:
-        if isinstance(by, fx.Node):
-            factor = arrange.proxy(by)
-        else:  # one number stays without axes, as it may be on another device
-            factor = arrange.take(latest(by), by, hops if by.axes else [])
-            if k.unscaled:  # beyond this the attention is flat anyway, and inf cannot be undone
-                factor = factor.float().clamp(-1e18, 1e18)
-        t = t / factor if divides != undo else t * factor
-    return t
 
 
 def write(
     k: Match,
     arrange: Arranger,
     replaced: dict[fx.Node, fx.Node],
-    want_a: bool,
-    want_s: bool,
+    given: dict[str, Seen],
+    copied: Collection[str],
+    results: dict[str, Seen],
     precision: str,
-) -> list[fx.Node | None]:
-    """Returns the nodes of M, A and S. `replaced` maps old nodes to earlier calls' results."""
-
-    def latest(seen: Seen) -> fx.Node:
-        assert seen.value.node is not None
-        return replaced.get(seen.value.node, seen.value.node)
-
-    tokens, given, t = [k.batch, k.n], operands(k), {}
+) -> dict[fx.Node, fx.Node]:
+    """Maps the nodes of the results to new ones, as `replaced` does for earlier calls."""
+    tokens, t = [k.batch, k.n], {}
     groups = {"h": [*tokens, k.da if k.split else k.d], "gate": [*tokens, k.da]}
     groups |= {"values": [*tokens, k.dv], "mask": tokens, "w2": [k.r, k.da], "b2": [k.r]}
     groups |= {"w1": [k.da, k.d], "gate_weight": [k.da, k.d], "b1": [k.da], "gate_bias": [k.da]}
     for name, seen in given.items():
-        t[name] = plain = arrange.take(latest(seen), seen, groups[name])
-        if name in ("w2", "b2"):
-            t[name] = _scaled(k, arrange, plain, [k.r, []] if name == "w2" else [k.r], latest)
-        if name != "mask" and (t[name] is not plain or seen.value.tensor.dtype != k.dtype):
+        assert seen.value.node is not None
+        t[name] = arrange.take(replaced.get(seen.value.node, seen.value.node), seen, groups[name])
+        if name in ("w2", "b2") and "sum" in results and k.scale != 1:
+            t[name] = (t[name] * k.scale).to(k.dtype)
+        elif name != "mask" and seen.value.tensor.dtype != k.dtype:
             t[name] = t[name].to(k.dtype)
+        elif name != "mask" and name in copied:  # the op copies its mask anyway
+            t[name] = t[name].clone()
 
-    results = arrange.call(_pooling(k, want_a, want_s, precision).function(), **t)
-    by_token, scores = [k.batch, k.r, k.n], results[2] if want_s else None
-    if want_s and k.unscaled:
-        scores = _scaled(k, arrange, scores, [k.r, []], latest, undo=True)
-        scores = scores.to(k.s.value.tensor.dtype)
-    return [
-        arrange.give(results[0], [k.batch, k.r, k.dv], k.m).node,
-        arrange.give(results[1], by_token, k.a).node if want_a else None,
-        arrange.give(scores, by_token, k.s).node if want_s else None,
-    ]
+    made, new = arrange.call(_pooling(k, results, precision).function(), **t), {}
+    for place, (name, last) in enumerate({"sum": k.dv, "attention": k.n, "scores": k.n}.items()):
+        if name in results:
+            seen = results[name]
+            assert seen.value.node is not None
+            leaves = bool(k.tape.given_to(seen.value))
+            result = arrange.give(made[place], [k.batch, k.r, last], seen, leaves)
+            new[seen.value.node] = result.node
+    return new

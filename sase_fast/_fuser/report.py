@@ -66,7 +66,7 @@ def _fused(place: _Place, rewrite: Rewrite) -> Pooler:
         name: int(sympy.Mul(*(axis.size for axis in axes)).subs(hints))
         for name, axes in groups.items()
     }
-    return Pooler(True, place.file, place.line, place.source, sizes, None)
+    return Pooler(True, place.file, place.line, place.source, sizes, None, rewrite.scorer_alone)
 
 
 def _is_pooled(softmax: Value) -> bool:
@@ -180,5 +180,8 @@ def find_poolers(model: Any, *example_inputs: Any, **keywords: Any) -> list[Pool
     if not backends or any(map(resumes, backends)):
         return found
     return [
-        replace(p, fused=False, sizes={}, reason=_ALREADY_COMPILED) if p.fused else p for p in found
+        replace(p, fused=False, sizes={}, reason=_ALREADY_COMPILED, scorer_alone=None)
+        if p.fused
+        else p
+        for p in found
     ]

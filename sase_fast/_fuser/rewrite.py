@@ -6,11 +6,11 @@ from torch import fx
 
 from .._op import routes
 from .._terms.inputs import NO_LAYERS, Inputs
-from . import replacement
+from . import _torch, extent, replacement
 from .arrange import Arranger, memory_order
-from .axes import PRODUCTS, Miss, Seen, view_source
+from .axes import PRODUCTS, Miss, view_source
 from .match import Match
-from .tape import Tape, target_name
+from .tape import Tape, Value, target_name
 
 _QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
 _TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
@@ -36,25 +36,25 @@ class Rewrite:
     """Constructing it raises Miss if anything else in the graph would notice the change."""
 
     def __init__(self, match: Match) -> None:
-        self.match, self.tape = match, match.tape
+        self.match, self.tape, self.stages = match, match.tape, match.stages
         self.step = {node: i for i, node in enumerate(self.tape.nodes)}
         self.shared: list[fx.Node] = []  # those before the scores, if the model keeps them
-        self._assign_stages("hidden")
-        if self._reads_unfinished_scores():
-            match.unscale_scores()
-            self._assign_stages("hidden")
-        if "hidden" in self.used or match.values.value in match.stages["hidden"]:
+        self._assign_stages()
+        self.scorer_alone = extent.why_scorer_alone(match, bool(self.used & {"scores", "masking"}))
+        if self.scorer_alone:
+            self._stop_at_the_scores()
+        elif "hidden" in self.used or match.values.value in match.stages["hidden"]:
             self.shared = [node for node, name in self.stage.items() if name == "hidden"]
             self._refuse_costly_or_unsafe_sharing()
-            self._assign_stages()
+            self._assign_stages(but="hidden")
             match.split = True
         self.own_steps = {self.step[node] for node in self.stage}
-        self.ends = [seen.value.node for seen in (match.m, match.a, match.s)]
-        self.wanted = True, "attention" in self.used, "scores" in self.used
-        temperatures = [by for by, _ in match.temperatures if isinstance(by, Seen)]
-        self.operands = [*replacement.operands(match).values(), *temperatures]
-        read_at = [self.step[reader] for readers in self.readers.values() for reader in readers]
-        self.place = min([match.product.step, *read_at])  # the step before which the call goes
+        self.results = {  # that the call has to give
+            name: seen
+            for name, seen in {"sum": match.m, "attention": match.a, "scores": match.s}.items()
+            if name in self.used or name == self.last_stage
+        }
+        self.operands = replacement.operands(match, bool(self.scorer_alone))
 
         self._refuse_results_inside_other_operations()
         self._refuse_other_uses()
@@ -65,16 +65,35 @@ class Rewrite:
         self._refuse_the_plain_route()
         self._refuse_sizes_from_data()
 
-    def _assign_stages(self, *earlier: str) -> None:
+    @property
+    def last_stage(self) -> str:
+        return "scores" if self.scorer_alone else "sum"
+
+    def _stop_at_the_scores(self) -> None:
+        """To skip padding the call waits for the mask, and so do the steps between."""
+        match = self.match
+        self.stages = {name: match.stages[name] for name in ("hidden", "scores")}
+        self._assign_stages()
+        mask = match.mask.tensor.value if match.mask and extent.ignores_padding(match) else None
+        if mask is None or not self._is_ready(mask) or self._is_changed(mask):
+            match.mask, self.stages["scores"] = None, {match.s.value}
+            self._assign_stages()
+        if "hidden" in self.used or match.values.value in match.stages["hidden"]:
+            raise Miss(f"the hidden layer is used elsewhere too, and {self.scorer_alone}")
+
+    def _assign_stages(self, but: str = "") -> None:
         self.stage = {
             node: name
-            for name in (*earlier, "scores", "exponentials", "attention", "sum")
+            for name, values in self.stages.items()
             for node, value in self.tape.result.items()
-            if value in self.match.stages[name]
+            if value in values and name != but and node not in self.tape.observers
         }
         # In-place steps, such as masked_fill_, change what a reader of an earlier node sees.
         self.readers = {node: self._readers_of(node) for node in self.stage}
         self.used = {self.stage[node] for node, readers in self.readers.items() if readers}
+        results = [node for node, name in self.stage.items() if name != "hidden"]
+        read_at = [self.step[reader] for node in results for reader in self.readers[node]]
+        self.place = min([self.match.product.step, *read_at])  # the step before which the call goes
 
     def _readers_of(self, node: fx.Node) -> list[fx.Node]:
         others = [user for user in node.users if user not in self.stage]
@@ -89,8 +108,8 @@ class Rewrite:
         """On the split route the kernel does the activation and the second layer once more."""
         if self._reads_unfinished_scores():
             raise Miss(
-                "the scores are used elsewhere before their bias or a factor, so they would be "
-                "made twice; use the final scores there"
+                "the scores are used elsewhere before their bias, so they would be made twice; "
+                "use the final scores there"
             )
         if self.match.keep < 1:
             raise Miss("the hidden layer is used elsewhere too, and the kernel draws other dropout")
@@ -99,7 +118,7 @@ class Rewrite:
             raise Miss("the hidden layer is used elsewhere too, and is changed in place")
 
     def _refuse_results_inside_other_operations(self) -> None:
-        if None in self.ends:
+        if any(seen.value.node is None for seen in self.results.values()):
             raise Miss("the softmax is part of a larger operation")
 
     def _refuse_other_uses(self) -> None:
@@ -115,36 +134,43 @@ class Rewrite:
                 )
 
     def _refuse_results_with_gaps(self) -> None:
-        match = self.match
-        for seen, wanted in zip((match.m, match.a, match.s), self.wanted, strict=True):
-            if wanted:
-                memory_order(seen.value)
+        for seen in self.results.values():
+            memory_order(seen.value)
+
+    def _is_ready(self, value: Value) -> bool:
+        node = value.node
+        return node is not None and node not in self.stage and self.step[node] < self.place
+
+    def _is_changed(self, value: Value) -> bool:
+        """Before the call, in its numbers or in its place in the autograd graph."""
+        tape = self.tape
+        changers = [self.step[node] for node in tape.given_to(value) if node in tape.changers]
+        return any(
+            value.step < step < self.place or (step == value.step and not value.op)
+            for step in tape.writes(value)
+        ) or any(value.step < step < self.place for step in changers)
 
     def _refuse_late_or_changed_operands(self) -> None:
-        numbers = [by for by, _ in self.match.temperatures if isinstance(by, fx.Node)]
-        if any(self.step[node] >= self.place for node in numbers):
-            raise Miss("the scores are used before their temperature exists; work that out first")
-        for value, _ in self.operands:
-            node = value.node
-            if node is None or node in self.stage or self.step[node] >= self.place:
+        for value, _ in self.operands.values():
+            if not self._is_ready(value):
                 raise Miss("the attention or the scores are used before the other operands exist")
-            for write in self.tape.writes(value):
-                if value.step < write < self.place or (write == value.step and not value.op):
-                    raise Miss("an operand is changed in place along the way")
+            if self._is_changed(value):
+                raise Miss("an operand is changed in place along the way")
+            if self._is_changed_later(value) and self._is_saved(value):
+                raise Miss("an operand that backward reads is changed in place")
 
     def _refuse_changed_results(self) -> None:
-        stages, last = self.match.stages, max(self.own_steps)
-        for value in set().union(*stages.values()):
-            for write in self.tape.writes(value):
-                if value in stages["sum"]:  # M may be changed afterwards
-                    harmless = write in self.own_steps or write > last
-                else:
-                    harmless = write in self.own_steps and write < self.place
-                if not harmless:
+        last = self.place - 1 if self.scorer_alone else max(self.own_steps)
+        of_result = [w for value in self.stages[self.last_stage] for w in self.tape.writes(value)]
+        afterwards = {write for write in of_result if write > last}  # which is harmless
+        for name, values in self.stages.items():
+            for write in {write for value in values for write in self.tape.writes(value)}:
+                own = write in self.own_steps and (write < self.place or name == "sum")
+                if not own and write not in afterwards:
                     raise Miss("a step's result is changed in place")
 
     def _refuse_interruptions(self) -> None:
-        end = self.match.product.step
+        end = self.place if self.scorer_alone else self.match.product.step
         if any(min(self.own_steps) < i < end for i in self.tape.opaque):
             raise Miss("an operation that cannot be looked into runs along the way")
         if len({self.tape.modes[i] for i in {*self.own_steps, self.place} if i <= end}) > 1:
@@ -161,32 +187,45 @@ class Rewrite:
             raise Miss(route.reason)
 
     def _refuse_sizes_from_data(self) -> None:
-        axes = [axis for seen in (*self.operands, self.match.m) for axis in seen.axes]
+        axes = [
+            axis for seen in (*self.operands.values(), *self.results.values()) for axis in seen.axes
+        ]
         if not {s for axis in axes for s in axis.size.free_symbols} <= self.tape.sizes.keys():
             raise Miss("a size depends on the data")
 
+    def _is_saved(self, operand: Value) -> bool:
+        """For backward, by the model's own steps."""
+        storage = _torch.storage_id(operand.tensor)
+        return any(storage in self.tape.saved[step] for step in self.own_steps)
+
+    def _is_changed_later(self, operand: Value) -> bool:
+        return any(write >= self.place for write in self.tape.writes(operand))
+
+    def _needs_a_copy(self, operand: Value) -> bool:
+        """The kernel's backward reads every operand. The model's may have read a copy, or none."""
+        if not self.results[self.last_stage].value.requires_grad or self._is_saved(operand):
+            return False
+        outside = self.tape.is_input(operand) or bool(self.tape.given_to(operand))
+        return outside or self._is_changed_later(operand)
+
     def apply(self, graph: fx.Graph, replaced: dict[fx.Node, fx.Node], precision: str) -> None:
         """`replaced` holds what earlier rewrites did, as one pooling may feed the next."""
-        _, want_a, want_s = self.wanted
+        copied = {name for name, seen in self.operands.items() if self._needs_a_copy(seen.value)}
         with graph.inserting_before(self.tape.nodes[self.place]):
             arrange = Arranger(graph, self.tape.sizes)
-            results = replacement.write(self.match, arrange, replaced, want_a, want_s, precision)
-        new = {old: node for old, node in zip(self.ends, results, strict=True) if old and node}
+            new = replacement.write(
+                self.match, arrange, replaced, self.operands, copied, self.results, precision
+            )
         first = last = max(new.values())
-        # The views and the masking that follow A and S are done again, on the new ones.
-        again = {"sum", *(["attention"] * self.wanted[1]), *(["scores"] * self.wanted[2])}
+        # The views that follow the results are made again, of the new ones.
         for node in sorted(self.stage):
-            if (
-                node in new
-                or self.stage[node] not in again
-                or not new.keys() & node.all_input_nodes
-            ):
+            result = self.results.get(self.stage[node])
+            if result is None or node in new or node < result.value.node:  # type: ignore[operator]
                 continue
-            if self.stage[node] == "sum" and node < self.ends[0]:  # type: ignore[operator]
-                continue
-            with graph.inserting_after(max(last, node)):
-                new[node] = graph.node_copy(node, lambda n: new.get(n, n))
-            last = new[node] if node < last else last
+            if new.keys() & node.all_input_nodes:
+                with graph.inserting_after(max(last, node)):
+                    new[node] = graph.node_copy(node, lambda n: new.get(n, n))
+                last = new[node] if node < last else last
         for node, substitute in new.items():
             for user in list(node.users):
                 if user not in self.stage and user > first and reads(self.tape, user, node):

@@ -14,7 +14,8 @@ class Softmax(NamedTuple):
     tokens: list[Axis]
     inner: tuple[Value, ...] = ()  # the steps of a hand-written one
     factor: Seen | None = None  # what its exponentials are multiplied by
-    floor: float = 0.0
+    stable: bool = True  # it cannot overflow or underflow, and its sum is 1
+    shifted: bool = False  # a maximum is subtracted by hand
 
 
 def may_be_one(value: Value) -> bool:
@@ -52,8 +53,10 @@ class _Handwritten:
             raise Miss(_FORM)
         tokens = self._summed_axes(terms, total)
         exp, factor = self._exponentials(terms)
-        scores = self._without_maximum(exp.operand(exp.value.args["self"]), tokens, floor)
-        return Softmax(scores, tokens, tuple(self.inner), factor, floor)
+        shifted = exp.operand(exp.value.args["self"])
+        scores, own_maximum = self._without_maximum(shifted, tokens, floor)
+        stable = own_maximum and not factor
+        return Softmax(scores, tokens, tuple(self.inner), factor, stable, scores is not shifted)
 
     def _summed_axes(self, terms: Seen, total: Seen) -> list[Axis]:
         """Those of `terms`, if `total` is their own sum, and lies along their other axes."""
@@ -77,16 +80,20 @@ class _Handwritten:
             raise Miss(_FORM)
         return terms, factor
 
-    def _without_maximum(self, scores: Seen, tokens: list[Axis], floor: float) -> Seen:
-        """Subtracting one number from all of a sequence's scores changes nothing."""
+    def _without_maximum(self, scores: Seen, tokens: list[Axis], floor: float) -> tuple[Seen, bool]:
+        """The scores before a maximum is subtracted, and whether that is each hop's own."""
         value = scores.value
         if value.op != "sub" or len(value.inputs) != 2:
-            return scores
+            return scores, False
         maximum = scores.operand(value.args["other"])
         if origin(maximum.value).op not in ("max", "amax") or value.args["alpha"] != 1:
-            return scores
+            return scores, False
         if floor or set(maximum.axes) & set(leaves(tokens)):
             raise Miss("the maximum that is subtracted does not cancel, so this is no softmax")
         self.inner.append(value)
-        self._source(maximum)
-        return scores.operand(value.args["self"])
+        maximum, scores = self._source(maximum), scores.operand(value.args["self"])
+        try:
+            *_, source = back_through_views(scores)
+            return scores, self._summed_axes(source, maximum) == leaves(tokens)
+        except Miss:
+            return scores, False

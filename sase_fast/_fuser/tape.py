@@ -5,6 +5,7 @@ At this level Linear, matmul and einsum are the same few products and views.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from .tidy import tidy
 
 _DEVICES = ("cpu", "cuda")
 _FIRST_OF_TWO = torch.ops.aten.native_dropout.default, torch.ops.aten.max.dim
+_OF_AUTOGRAD = {"detach_", "requires_grad_", "retain_grad", "register_hook", "grad", "backward"}
 
 
 def target_name(node: fx.Node) -> str:
@@ -33,6 +35,7 @@ class Value:
     args: dict[str, Any] = field(default_factory=dict)  # by ATen's names, with Values for tensors
     node: fx.Node | None = None  # the first that gives it
     users: list["Value"] = field(default_factory=list)
+    requires_grad: bool = False  # at any time
     shape: tuple[Any, ...] = field(init=False)
     strides: tuple[Any, ...] = field(init=False)
     literal: float | None = field(init=False)
@@ -61,9 +64,30 @@ class Value:
         return False
 
 
+def _hands_over(node: fx.Node) -> bool:
+    """To the caller, or to a graph of its own, as checkpointing and autograd.Function do."""
+    inner = _torch.holds_a_graph(node.target) and target_name(node) not in _OF_AUTOGRAD
+    return inner or node.op == "output"
+
+
 def _modes() -> tuple[Any, ...]:
     casts = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES]
     return torch.is_grad_enabled(), *casts
+
+
+@contextmanager
+def keeping_modes() -> Iterator[None]:
+    """A graph may switch grad mode and autocast, and leave them so."""
+    grad, *casts = _modes()
+    torch.clear_autocast_cache()  # a cast kept from Dynamo's own run would not be on the tape
+    try:
+        yield
+    finally:
+        torch.set_grad_enabled(grad)
+        for device, (enabled, dtype) in zip(_DEVICES, casts, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.clear_autocast_cache()
 
 
 class Tape(TorchDispatchMode):
@@ -78,6 +102,10 @@ class Tape(TorchDispatchMode):
         self.result: dict[fx.Node, Value] = {}
         self.modes: list[tuple[Any, ...]] = []  # grad mode and autocast, at each node
         self.opaque: list[int] = []  # nodes that could not be looked into
+        # Nodes that hand a tensor to other code, or act on its place in the autograd graph.
+        self.observers: dict[fx.Node, list[Tensor]] = {}
+        self.saved: dict[int, set[int]] = defaultdict(set)  # the storages that each step saves
+        self._differentiable: set[fx.Node] = set()
         self._writes: dict[int, list[int]] = defaultdict(list)
         self._current: dict[int, tuple[Value, int]] = {}
         self._step = 0
@@ -86,17 +114,11 @@ class Tape(TorchDispatchMode):
         fake = _torch.fake_mode_of(examples)
         if fake is None:
             return
-        grad, *casts = _modes()
-        torch.clear_autocast_cache()  # a cast kept from Dynamo's own run would not be on the tape
-        try:
-            with _torch.replaying(fake):
-                self._run(fx.Interpreter(module, garbage_collect_values=False))
-        finally:  # the graph may switch these and leave them so
-            torch.set_grad_enabled(grad)
-            for device, (enabled, dtype) in zip(_DEVICES, casts, strict=True):
-                torch.set_autocast_enabled(device, enabled)
-                torch.set_autocast_dtype(device, dtype)
-            torch.clear_autocast_cache()
+        with keeping_modes(), _torch.replaying(fake):
+            self._run(fx.Interpreter(module, garbage_collect_values=False))
+        changed = {id(t) for node in self.changers for t in self.observers[node]}
+        for value in self.values:
+            value.requires_grad = value.tensor.requires_grad or id(value.tensor) in changed
 
     @staticmethod
     def of(module: fx.GraphModule) -> Iterator["Tape"]:
@@ -116,21 +138,74 @@ class Tape(TorchDispatchMode):
         """The steps that write to its memory, through any alias."""
         return self._writes[_torch.storage_id(value.tensor)]
 
+    @property
+    def changers(self) -> list[fx.Node]:
+        """The observers that hook a tensor, detach it or ask for its gradient."""
+        return [node for node in self.observers if not _hands_over(node)]
+
+    def given_to(self, value: Value) -> list[fx.Node]:
+        """The observers that get its memory."""
+        own = _torch.storage_id(value.tensor)
+        return [node for node, ts in self.observers.items() if own in map(_torch.storage_id, ts)]
+
+    def is_seen(self, value: Value, or_an_alias: bool = True) -> bool:
+        """Whether an observer can tell its place in the autograd graph."""
+        key = _torch.storage_id if or_an_alias else id
+        return any(
+            key(t) == key(value.tensor) and (t.requires_grad or not _hands_over(node))
+            for node, tensors in self.observers.items()
+            for t in tensors
+        )
+
+    def leads_a_gradient(self, node: fx.Node) -> bool:
+        """Whether a gradient may pass back through this call."""
+        return node in self._differentiable
+
+    def is_input(self, value: Value) -> bool:
+        """Or a view of one."""
+        inputs = [v.tensor for node, v in self.result.items() if not node.op.startswith("call")]
+        return _torch.storage_id(value.tensor) in map(_torch.storage_id, inputs)
+
+    def _call(self, interpreter: fx.Interpreter, node: fx.Node, given: list[Tensor]) -> Any:
+        before = [_torch.autograd_state(t) for t in given]
+        with _torch.noting_saved_tensors(node, self.saved[self._step]), self:
+            result = interpreter.run_node(node)
+        if node not in self.writers and before != [_torch.autograd_state(t) for t in given]:
+            self.observers[node] = given
+        return result
+
+    def _stand_in(self, interpreter: fx.Interpreter, node: fx.Node) -> Any:
+        """For a node that is not run. One that returns its argument gives an alias of it."""
+        example = node.meta.get("example_value")
+        for source in node.all_input_nodes:
+            if isinstance(example, Tensor) and source.meta.get("example_value") is example:
+                return interpreter.env[source].view_as(interpreter.env[source])
+        return example
+
     def _run(self, interpreter: fx.Interpreter) -> None:
         for self._step, node in enumerate(self.nodes):  # noqa: B020
             self.modes.append(_modes())
-            result = node.meta.get("example_value")
+            arguments = tree_leaves([interpreter.env[source] for source in node.all_input_nodes])
+            given = [t for t in arguments if isinstance(t, Tensor)]
+            if _hands_over(node) or target_name(node) in _OF_AUTOGRAD:
+                self.observers[node] = given
             if _torch.holds_a_graph(node.target):
                 self.opaque.append(self._step)
                 part = _torch.checkpointed_part(self.module, node)
                 self.parts += [] if part is None else [Tape(part)]  # in this step's modes
+                result = self._stand_in(interpreter, node)
             elif node.op.startswith("call") and not node.meta.get("unbacked_bindings"):
                 try:
-                    with self:
-                        result = interpreter.run_node(node)
+                    result = self._call(interpreter, node, given)
                 except Exception:  # whatever it is, it is left as it is
                     self.opaque.append(self._step)
+                    self.observers[node], result = given, self._stand_in(interpreter, node)
+            else:
+                result = node.meta.get("example_value")
             interpreter.env[node] = result
+            made = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
+            if node.op != "output" and (node in self.writers or any(t.requires_grad for t in made)):
+                self._differentiable.add(node)
             if isinstance(result, Tensor):
                 value = self.result[node] = self._value(result)
                 value.node = value.node or node

@@ -58,7 +58,7 @@ def test_a_temperature_may_change_without_a_recompilation(calls, name, backend):
             agree(model, example(n), compiled)
             model.kept *= 2
             model.learned.data += 0.2
-    assert len(calls) == 3
+    assert sum(call.w1 is not None for call in calls) == 3
 
 
 @pytest.mark.parametrize("name", TEMPERATURES)
@@ -70,8 +70,7 @@ def test_scores_may_be_used_before_their_temperature(calls, name):
     model = Pool(attend)
     model.register_forward_hook(lambda model, _, out: (*out, model.raw))
     agree(model, example())
-    assert bool(calls) == (name not in ("its exponential", "for each hop"))  # a factor may be 0
-    assert all(call.w1 is not None for call in calls)
+    assert [call.w1 is not None for call in calls] == [True]
 
 
 def test_scores_from_before_an_infinite_temperature(calls):
@@ -203,6 +202,7 @@ def test_no_replaced_step_still_runs():
     def check(spelling):
         model = Model(spelling)
         compiled, args = fused(model), model.example()
+        args[1][..., -1] = True  # an empty sequence takes a few small steps of its own
         compiled(*args)
         with torch.profiler.profile() as profile:
             compiled(*args)
