@@ -25,5 +25,8 @@ def must_leave_the_graph(attention: object, scores: object) -> bool:
 
 
 @_torch.uncompiled
-def between_graphs(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    return function(**arguments)
+def between_graphs(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    """`variables` are the function's locals, to which Dynamo may have added some of its own."""
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return function(**{name: variables[name] for name in names})
