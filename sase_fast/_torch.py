@@ -169,21 +169,25 @@ def has_global_hooks() -> bool:
     )
 
 
-def global_hooks_of_users() -> list[tuple[str, Callable[..., Any]]]:
-    """Each with its kind. Those of torch's ModuleTracker change nothing, and are left out."""
+def global_hooks_of_users() -> dict[str, list[Callable[..., Any]]]:
+    """By kind. Those of torch's ModuleTracker change nothing, and are left out."""
     kinds = {
         "forward pre-hook": _module._global_forward_pre_hooks,
         "forward hook": _module._global_forward_hooks,
         "backward pre-hook": _module._global_backward_pre_hooks,
         "backward hook": _module._global_backward_hooks,
     }
-    with_keywords = _module._global_forward_hooks_with_kwargs
-    return [
-        (f"{kind} with kwargs" if key in with_keywords else kind, hook)
-        for kind, hooks in kinds.items()
-        for key, hook in hooks.items()
-        if not isinstance(getattr(hook, "__self__", None), ModuleTracker)
-    ]
+    found: dict[str, list[Callable[..., Any]]] = {}
+    for kind, hooks in kinds.items():
+        for key, hook in hooks.items():
+            if not isinstance(getattr(hook, "__self__", None), ModuleTracker):
+                with_kwargs = key in _module._global_forward_hooks_with_kwargs
+                found.setdefault(kind, []).append(_without_kwargs(hook) if with_kwargs else hook)
+    return found
+
+
+def _without_kwargs(hook: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda module, args, output: hook(module, args, {}, output)
 
 
 # nn.Module finds these only after Python's own look-up has failed, which takes most of a

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._api.in_parts import require_idle_global_hooks, require_plain_module
+from ._api.in_parts import after_global_hooks, check_global_hooks, require_plain_module
 from ._api.module import StructuredSelfAttention
 from ._api.prepare import prepare
 from ._api.results import finished
@@ -94,7 +94,7 @@ def sequence_parallel_pool(
         given, layers = module._inputs(h, mask)
         x, plan = prepare(given, module._request(penalty=return_penalty, partial=True), layers)
         own = Partial.of(run(plan, x, layers))
-        require_idle_global_hooks(module, given.h, own.m)
+        check_global_hooks(module, given.h, own.m)
         part = own
     finally:
         _agree(part, device, group)
@@ -106,4 +106,5 @@ def sequence_parallel_pool(
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
     whole = Partial(m=m, max=peak, sum=total, gram=gram)
-    return finished(whole, x.h.dtype, one_sequence=given.h.dim() == 2 and x.cu_seqlens is None)
+    one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
+    return after_global_hooks(module, finished(whole, x.h.dtype, one_sequence))

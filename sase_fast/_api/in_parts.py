@@ -39,39 +39,37 @@ def require_plain_module(module: object) -> None:
         _refuse("has a hook")
 
 
-def _show_to_global_hooks(module: nn.Module, direction: str, h: Tensor, m: Tensor) -> None:
-    """`h` and `m` stand for the module's input and output, or for their gradients."""
-    for kind, hook in _torch.global_hooks_of_users():
-        if not kind.startswith(direction):
-            continue
-        given = h.detach().clone(), m.detach().clone()
-        arguments: Any = {
-            "forward pre-hook": [given[:1]],
-            "forward hook": [given[:1], given[1]],
-            "forward hook with kwargs": [given[:1], {}, given[1]],
-            "backward pre-hook": [given[1:]],
-            "backward hook": [given[:1], given[1:]],
-        }[kind]
-        result = hook(module, *arguments)
+def _require_idle(module: nn.Module, kind: str, *arguments: tuple[Tensor]) -> None:
+    """Global hooks are mostly meant for other layers. Those of this kind may only look."""
+    for hook in _torch.global_hooks_of_users().get(kind, ()):
+        given = [(t.detach().clone(),) for (t,) in arguments]
+        result = hook(module, *given)
         results = () if result is None else result if isinstance(result, tuple) else (result,)
-        replaced = any(t is not given[0] and t is not given[1] for t in results)
-        if replaced or not (_equal(given[0], h) and _equal(given[1], m)):
+        pairs = zip(given, arguments, strict=True)
+        same = all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for (a,), (b,) in pairs)
+        if not same or any(t is not given[0][0] for t in results):
             _refuse(f"is changed by a global {kind}")
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
-def require_idle_global_hooks(module: nn.Module, h: Tensor, m: Tensor) -> None:
-    """Global hooks are mostly meant for other layers. They are shown a part, and may only look."""
+def check_global_hooks(module: nn.Module, h: Tensor, m: Tensor) -> None:
+    """For one part and its M."""
     if not _torch.has_global_hooks():
         return
 
     def in_backward(dm: Tensor | None) -> None:
         if dm is not None:
-            _show_to_global_hooks(module, "backward", torch.ones_like(h), dm)
+            _require_idle(module, "backward pre-hook", (dm,))
+            _require_idle(module, "backward hook", (h,), (dm,))  # h stands for its gradient
 
-    _show_to_global_hooks(module, "forward", h, m)
+    _require_idle(module, "forward pre-hook", (h,))
     if m.requires_grad:
         m.register_hook(in_backward)
+
+
+def after_global_hooks(module: nn.Module, result: Any) -> Any:
+    """Forward hooks get the whole result, as from a call, and no inputs."""
+    hooks = _torch.global_hooks_of_users() if _torch.has_global_hooks() else {}
+    for hook in hooks.get("forward hook", ()):
+        changed = hook(module, (), result)
+        result = result if changed is None else changed
+    return result

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._op.plan import run
 from .._terms.inputs import WEIGHTS, Inputs, Layers
 from .._terms.partial import Partial, merged
-from .in_parts import require_idle_global_hooks, require_plain_module
+from .in_parts import after_global_hooks, check_global_hooks, require_plain_module
 from .layers import wrap
 from .module import StructuredSelfAttention
 from .padding import Bounds
@@ -67,7 +67,7 @@ class StreamingPool:
             x, layers = self._summed_in_float32(x, layers, given.h)
             plan = plan.for_other_inputs()
         part = Partial.of(run(plan, x, layers))
-        require_idle_global_hooks(self._module, given.h, part.m)
+        check_global_hooks(self._module, given.h, part.m)
         one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
         shape = part.m.shape[1:] if one_sequence else part.m.shape
         self._add("this chunk", [part], (tuple(shape), x.h.dtype, x.h.device))
@@ -89,7 +89,8 @@ class StreamingPool:
             nothing = weight.new_empty(0, self._module.ws1.in_features)
             return self._module(nothing, return_penalty=self._penalty)
         shape, dtype, _ = self._form
-        return finished(merged(self._parts), dtype, one_sequence=len(shape) == 2)
+        result = finished(merged(self._parts), dtype, one_sequence=len(shape) == 2)
+        return after_global_hooks(self._module, result)
 
     def _through_sink(self, name: str, weight: Tensor) -> Tensor:
         """Its present values in float32, with the gradient sent to one float32 sum for all chunks.

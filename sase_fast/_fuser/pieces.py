@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
 
+from .._op.chain import CHAINED
 from . import _torch
 from .tape import Tape, keeping_modes, target_name
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Any]
+_A_AND_S = 1, 3  # among the results of CHAINED
 
 
 def _cuts(tape: Tape) -> list[int]:
@@ -32,6 +34,26 @@ def _cuts(tape: Tape) -> list[int]:
             if needs_it and tape.nodes.index(user) > final:
                 cuts.add(final)
     return sorted(cuts)
+
+
+def _needs_a_cut_inside_a_node(tape: Tape) -> bool:
+    """Whether it returns a result of the module or of a checkpoint that another depends on."""
+    returned = {id(t) for t in tape.observers[tape.nodes[-1]] if t.requires_grad}
+    parts = {part.module: part for part in tape.parts}
+    for node, value in tape.result.items():
+        source = node.args[0] if node.target is operator.getitem else None
+        if id(value.tensor) not in returned or not isinstance(source, fx.Node):
+            continue
+        if source.target is CHAINED.overload and node.args[1] in _A_AND_S:
+            return True
+        part = parts.get(_torch.checkpointed_part(tape.module, source))  # type: ignore[arg-type]
+        if (
+            part is not None
+            and part.observers
+            and (_cuts(part) or _needs_a_cut_inside_a_node(part))
+        ):
+            return True
+    return False
 
 
 def _can_be_cut(tape: Tape, cuts: list[int]) -> bool:
@@ -105,6 +127,8 @@ def compiled(module: fx.GraphModule, inputs: list[Any], compiler: Compiler) -> A
     if len(results) < 2 or all(isinstance(t, Tensor) and not t.requires_grad for t in results):
         return compiler(module, inputs)
     tape = Tape(module)
+    if tape.observers and _needs_a_cut_inside_a_node(tape):
+        return _torch.as_eager(module)
     if not tape.observers or not (cuts := _cuts(tape)):
         return compiler(module, inputs)
     if not _can_be_cut(tape, cuts):

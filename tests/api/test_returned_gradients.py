@@ -175,11 +175,14 @@ def test_under_the_rest_of_pytorch(name, wrapper):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["inductor", "sase_fast"])
-def test_under_inductor(engine):
+@pytest.mark.parametrize(
+    ("engine", "fullgraph"), [("inductor", False), ("sase_fast", False), ("sase_fast", True)]
+)
+def test_under_inductor(engine, fullgraph):
     torch.compiler.reset()
     pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True)
-    assert_as_by_hand(pool, torch.compile(pool, backend=engine), "MAP", "A", "retain_grad")
+    compiled = torch.compile(pool, backend=engine, fullgraph=fullgraph)
+    assert_as_by_hand(pool, compiled, "MAP", "A", "retain_grad")
 
 
 @pytest.mark.parametrize("name", ["auto", "reference"])

@@ -170,7 +170,6 @@ def _in_place(_, inputs):
     [
         ("forward_pre", lambda _, inputs: (3 * inputs[0],)),
         ("forward_pre", _in_place),
-        ("forward", lambda _, inputs, m: 3 * m),
         ("full_backward_pre", lambda _, dm: (3 * dm[0],)),
         ("full_backward", lambda _, dh, dm: (3 * dh[0],)),
     ],
@@ -192,3 +191,18 @@ def test_so_is_a_global_hook_that_changes_it(kind, hook):
         step()
     with register(_nothing):
         step()
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+def test_a_global_forward_hook_gets_the_whole_result():
+    pool, h, seen = StructuredSelfAttention(6, 5, 3), torch.randn(2, 9, 6), []
+
+    def hook(module, _, m):
+        return (seen.append(m), 3 * m)[1] if module is pool else None
+
+    with torch.nn.modules.module.register_module_forward_hook(hook):
+        stream = StreamingPool(pool)
+        stream.update(h[:, :4]), stream.update(h[:, 4:])
+        assert_close(stream.result(), pool(h))
+    assert_close(*seen)
+    assert seen[0].requires_grad

@@ -10,6 +10,7 @@ from agreeing import fused
 from spellings import MASKINGS, POOLINGS, PROJECTIONS, SOFTMAXES, Model, Spelling
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sase_fast
 
@@ -285,6 +286,20 @@ def test_a_hook_on_attention_sees_a_second_derivative():
         (slope,) = torch.autograd.grad(m.square().sum(), h, create_graph=True)
         found.append(torch.autograd.grad(slope.square().sum(), [a, h]))
     assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["sase_fast_eager", INDUCTOR])
+def test_attention_that_a_checkpoint_returns(backend):
+    def pool(h):
+        a = model.attention(h)
+        return a.mT @ h, a
+
+    def whole(h):
+        return checkpoint(pool, h, use_reentrant=False)
+
+    model, h = Scorer(), torch.randn(3, 7, 6, requires_grad=True)
+    results = [call(h) for call in (torch.compile(whole, backend=backend), whole)]
+    assert_close(*(torch.autograd.grad(m.square().sum(), [a, h]) for m, a in results))
 
 
 def test_the_caller_may_detach_a_result():
