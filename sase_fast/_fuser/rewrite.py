@@ -100,7 +100,8 @@ class Rewrite:
         return [user for user in others if reads(self.tape, user, node)]
 
     def _reads_unfinished_scores(self) -> bool:
-        last = max(value.step for value in self.match.stages["hidden"] if value.op in PRODUCTS)
+        layers = self.match.stages["hidden"] | {self.match.s.value}
+        last = max(value.step for value in layers if value.op in PRODUCTS)
         hidden = [node for node, name in self.stage.items() if name == "hidden"]
         return any(self.readers[node] for node in hidden if self.step[node] >= last)
 

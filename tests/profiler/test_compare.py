@@ -32,8 +32,9 @@ class Output:
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, returns_scores=True):
         super().__init__()
+        self.returns_scores = returns_scores
         self.rnn = nn.GRU(6, 6, 2, batch_first=True, dropout=0.5)
         self.score = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Dropout(), nn.Linear(5, 1))
         self.norm, self.head = nn.BatchNorm1d(6), nn.Linear(6, 3)
@@ -42,7 +43,8 @@ class Model(nn.Module):
         h = self.rnn(x)[0]
         s = self.score(h).masked_fill(~mask[:, :, None], -1e9)
         m = nn.functional.dropout(self.norm((s.softmax(1) * h).sum(1)), 0.5, self.training)
-        return Output(self.head(m + torch.randn_like(m)), {"scores": [s], "name": "any"})
+        more = {"scores": [s], "name": "any"} if self.returns_scores else {}
+        return Output(self.head(m + torch.randn_like(m)), more)
 
 
 def example():
@@ -111,9 +113,12 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_seen(monkeypatch, fault):
-    (spoil, name, train), results = FAULTS[fault], Pooling._results
-    monkeypatch.setattr(Pooling, "_results", lambda *args: spoil(*results(*args)))
-    found = sase_fast.compare(Model(), *example(), train=train)
+    spoil, name, train = FAULTS[fault]
+    # A model that returns its masked scores keeps its own sum.
+    model, method = Model(name == "scores"), "_scores" if name == "scores" else "_results"
+    sound = getattr(Pooling, method)
+    monkeypatch.setattr(Pooling, method, lambda *args: spoil(*sound(*args)))
+    found = sase_fast.compare(model, *example(), train=train)
     assert not found.agrees
     assert name in next(iter(found.errors))
     assert str(found).startswith("DIFFERS")

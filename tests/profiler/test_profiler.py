@@ -91,7 +91,8 @@ def test_a_closed_pipe_loses_no_file():
 )
 def test_the_product_that_ran_is_shown(isa, length, precision, monkeypatch):
     monkeypatch.setenv("SASE_FAST_ISA", isa)
-    sizes = "--batch", 1, "--length", length, "--attention-dim", 200
+    # Wide enough for integers to gain without VNNI too.
+    sizes = "--batch", 1, "--length", length, "--input-dim", 600, "--attention-dim", 400
     shown = succeeds(*QUICK, *sizes, "--precision", precision, "--json", "out.json")
     (run,) = runs()
     assert f"large products: {run['products']}" in " ".join(shown.split())
