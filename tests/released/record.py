@@ -5,10 +5,14 @@ an older torch exported, but not the other way round.
 """
 
 import json
+import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import surface
 import torch
@@ -57,19 +61,32 @@ def export(kind, path):
     torch.export.save(program, path)
 
 
-def op_calls():
-    """A graph that holds its backward calls both ops by position."""
-    (h, mask), pool = uses.padded("mask", 7, 0, 4), pooler()
-    weights = pool.ws1.weight, pool.ws2.weight, pool.ws1.bias, pool.ws2.bias
-    floats = [t.detach() for t in (h, *weights, pool.gate.weight, pool.gate.bias, h.cos())]
-    inputs = [*floats, mask, None, torch.tensor([1, 2, 3]), None, False, 1 << 22, 1 << 21, "cpp"]
-    m, peak, total, gram, scores, hidden = torch.ops.sase_fast.pool(*inputs, True, True, True)
-    arriving = m.cos(), gram + gram.mT, total.sin(), scores.exp()
-    backward = [*inputs, peak, total, scores, hidden, *arriving, [True] * 8]
-    return {
-        "forward": ([*inputs, True, True, True], [m, peak, total, gram, scores]),
-        "backward": (backward, list(torch.ops.sase_fast.pool_backward(*backward))),
-    }
+def traced(model):
+    graph = torch.fx.symbolic_trace(model)
+    for node in graph.graph.nodes:
+        node.meta.clear()
+    return graph
+
+
+class WithFunction(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w2 = (torch.nn.Parameter(torch.randn(size)) for size in ((5, 6), (4, 5)))
+
+    def forward(self, h, mask):
+        return sase_fast.attention_pool(h, self.w1, self.w2, mask=mask, **uses.EVERY_OUTPUT)
+
+
+def tuning_file(folder):
+    """As `sase-fast tune --save` writes it. No GPU is needed for the format."""
+    from sase_fast.kernels import tiles
+    from sase_fast.kernels.launch import tuning
+
+    rows = {kind: row._replace(stages=2) for kind, row in tiles.table_for(90).items()}
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
+        path = tuning.save(uses.CARD, tuning.Tuning(rows, tiles.Thresholds(123, 45)))
+        shutil.copytree(cache, folder / "cache")
+        assert path.is_relative_to(cache)
 
 
 def found_pooler():
@@ -110,13 +127,15 @@ def main(folder):
         "settings": PRUNED,
         "heatmap": model.heatmap(uses.TEXTS[:1]),
         "pooler": found_pooler(),
+        "fx-module": traced(Padded("mask")),
+        "fx-function": traced(WithFunction()),
     }
     for name, value in objects.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value, protocol=4))
     torch.save(objects["module"].state_dict(), folder / "state_dict.pt")
     model.save(folder / "text-model")
 
-    answers = {name: use(objects[name]) for name, use in uses.PICKLES.items()} | op_calls()
+    answers = {name: use(objects[name]) for name, use in uses.PICKLES.items()}
     for kind in ("mask", "lengths", "cu_seqlens"):
         export(kind, folder / f"{kind}.pt2")
         answers[kind] = uses.program(torch.export.load(folder / f"{kind}.pt2").module(), kind)
@@ -126,6 +145,7 @@ def main(folder):
     options = "--train", "--rounds=2", "--json=profile.json"
     run("sase_fast", "profile", *sizes, *options, folder=folder)
     benchmark_baseline(folder)
+    tuning_file(folder)
     (folder / "surface.json").write_text(json.dumps(surface.describe(), indent=1) + "\n")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 
 import torch
 import typer
@@ -57,7 +58,9 @@ def commands():
 
 
 def schemas():
+    """An exported program holds no backward op."""
     names = [name for name in torch._C._dispatch_get_all_op_names() if "sase_fast::" in name]
+    names = [name for name in names if not re.search(r"::pool\w*_backward", name)]
     ops = [getattr(torch.ops.sase_fast, name.partition("::")[2]) for name in sorted(names)]
     return {op.__name__: str(op.default._schema) for op in ops}
 

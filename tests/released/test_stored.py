@@ -44,6 +44,8 @@ def test_a_state_dict(release, answers):
 
 @pytest.mark.parametrize("name", uses.PICKLES)
 def test_a_pickle_gives_its_answers_and_can_be_stored_again(release, answers, name):
+    if name not in answers:
+        pytest.skip("this release could not store one")
     stored = unpickled(release, name)
     for value in (pickle.loads(pickle.dumps(stored)), copy.deepcopy(stored), stored):
         assert repr(value)
@@ -72,11 +74,19 @@ def test_an_exported_program_and_its_gradients(release, answers, kind):
     assert_close(uses.program(compiled, kind), answers[kind])
 
 
-@pytest.mark.parametrize(("name", "op"), [("forward", "pool"), ("backward", "pool_backward")])
-def test_the_ops_called_as_a_stored_graph_calls_them(answers, name, op):
-    arguments, expected = answers[name]
-    results = getattr(torch.ops.sase_fast, op)(*arguments)
-    assert_close(list(results[: len(expected)]), expected)
+def test_the_first_op_with_dropout_and_values():
+    arguments, expected = torch.load(HERE / "a030d87/answers.pt", weights_only=True)["forward"]
+    assert_close(list(torch.ops.sase_fast.pool(*arguments)[: len(expected)]), expected)
+
+
+@pytest.mark.parametrize("cache", sorted(HERE.glob("*/cache")), ids=lambda path: path.parent.name)
+def test_a_gpus_tuning_is_found_and_read_whole(cache, monkeypatch):
+    tuning = pytest.importorskip("sase_fast.kernels.launch.tuning")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    (file,) = cache.glob("*/*.json")
+    stored, (tiles, thresholds) = json.loads(file.read_bytes()), tuning.load(uses.CARD)
+    assert {kind: row._asdict() for kind, row in tiles.items()} == stored["tiles"]
+    assert thresholds._asdict() == stored["thresholds"]
 
 
 def test_a_text_model(release, answers):

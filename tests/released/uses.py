@@ -3,6 +3,7 @@
 import torch
 
 EVERY_OUTPUT = {"return_attention": True, "return_penalty": True, "return_scores": True}
+CARD = "NVIDIA H100 80GB HBM3"
 TEXTS = ["A warm, funny film", "dull", ""]
 
 
@@ -60,4 +61,6 @@ PICKLES = {
     "classifier": network,
     "pair-classifier": lambda stored: network(stored, sides=2),
     "text-model": text_model,
+    "fx-module": lambda graph: program(graph, "mask"),
+    "fx-function": lambda graph: program(graph, "mask"),
 }
