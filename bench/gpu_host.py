@@ -6,8 +6,8 @@ The tensors are tiny, so both sides are bound by Python and the dispatcher. Neit
 import stand_in
 import torch
 
-from sase_fast import _backends
-from sase_fast._backends import trial
+from sase_fast._ops.pool import launchers
+from sase_fast._ops.pool.launchers import self_check
 from sase_fast._profiler import peers
 from sase_fast._profiler.timing import Contest
 from sase_fast._profiler.workloads import Workload, make_problem
@@ -21,8 +21,8 @@ CASES = [
 
 if __name__ == "__main__":
     stand_in.install()
-    _backends.KERNEL_OF_DEVICE["cpu"] = "triton"  # the default backend, as users call it
-    trial._fault = lambda *_: None  # nothing runs here, so nothing could pass its first use
+    launchers.KERNEL_OF_DEVICE["cpu"] = "triton"  # the default backend, as users call it
+    self_check._fault = lambda *_: None  # nothing runs here, so nothing could pass its first use
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # its set-up would slow eager's tiny 16-bit products
     for w in CASES:

@@ -16,11 +16,11 @@ from sase_fast.kernels.launch.start import Starter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sase_fast import _backends, _torch
-from sase_fast._op import routes
+from sase_fast._core import torch_private
+from sase_fast._ops.pool import launchers, routes
+from sase_fast._ops.pool.types import NO_LAYERS, Inputs
 from sase_fast._profiler import peers, tuner
 from sase_fast._profiler.workloads import WORKLOADS, Problem, Workload
-from sase_fast._terms.inputs import NO_LAYERS, Inputs
 
 
 class Card(NamedTuple):
@@ -184,7 +184,7 @@ def estimate(card: Card, p: Problem, route: str) -> Estimate:
     step = peers.PEERS["eager"](p) if route == "eager" else peers.fused(p, backend)
     with ExitStack() as stack:
         stack.enter_context(patch.object(Starter, "__call__", lambda *args: pricing.start(*args)))
-        stack.enter_context(patch.object(_torch, "observed", lambda: False))
+        stack.enter_context(patch.object(torch_private, "observed", lambda: False))
         stack.enter_context(routes.force(None if route == "eager" else route))
         stack.enter_context(pricing)
         step()
@@ -195,7 +195,7 @@ def estimate(card: Card, p: Problem, route: str) -> Estimate:
 
 def chosen_route(card: Card, p: Problem) -> str:
     stand_in.install(card.capability)
-    with patch.dict(_backends.KERNEL_OF_DEVICE, cpu="triton"):
+    with patch.dict(launchers.KERNEL_OF_DEVICE, cpu="triton"):
         return routes.choose("auto", Inputs(h=p.h, mask=p.mask, **p.weights), NO_LAYERS).name
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import drawn
 import torch
 
-from sase_fast._backends import cpp
+from sase_fast._ops.pool.launchers import cpp
 from sase_fast._profiler import peers, timing
 from sase_fast._profiler.measure import errors, machine
 from sase_fast._profiler.workloads import WORKLOADS, make_problem

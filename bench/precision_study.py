@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 from ways import Backend
 
 from sase_fast import StructuredSelfAttention
-from sase_fast._backends import cpp
+from sase_fast._ops.pool.launchers import cpp
 from sase_fast.text import Settings, _networks, train
 
 MODELS = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import linear
 
 from sase_fast import StructuredSelfAttention, attention_pool
-from sase_fast._op.signature import Store
+from sase_fast._core.plan_cache import PlanCache
 from sase_fast._profiler import timing
 from sase_fast._profiler.measure import machine
 
@@ -56,12 +56,14 @@ def step(call, pool, inputs, train):
     if not train:
         return lambda: call(next(inputs))
     outputs = call(next(inputs))
-    arriving = [torch.ones_like(t) for t in (outputs if isinstance(outputs, tuple) else [outputs])]
+    grad_outputs = [
+        torch.ones_like(t) for t in (outputs if isinstance(outputs, tuple) else [outputs])
+    ]
     weights = list(pool.parameters())
 
     def both_ways():
         h = next(inputs)
-        return torch.autograd.grad(call(h), [h, *weights], arriving)
+        return torch.autograd.grad(call(h), [h, *weights], grad_outputs)
 
     return both_ways
 
@@ -79,7 +81,7 @@ def shares_of_eager(options, train, afresh):
         "eager module": lambda h: eager(h, **options),
     }
     # Views with more strides than there is room for plans stand for as many sizes.
-    count = 2 * Store.MOST if afresh else 1
+    count = 2 * PlanCache.MOST if afresh else 1
     rooms = (torch.randn(BATCH, N * D + i) for i in range(count))
     tokens = [room[:, : N * D].view(BATCH, N, D).requires_grad_(train) for room in rooms]
     contest = timing.Contest(CPU)

@@ -1,6 +1,6 @@
 """The layout of the hidden layer that forward saves. It can be read without importing Triton."""
 
-from .._terms.inputs import Inputs
+from .._ops.pool.types import Inputs
 
 
 def padded(size: int) -> int:

@@ -85,7 +85,7 @@ def nonzero(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def shares(maximum: tl.tensor, total: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """The merge rule: a part's softmax sum, restated under a larger maximum."""
+    """Online softmax: a part's softmax sum, restated under a larger maximum."""
     return total * tl.exp(maximum - finite(peak))
 
 
@@ -100,7 +100,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def dropout_factors(
     seed: tl.tensor, rate: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """0 or 1 / (1 − p), [rows, columns]: the same draw as _terms/dropout.py."""
+    """0 or 1 / (1 − p), [rows, columns]: the same draw as _core/dropout.py."""
     keys = _mix(_mix(rows.to(tl.uint32)) ^ tl.load(seed).to(tl.uint32))
     steps = _wrapping_mul(columns.to(tl.uint32), 0x61C88647)
     draws = _mix(_wrapping_add(keys[:, None], steps[None, :])) >> 8

@@ -4,9 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _compile_backends
-from ._api.function import attention_pool
-from ._api.module import StructuredSelfAttention
-from ._api.streaming import StreamingPool
+from . import _stored as _stored  # registers what stored files name
+from ._ops.pool.function import attention_pool
+from ._ops.pool.module import StructuredSelfAttention
+from ._ops.pool.streaming import StreamingPool
 
 if _typing.TYPE_CHECKING:
     from ._fuser import find_poolers

@@ -6,7 +6,7 @@ Importing Dynamo takes seconds, so this waits until something else does.
 import sys
 from importlib.metadata import EntryPoint
 
-from . import _torch
+from ._core import torch_private
 
 _TARGETS = {"sase_fast": "compile_graph", "sase_fast_eager": "run_graph"}
 
@@ -17,7 +17,7 @@ class _AfterDynamo:
     done = False
 
     def find_spec(self, *_: object) -> None:
-        if not self.done and (known := _torch.compile_backends()) is not None:
+        if not self.done and (known := torch_private.compile_backends()) is not None:
             self.done = True
             for name, function in _TARGETS.items():
                 entry = EntryPoint(name, f"sase_fast._fuser:{function}", "torch_dynamo_backends")

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._api.in_parts import after_global_hooks, check_global_hooks, require_plain_module
-from ._api.module import StructuredSelfAttention
-from ._api.prepare import prepare
-from ._api.results import finished
-from ._op.plan import run
-from ._terms.partial import Partial, shares, weighted
+from ._ops.pool.in_parts import after_global_hooks, check_global_hooks, require_plain_module
+from ._ops.pool.module import StructuredSelfAttention
+from ._ops.pool.partial import Partial, shares, weighted
+from ._ops.pool.plan import run
+from ._ops.pool.prepare import prepare
+from ._ops.pool.results import finished
 
 __all__ = ["sequence_parallel_pool"]
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._terms.inputs import Inputs, Options
-from ..._terms.outputs import Arriving, Gradients, Outputs
-from ..._torch import allows_tf32
+from ..._core.torch_private import allows_tf32
+from ..._ops.pool.types import Gradients, GradOutputs, Inputs, Options, Outputs
 from .. import tiles
 from . import backward, forward
 from .call import Call, Setup
@@ -109,12 +108,16 @@ class Launch:
             out.hidden.zero_()
         self._run(forward.run, x, out)
 
-    def backward(self, x: Inputs, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
+    def backward(
+        self, x: Inputs, saved: Outputs, grad_outputs: GradOutputs, grads: Gradients
+    ) -> None:
         if self.empty:
             for grad in grads:
                 if grad is not None:
                     grad.zero_()
             return
-        if not arriving.dm.is_contiguous() or arriving.dm.dtype != x.h.dtype:  # as from m.sum()
-            arriving = arriving._replace(dm=arriving.dm.to(x.h.dtype).contiguous())
-        self._run(backward.run, x, saved, arriving, grads)
+        if (
+            not grad_outputs.dm.is_contiguous() or grad_outputs.dm.dtype != x.h.dtype
+        ):  # as from m.sum()
+            grad_outputs = grad_outputs._replace(dm=grad_outputs.dm.to(x.h.dtype).contiguous())
+        self._run(backward.run, x, saved, grad_outputs, grads)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._terms.outputs import Arriving, Gradients, Outputs
+from ..._ops.pool.types import Gradients, GradOutputs, Outputs
 from .. import finish, gradients, layout, tiles
 from . import forward, products
 from .call import Call, any_present, dense
@@ -19,7 +19,7 @@ _NOT_WRITTEN = dict.fromkeys(
 )
 
 
-def _given(call: Call, saved: Outputs, arriving: Arriving, needs_hidden: bool) -> Arguments:
+def _given(call: Call, saved: Outputs, grad_outputs: GradOutputs, needs_hidden: bool) -> Arguments:
     scores, hidden = dense(saved.scores), dense(saved.hidden)
     if scores is None or (hidden is None and needs_hidden):
         scores, hidden = forward.rebuilt(call, layout.hidden_shape(call.x))
@@ -30,12 +30,12 @@ def _given(call: Call, saved: Outputs, arriving: Arriving, needs_hidden: bool) -
         "maximum": dense(saved.max),
         "total": dense(saved.sum),
         "gram": dense(saved.gram),
-        "dm": None if call.detached else dense(arriving.dm),
-        "dsum": dense(arriving.dsum),
-        "dgram": dense(arriving.dgram),
-        "dscores": dense(arriving.dscores),
-        "dattention": dense(arriving.dattention),
-        "dpenalty": dense(arriving.dpenalty),
+        "dm": None if call.detached else dense(grad_outputs.dm),
+        "dsum": dense(grad_outputs.dsum),
+        "dgram": dense(grad_outputs.dgram),
+        "dscores": dense(grad_outputs.dscores),
+        "dattention": dense(grad_outputs.dattention),
+        "dpenalty": dense(grad_outputs.dpenalty),
     }
 
 
@@ -72,18 +72,22 @@ def _to_scores(call: Call, a: Arguments, result: torch.Tensor) -> None:
     call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a | {"grad_scores": result})
 
 
-def run(call: Call, saved: Outputs, arriving: Arriving, grads: Gradients) -> None:
+def run(call: Call, saved: Outputs, grad_outputs: GradOutputs, grads: Gradients) -> None:
     stops_early = any_present(grads.scores, grads.attention)
-    a = call.arguments("backward") | _given(call, saved, arriving, not stops_early) | _NOT_WRITTEN
+    a = (
+        call.arguments("backward")
+        | _given(call, saved, grad_outputs, not stops_early)
+        | _NOT_WRITTEN
+    )
     if grads.scores is not None:
         _to_scores(call, a, grads.scores)
     elif grads.attention is not None:
         _to_attention(call, a, grads.attention)
     else:
-        _to_inputs(call, a, arriving, grads)
+        _to_inputs(call, a, grad_outputs, grads)
 
 
-def _to_inputs(call: Call, a: Arguments, arriving: Arriving, grads: Gradients) -> None:
+def _to_inputs(call: Call, a: Arguments, grad_outputs: GradOutputs, grads: Gradients) -> None:
     x, split = call.x, call.layer.split
     first = products.Results(grads.w1, grads.b1, grads.gate_weight, grads.gate_bias)
     wants_dz = any_present(grads.h, grads.gate, *first)
@@ -99,7 +103,7 @@ def _to_inputs(call: Call, a: Arguments, arriving: Arriving, grads: Gradients) -
     if any_present(a["attention"], a["ds"]):
         call.start_tiles(SCORE_GRADIENT, "R", "HOPS", a)
 
-    hidden, a["dm"] = a["hidden"].view(call.batch, call.n, -1), dense(arriving.dm)
+    hidden, a["dm"] = a["hidden"].view(call.batch, call.n, -1), dense(grad_outputs.dm)
     a["dz"] = call.by_token(hidden.shape[2]) if wants_dz and not split else None
     a["dprojection"], a["dgate"] = grads.h if split else None, grads.gate
     a["t"] = None if call.t_is_hidden or grads.w2 is None else call.by_token(a["DA_ROW"])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._terms.inputs import Inputs, Options
-from ..._torch import allows_tf32
+from ..._core.torch_private import allows_tf32
+from ..._ops.pool.types import Inputs, Options
 from .. import tiles
 from .card import Card
 from .start import Arguments, Starter
@@ -50,7 +50,7 @@ class Setup(NamedTuple):
     layer: tiles.Layer
     card: Card
     kinds: dict[str, str]  # of tiles, for each kind of work
-    processors: int  # that the work is cut up for: the card's, but for a trial
+    processors: int  # that the work is cut up for: the card's, but for a probe
 
     @property
     def tf32(self) -> bool:

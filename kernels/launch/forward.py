@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._terms.outputs import Outputs
+from ..._ops.pool.types import Outputs
 from .. import finish, merge, sweep, tiles
 from . import products
 from .call import Call, blocks

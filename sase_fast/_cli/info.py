@@ -2,8 +2,8 @@
 
 import torch
 
-from .. import _backends
-from .._backends import cpp
+from .._ops.pool import launchers
+from .._ops.pool.launchers import cpp
 from .._profiler.measure import machine
 from .common import out
 
@@ -15,7 +15,7 @@ def info() -> None:
     facts = machine(device) | {"threads": torch.get_num_threads()}
     for backend, place in (("cpp", cpu), ("triton", device)):
         state = f"available on {place}"
-        if obstacle := _backends.KERNELS[backend].obstacle(place):
+        if obstacle := launchers.KERNELS[backend].obstacle(place):
             reason = "torch sees no CUDA device" if obstacle.wrong_device else obstacle.reason
             state = f"missing: {reason}"
         facts[f"backend {backend}"] = state

@@ -9,13 +9,14 @@ import torch
 from rich.text import Text
 from typer import Exit, Option
 
-from .. import _backends, _memory
+from .. import _memory
+from .._core.checks import PRECISIONS
 from .._files import is_stream, replacing
-from .._op import routes
+from .._ops.pool import launchers, routes
+from .._ops.pool.types import NO_LAYERS, Inputs
 from .._profiler import baseline, formats, measure, memory, report
 from .._profiler.peers import PEERS, fused, suited
 from .._profiler.workloads import WORKLOADS, Workload, make_problem
-from .._terms.inputs import NO_LAYERS, PRECISIONS, Inputs
 from . import cases
 from .common import choices, err, out, parse_device
 from .outputs import require_outputs
@@ -108,10 +109,10 @@ def profile(
     place, train = parse_device(device), train or recompute
     dtype = dtype or ("float32" if place.type == "cpu" else "bfloat16")
     kind = getattr(torch, choices("--dtype", dtype, list(_DTYPES), several=False)[0])
-    choices("--backend", backend, list(_backends.NAMES), several=False)
+    choices("--backend", backend, list(launchers.NAMES), several=False)
     choices("--precision", precision, list(PRECISIONS), several=False)
     choices("--activation", activation, ["tanh", "relu"], several=False)
-    if backend in _backends.KERNELS and (obstacle := _backends.KERNELS[backend].obstacle(place)):
+    if backend in launchers.KERNELS and (obstacle := launchers.KERNELS[backend].obstacle(place)):
         raise ValueError(f"backend {backend!r} cannot run: {obstacle.reason}")
     if route is not None:
         _require_route(route, backend, torch.empty(0, 1, device=place, dtype=kind))

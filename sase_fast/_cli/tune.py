@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .. import _backends
+from .._ops.pool import launchers
 from .._profiler.workloads import WORKLOADS
 from .common import err, out, parse_device
 
@@ -20,7 +20,7 @@ def tune(
 ) -> None:
     """Search for Triton tile sizes and route thresholds on this GPU, and print them."""
     place, names = parse_device(device), workload.split(",")
-    if obstacle := _backends.triton.obstacle(place):
+    if obstacle := launchers.triton.obstacle(place):
         raise ValueError(f"the Triton kernels cannot run: {obstacle.reason}")
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ValueError(f"--workload has {unknown[0]!r}, expected one of: {', '.join(WORKLOADS)}")

@@ -30,7 +30,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils.checkpoint import checkpoint
 
-from .._torch import may_break_graph
+from .._core.torch_private import may_break_graph
 
 _ENCODER_FORWARD = torch.nn.TransformerEncoder.forward.__code__
 

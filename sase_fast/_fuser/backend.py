@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from .._api import checks
+from .._core import checks
 from . import _torch, pieces, softmax
 from .axes import Miss
 from .erase import erase_replaced

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._api.prepare import Request, prepare
-from .._backends.plain import without_autocast
-from .._op.plan import run
-from .._terms import partial
-from .._terms.inputs import NO_LAYERS, Inputs, new_inputs
-from .._terms.outputs import Outputs
-from .._terms.partial import Partial
+from .._core import torch_private
+from .._ops.pool import partial
+from .._ops.pool.partial import Partial
+from .._ops.pool.plain import without_autocast
+from .._ops.pool.plan import run
+from .._ops.pool.prepare import Request, prepare
+from .._ops.pool.types import NO_LAYERS, Inputs, Outputs, new_inputs
 from .masks import Masking
 
 Results = tuple[Tensor | None, Tensor | None, Tensor | None]  # M, A and S
@@ -26,7 +25,7 @@ _MEAN = Request(partial=True, projected=True)  # of tokens with equal scores
 
 def _surely_all(t: Tensor) -> bool:
     """It is looked at only where that neither waits for a device nor stops a trace."""
-    readable = type(t) is Tensor and t.is_cpu and not _torch.transforming()
+    readable = type(t) is Tensor and t.is_cpu and not torch_private.transforming()
     return readable and bool(t.all())
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._terms.inputs import KERNEL_DTYPES
+from .._ops.pool.types import KERNEL_DTYPES
 from . import _torch, masks, sightings
 from .axes import (
     PRODUCTS,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
 
-from .._op.chain import CHAINED
+from .._ops.pool.chain import CHAINED
 from . import _torch
 from .tape import Tape, keeping_modes, target_name
 

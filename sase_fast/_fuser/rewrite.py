@@ -4,8 +4,8 @@ import sympy
 import torch
 from torch import fx
 
-from .._op import routes
-from .._terms.inputs import NO_LAYERS, Inputs
+from .._ops.pool import routes
+from .._ops.pool.types import NO_LAYERS, Inputs
 from . import _torch, extent, replacement
 from .arrange import Arranger, memory_order
 from .axes import PRODUCTS, Miss, view_source

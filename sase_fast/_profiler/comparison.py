@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.torch_private import allows_tf32
 from .._fuser import Pooler, _torch
 from .._fuser.clock import PoolingClock
 from .._fuser.report import poolers_of
 from .._fuser.restore import own_compilations
-from .._torch import allows_tf32
 from . import agreement
 from .model_step import ModelStep
 from .timing import Contest, readable

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__, _torch
-from .._api.function import attention_pool
-from .._backends import cpp
+from .. import __version__
+from .._core import torch_private
 from .._files import replacing
-from .._op import routes
-from .._terms.inputs import NO_LAYERS, Inputs
+from .._ops.pool import routes
+from .._ops.pool.function import attention_pool
+from .._ops.pool.launchers import cpp
+from .._ops.pool.types import NO_LAYERS, Inputs
 from . import memory, peers
 from .peers import OURS
 from .timing import Contest, peak_step
@@ -53,7 +54,7 @@ def products(p: Problem, step: peers.Step, route: routes.Route, precision: str) 
     if route.name != routes.FUSED:
         return "PyTorch's, under its own settings"
     if route.backend == "triton":
-        rounds = p.h.dtype == torch.float32 and (precision == "tf32" or _torch.allows_tf32())
+        rounds = p.h.dtype == torch.float32 and (precision == "tf32" or torch_private.allows_tf32())
         return "TF32" if rounds else dtype
     cpp.extension.take_tally()
     step()

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._backends import cpp
 from .._memory import bytes_in
+from .._ops.pool.launchers import cpp
 from .peers import Step
 from .workloads import Workload
 

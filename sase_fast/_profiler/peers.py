@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
-from .._api.function import attention_pool
+from .._ops.pool.function import attention_pool
 from .workloads import Problem
 
 OURS = "sase-fast"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from .._api.prepare import Request, prepare
-from .._backends.plain import real_tokens
-from .._terms.inputs import Inputs
-from .._terms.shapes import IN_A_MODULE
+from .._ops.pool.plain import real_tokens
+from .._ops.pool.prepare import Request, prepare
+from .._ops.pool.shapes import IN_A_MODULE
+from .._ops.pool.types import Inputs
 from .formats import TensorFile
 from .workloads import Workload
 

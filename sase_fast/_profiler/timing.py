@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._backends import cpp
+from .._ops.pool.launchers import cpp
 from .peers import Step
 
 BURST = 0.1  # seconds of back-to-back calls in one sample

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from .._op import routes
+from .._ops.pool import routes
 from ..kernels import tiles
 from ..kernels.launch.card import Card, card_of, untuned
 from ..kernels.launch.tuning import Tuning

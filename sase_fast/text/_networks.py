@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._api.module import StructuredSelfAttention
+from .._ops.pool.module import StructuredSelfAttention
 from ._settings import Settings
 
 _DEFAULT = Settings()

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention
-from sase_fast._backends import cpp
+from sase_fast._ops.pool.launchers import cpp
 from sase_fast.distributed import sequence_parallel_pool
 
 TIMEOUT = 5

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sase_fast._op import kernel
-from sase_fast._op.library import by_name
+from sase_fast._core.records import by_name
+from sase_fast._ops.pool import kernel
 
 
 @pytest.fixture(autouse=True)
@@ -12,9 +12,9 @@ def calls(monkeypatch):
     """The inputs and options of each forward call of the kernel."""
     seen, forward = [], kernel.forward
 
-    def recorded(ready, x, wanted):
-        seen.append(SimpleNamespace(**by_name(x, ready.options)))
-        return forward(ready, x, wanted)
+    def recorded(prepared, x, flags):
+        seen.append(SimpleNamespace(**by_name(x, prepared.options)))
+        return forward(prepared, x, flags)
 
     monkeypatch.setattr(kernel, "forward", recorded)
     torch.compiler.reset()

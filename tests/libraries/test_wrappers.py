@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torchao import quantization
 
 from sase_fast import StreamingPool
-from sase_fast._api import prepare
+from sase_fast._ops.pool import prepare
 from sase_fast.distributed import sequence_parallel_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:sase-fast is using plain")

@@ -11,8 +11,9 @@ from oracle import Case
 from sase_fast.kernels.launch import forward, products
 from torch.testing import assert_close
 
-from sase_fast import StructuredSelfAttention, _backends
-from sase_fast._backends import trial
+from sase_fast import StructuredSelfAttention
+from sase_fast._ops.pool import launchers
+from sase_fast._ops.pool.launchers import self_check
 from sase_fast._profiler.workloads import WORKLOADS
 
 PRODUCTS = ("pool", "hidden", "score_gradient", "hidden_gradient", "input_gradient", "product")
@@ -115,8 +116,8 @@ def test_drawn_sizes_and_options_have_no_known_fault(seed, capability):
 
 
 def test_a_card_that_computes_nothing_is_caught_at_first_use(monkeypatch):
-    monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
-    monkeypatch.setattr(trial, "failures", {})
+    monkeypatch.setitem(launchers.KERNEL_OF_DEVICE, "cpu", "triton")
+    monkeypatch.setattr(self_check, "failures", {})
     pool, h = StructuredSelfAttention(8, 8, 2), torch.randn(2, 9, 8)
     with pytest.warns(RuntimeWarning, match="m differs from the reference"):
         m = pool(h)
@@ -126,7 +127,7 @@ def test_a_card_that_computes_nothing_is_caught_at_first_use(monkeypatch):
 
 def test_an_old_gpu_gets_one_warning_and_the_reference(monkeypatch):
     stand_in.install(75)
-    monkeypatch.setitem(_backends.KERNEL_OF_DEVICE, "cpu", "triton")
+    monkeypatch.setitem(launchers.KERNEL_OF_DEVICE, "cpu", "triton")
     pool, h = StructuredSelfAttention(8, 8, 2), torch.randn(2, 9, 8)
     with pytest.warns(RuntimeWarning, match="sm_75") as seen:
         pool(h), pool(h[0])

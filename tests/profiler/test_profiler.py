@@ -11,8 +11,8 @@ import pytest
 import torch
 from commands import fails, succeeds
 
-from sase_fast._backends import cpp
-from sase_fast._op import kernel
+from sase_fast._ops.pool import kernel
+from sase_fast._ops.pool.launchers import cpp
 from sase_fast._profiler import peers
 from sase_fast._profiler.workloads import WORKLOADS, make_problem
 
@@ -106,9 +106,9 @@ def test_the_product_that_ran_is_shown(isa, length, precision, monkeypatch):
 def test_the_route_that_ran_is_shown_and_can_be_forced(route, monkeypatch):
     ran, forward = set(), kernel.forward
 
-    def recorded(ready, x, *rest):
+    def recorded(prepared, x, *rest):
         ran.add("split" if x.w1 is None else "fused")
-        return forward(ready, x, *rest)
+        return forward(prepared, x, *rest)
 
     monkeypatch.setattr(kernel, "forward", recorded)
     flags = ["--route", route] if route else []

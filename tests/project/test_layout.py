@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sase_fast._backends import cpp
+from sase_fast._ops.pool.launchers import cpp
 
 ROOT = Path(__file__).parents[2]
 CPP_LAYERS = ["terms", "simd", "products", "sweep", "isa", "runtime"]  # from the bottom up
@@ -41,7 +41,7 @@ def test_private_torch_names_stand_in_two_files():
     files = {
         path for path, text in sources("sase_fast/**/*.py", "kernels/*.py") if private.search(text)
     }
-    assert files == {ROOT / "sase_fast/_torch.py", ROOT / "sase_fast/_fuser/_torch.py"}
+    assert files == {ROOT / "sase_fast/_core/torch_private.py", ROOT / "sase_fast/_fuser/_torch.py"}
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])

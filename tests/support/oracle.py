@@ -12,10 +12,11 @@ from functools import partial
 import torch
 from torch.nn.functional import linear, pad
 
-from sase_fast._api.prepare import Request
-from sase_fast._api.results import pooled
-from sase_fast._terms import dropout
-from sase_fast._terms.inputs import NO_LAYERS, Inputs, Layers, Wrapped
+from sase_fast._core import dropout
+from sase_fast._core.layers import Wrapped
+from sase_fast._ops.pool.prepare import Request
+from sase_fast._ops.pool.results import pooled
+from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Layers
 
 FLOATS = ("h", "w1", "w2", "b1", "b2", "wg", "bg", "values")
 LAYERS = {"ws1": ("w1", "b1"), "ws2": ("w2", "b2"), "gate": ("wg", "bg")}
@@ -121,10 +122,12 @@ def draw(case):
         mask &= torch.rand(c.batch, c.n, generator=generator) < 0.7
         mask[1::2] = mask[1::2].flip(1)
     shapes = {"M": (c.r, c.dv or c.d), "A": (c.r, c.n), "P": (), "S": (c.r, c.n)}
-    arriving = {name: normal((c.batch, *shapes[name])) for name in c.outputs}
-    if "S" in arriving:  # about as large as the gradient through the softmax, so it hides nothing
-        arriving["S"] = arriving["S"] / 2 ** max(c.n, 1).bit_length()
-    return x, mask, {name: g * (name in c.loss) for name, g in arriving.items()}
+    grad_outputs = {name: normal((c.batch, *shapes[name])) for name in c.outputs}
+    if (
+        "S" in grad_outputs
+    ):  # about as large as the gradient through the softmax, so it hides nothing
+        grad_outputs["S"] = grad_outputs["S"] / 2 ** max(c.n, 1).bit_length()
+    return x, mask, {name: g * (name in c.loss) for name, g in grad_outputs.items()}
 
 
 def _dropout_factors(case, mask, device):
@@ -168,7 +171,7 @@ def plain(case, dtype, device):
             return linear(t, weight, bias)
         return matmul(t, weight.t()) + (0 if bias is None else bias)
 
-    x, mask, arriving = draw(case)
+    x, mask, grad_outputs = draw(case)
     x = {name: t.to(device, dtype).requires_grad_() for name, t in x.items()}
     drops = [t.to(device, dtype) for t in _dropout_factors(case, mask, device)]
     real = mask.to(device)[:, None, :]
@@ -186,15 +189,15 @@ def plain(case, dtype, device):
         "S": s * real,
     }
     out = {name: out[name] for name in case.outputs}
-    arriving = {name: g.to(device, dtype) for name, g in arriving.items()}
-    grads = torch.autograd.grad(list(out.values()), list(x.values()), list(arriving.values()))
+    grad_outputs = {name: g.to(device, dtype) for name, g in grad_outputs.items()}
+    grads = torch.autograd.grad(list(out.values()), list(x.values()), list(grad_outputs.values()))
     out |= {f"d{name}": g for name, g in zip(x, grads, strict=True) if name not in case.frozen}
-    return out, (x, real, arriving, drops, keys, u, gate, t, a, centred)
+    return out, (x, real, grad_outputs, drops, keys, u, gate, t, a, centred)
 
 
-def _gradient_sizes(case, x, real, arriving, drops, keys, u, gate, t, a, centred):
+def _gradient_sizes(case, x, real, grad_outputs, drops, keys, u, gate, t, a, centred):
     """The backward formula on absolute values, without δ."""
-    x, g = ({name: v.abs() for name, v in group.items()} for group in (x, arriving))
+    x, g = ({name: v.abs() for name, v in group.items()} for group in (x, grad_outputs))
     da = g["M"] @ x.get("values", x["h"]).mT + g.get("A", 0)
     if "P" in g:
         da = da + 4 * g["P"][:, None, None] * centred.abs() @ a
@@ -273,7 +276,7 @@ def inferred(case, backend):
 
 def run(case, backend):
     """The product's outputs and gradients, laid out as the truth is. Padding holds NaN."""
-    x, mask, arriving = draw(case)
+    x, mask, grad_outputs = draw(case)
     device, packed = backend.device, case.padding == "packed"
     mask = mask.to(device)
     for name, t in x.items():
@@ -288,12 +291,12 @@ def run(case, backend):
     for name, t in out.items():
         assert t.is_contiguous()
         assert t.dtype == (torch.float32 if name == "P" else case.dtype)
-        g = arriving[name].to(t)
-        arriving[name] = g.mT[mask].t() if packed and name in "AS" else g
+        g = grad_outputs[name].to(t)
+        grad_outputs[name] = g.mT[mask].t() if packed and name in "AS" else g
 
     free = {name: t for name, t in x.items() if t.requires_grad}
     if free:
-        grads = torch.autograd.grad([*out.values()], [*free.values()], [*arriving.values()])
+        grads = torch.autograd.grad([*out.values()], [*free.values()], [*grad_outputs.values()])
         out |= {f"d{name}": g for name, g in zip(free, grads, strict=True)}
     for name in out.keys() & {"A", "S", "dh", "dvalues"}:
         by_token = out[name].detach().mT if name in "AS" else out[name]

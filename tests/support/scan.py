@@ -17,7 +17,7 @@ import triton
 from oracle import Case
 from sase_fast.kernels.launch.start import Starter
 
-from sase_fast._op import routes
+from sase_fast._ops.pool import routes
 
 TRITON = SimpleNamespace(name="triton", device="cpu")
 LONG = 17_000  # tokens that take the "long" tiles on every stand-in

@@ -17,9 +17,8 @@ import triton
 from sase_fast.kernels.launch import card
 from triton.backends.nvidia import driver as nvidia
 
-from sase_fast._api import prepare
-from sase_fast._backends import triton as backend
-from sase_fast._op import kernel
+from sase_fast._ops.pool import kernel, prepare
+from sase_fast._ops.pool.launchers import triton as backend
 
 
 class Chip(NamedTuple):

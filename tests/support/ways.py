@@ -9,8 +9,8 @@ import replay
 import torch
 
 import sase_fast
-from sase_fast._backends import cpp, reference
-from sase_fast._op import kernel, routes
+from sase_fast._ops.pool import kernel, reference, routes
+from sase_fast._ops.pool.launchers import cpp
 
 GPU = torch.cuda.is_available()
 TRITON = importlib.util.find_spec("triton") is not None
@@ -78,10 +78,10 @@ def _use_instruction_set(name, monkeypatch, replay_command):
 def _record_routes(backend, monkeypatch):
     forward, pool = kernel.forward, reference.pool
 
-    def kernel_forward(ready, x, wanted):
-        assert ready.options.backend == backend.name
+    def kernel_forward(prepared, x, flags):
+        assert prepared.options.backend == backend.name
         backend.ran.add(routes.SPLIT if x.w1 is None else routes.FUSED)
-        return forward(ready, x, wanted)
+        return forward(prepared, x, flags)
 
     def reference_pool(*args):
         backend.ran.add(routes.PLAIN)

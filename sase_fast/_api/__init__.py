@@ -1,1 +1,0 @@
-"""The public function and classes, and what turns their arguments into the op's."""

@@ -1,8 +1,0 @@
-"""The three backends: the reference in plain PyTorch, and the launchers of the two kernels."""
-
-from . import cpp, triton
-from .launch import Kernel
-
-NAMES = ("auto", "cpp", "triton", "reference")
-KERNELS: dict[str, Kernel] = {"cpp": cpp, "triton": triton}
-KERNEL_OF_DEVICE = {"cpu": "cpp", "cuda": "triton"}

@@ -1,0 +1,1 @@
+"""What every operation needs. Nothing here knows any of them."""

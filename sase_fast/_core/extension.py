@@ -1,0 +1,43 @@
+"""Loading the C++ extension, or saying why a kernel cannot run."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Obstacle(NamedTuple):
+    """Why a kernel cannot run, with the remedy if there is one."""
+
+    reason: str
+    wrong_device: bool = False  # the kernel is sound, and h is somewhere else
+
+
+def import_obstacle(error: ImportError) -> Obstacle:
+    if find_spec("sase_fast.kernels") is None:  # any install puts that folder in its place
+        return Obstacle(
+            f"Python imported the unbuilt source folder {Path(__file__).parents[1]}; start it in "
+            "another directory, or install with `pip install -e .`"
+        )
+    if error.name == "sase_fast._C" and isinstance(error, ModuleNotFoundError):
+        return Obstacle(
+            "it was not built, since no C++ compiler (c++, or what CXX names) was found when "
+            "sase-fast was installed; install g++ or Clang, then install sase-fast again with "
+            "pip's --force-reinstall --no-deps --no-cache-dir"
+        )
+    return Obstacle(f"it cannot be imported ({error}); reinstall sase-fast")
+
+
+def load_extension(records: Mapping[str, Any]) -> Obstacle | None:
+    """Imports sase_fast._C, which reads these named tuples by position, under these names.
+
+    Call it on import, so that the extension learns of any later fork.
+    """
+    try:
+        built = getattr(import_module("sase_fast._C"), "FIELDS", {})
+    except ImportError as error:
+        return import_obstacle(error)
+    if any(built.get(name) != list(record._fields) for name, record in records.items()):
+        return Obstacle("the extension was built from other sources; reinstall sase-fast")
+    return None

@@ -1,1 +1,0 @@
-"""From checked inputs to outputs: the choice of route, the registered ops and their derivative."""

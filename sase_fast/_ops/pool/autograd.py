@@ -1,0 +1,205 @@
+"""The kernels' derivative, and the three ways that a call is attached to it as one node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private
+from ..._core.plan_cache import require_allocated
+from ..._core.records import by_name, pick
+from ..._core.registration import LIBRARY
+from . import flops, kernel, plain
+from .ops import POOL, POOL_BACKWARD, POOL_BACKWARD_TO, flags_of
+from .padding import with_own_padding
+from .types import (
+    DIFFERENTIABLE,
+    M_ALONE,
+    GradOutputs,
+    Inputs,
+    Options,
+    OutputFlags,
+    Outputs,
+    new_grad_outputs,
+    new_outputs,
+)
+
+_INPUTS = len(Inputs._fields)
+
+
+def to_save(out: Outputs, hidden: bool = True) -> Outputs:
+    """The caller may change A and P in place, so backward goes by S and G."""
+    return new_outputs(
+        m=out.m,
+        max=out.max,
+        sum=out.sum,
+        gram=out.gram,
+        scores=out.scores,
+        hidden=out.hidden if hidden else None,
+    )
+
+
+def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
+    ctx.options = options
+    ctx.save_for_backward(*with_own_padding(x), *to_save(out))
+    ctx.set_materialize_grads(False)
+
+
+def records(tensors: Sequence[Any]) -> tuple[Inputs, Outputs]:
+    """From their fields, end to end."""
+    return Inputs._make(tensors[:_INPUTS]), Outputs._make(tensors[_INPUTS:])
+
+
+def _for_the_caller(
+    out: Outputs, x: Inputs, flags: OutputFlags, copy_of: Callable[[Tensor], Tensor]
+) -> Outputs:
+    """Backward reads M and S, so the caller gets copies that may be changed in place."""
+    if x.h.dtype != torch.float32:  # their cast to h's dtype is a copy
+        return out.only(flags)
+    if flags == M_ALONE:
+        return new_outputs(m=copy_of(out.m))
+    out = out.only(flags)
+    return out._replace(
+        m=copy_of(out.m), scores=None if out.scores is None else copy_of(out.scores)
+    )
+
+
+def through_kernel(
+    x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs, needed: Sequence[str]
+) -> dict[str, Tensor]:
+    """`needed` names inputs, or else the "scores" or the "attention" alone."""
+    of_inputs = needed[0] in DIFFERENTIABLE
+    if not torch_private.observed() and (
+        prepared := kernel.for_backward(x, options, saved, grad_outputs)
+    ):
+        grads = kernel.backward(prepared, x, saved, grad_outputs, needed, direct=True)
+        found = {name: getattr(grads, name) for name in needed}
+    else:
+        flops.tell_counters()
+        named = by_name(x, options, saved, grad_outputs)
+        named |= {"needed": [name in needed for name in DIFFERENTIABLE], "target": needed[0]}
+        if not of_inputs:
+            return {needed[0]: POOL_BACKWARD_TO.overload(*POOL_BACKWARD_TO.ordered(named))}
+        returned = POOL_BACKWARD.overload(*POOL_BACKWARD.ordered(named))
+        found = {name: returned[DIFFERENTIABLE.index(name)] for name in needed}
+    if x.h.dtype == torch.float32 or not of_inputs:
+        return found
+    return {name: grad.to(getattr(x, name).dtype) for name, grad in found.items()}
+
+
+def needs_reference(x: Inputs, grad_outputs: GradOutputs) -> bool:
+    """Whether this backward may itself be differentiated."""
+    if not (torch.is_grad_enabled() or torch_private.forward_mode()):
+        return False
+    if not torch.compiler.is_compiling():
+        require_allocated(x)
+        require_allocated(grad_outputs)
+    return True
+
+
+def input_gradients(
+    x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs, needs: dict[str, bool]
+) -> tuple[Tensor | None, ...]:
+    """One for each of the node's arguments, which `needs` has by name."""
+    needed = [name for name in DIFFERENTIABLE if needs[name]]
+    if needs_reference(x, grad_outputs):
+        grads = plain.gradients(x, options, saved.max, grad_outputs, needed)
+    else:
+        grads = through_kernel(x, options, saved, grad_outputs, needed)
+    return tuple(map(grads.get, needs))
+
+
+def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
+    """`names` are those of forward's arguments, and `douts` has each output's gradient."""
+    x, saved = records(ctx.saved_tensors)
+    grad_outputs = new_grad_outputs(
+        dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
+        dsum=douts.sum,
+        dgram=douts.gram,
+        dscores=douts.scores,
+        dattention=douts.attention,
+        dpenalty=douts.penalty,
+    )
+    needs = dict(zip(names, ctx.needs_input_grad, strict=False))
+    return input_gradients(x, ctx.options, saved, grad_outputs, needs)
+
+
+def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    named, returned = POOL.named(inputs), Outputs(*output)
+    ctx.flags = flags_of(named)
+    out = returned.only(ctx.flags)
+    _save(ctx, pick(Inputs, named), pick(Options, named), out)
+    unused = [t for t, kept in zip(returned, out, strict=True) if kept is None]
+    ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
+
+
+def _op_backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
+    return _backward(ctx, POOL.names, Outputs(*douts).only(ctx.flags))
+
+
+torch.library.register_autograd(
+    f"sase_fast::{POOL.name}", _op_backward, setup_context=_setup_op, lib=LIBRARY
+)
+
+
+class _Transformable(torch.autograd.Function):
+    """torch.func cannot use a registered derivative, and torch.export would drop this one."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_setup_op)
+    backward = staticmethod(_op_backward)
+
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return POOL.overload(*args)
+
+
+def through_op(x: Inputs, options: Options, flags: OutputFlags, kept: OutputFlags) -> Outputs:
+    """For whatever observes the call."""
+    if torch_private.transforming():
+        # vmap's backward may be cut into other calls, whose S would be rounded otherwise.
+        kept = kept._replace(hidden=False, scores=kept.scores or torch.is_grad_enabled())
+        returned = _Transformable.apply(*POOL.ordered(by_name(x, options, kept)))
+    else:
+        returned = POOL.overload(*POOL.ordered(by_name(x, options, kept)))
+    out = Outputs(*returned)
+    if out.m.requires_grad or torch_private.transforming():
+        return _for_the_caller(out, x, flags, torch.clone)
+    return out.only(flags)
+
+
+class _Direct(torch.autograd.Function):
+    NAMES = ("prepared", "flags", "kept", *Inputs._fields)
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        prepared: kernel.PreparedKernel,
+        flags: OutputFlags,
+        kept: OutputFlags,
+        *tensors: Any,
+    ) -> Any:
+        x = Inputs._make(tensors)
+        out = kernel.forward(prepared, x, kept)
+        _save(ctx, x, prepared.options, out)
+        if flags.statistics:
+            ctx.mark_non_differentiable(out.max)
+        out = _for_the_caller(out, x, flags, prepared.launch.copy_of)
+        if x.h.dtype != torch.float32 and not flags.statistics:
+            out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
+        return tuple(out)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, _Direct.NAMES, Outputs._make(douts))
+
+
+_apply_direct = torch_private.bare_apply(_Direct)
+
+
+def direct(
+    prepared: kernel.PreparedKernel, x: Inputs, flags: OutputFlags, kept: OutputFlags
+) -> Outputs:
+    """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
+    return Outputs._make(_apply_direct(prepared, flags, kept, *x))

@@ -1,0 +1,246 @@
+"""A training call that returns A or S, as a chain of autograd nodes through those tensors.
+
+    inputs → S → A → M, P        with a node for each arrow between tensors that are returned
+
+One forward call of the kernel makes them all, and each node's backward is one more call. The
+values' gradient Aᵀ dM is left to the first node, which gets dM through a placeholder. So dh is
+written once, and not written twice and then added.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private
+from ..._core.records import Named, by_name, pick
+from ..._core.registration import LIBRARY, Op
+from . import autograd, kernel, plain
+from .ops import INPUTS, POOL, returned
+from .padding import with_own_padding
+from .types import Inputs, Options, OutputFlags, Outputs, new_grad_outputs, new_outputs
+from .wide_gradient import WideGradient
+
+_PLACES = {name: place for place, name in enumerate(Inputs._fields + Outputs._fields)}
+
+
+@functools.lru_cache(maxsize=64)
+def _detached(options: Options) -> Options:
+    return options._replace(detached=True)
+
+
+class _Link(NamedTuple):
+    """A returned S or A, as the nodes on its two sides know it."""
+
+    name: str  # "scores" or "attention"
+    gradient: WideGradient
+
+    def arrived(self, grad: Tensor | None) -> dict[str, Tensor]:
+        """As a field of GradOutputs: [B, r, n], and dense, or a GPU's launches are not replayed."""
+        if grad is None:
+            return {}
+        grad = self.gradient.receive(grad)
+        grad = grad if grad.dim() == 3 else grad[None].contiguous()
+        return {"dscores": grad.float()} if self.name == "scores" else {"dattention": grad}
+
+
+class _Step(NamedTuple):
+    """What a node stands for. It starts at the inputs or a link, and ends at a link or M and P."""
+
+    options: Options
+    start: _Link | None
+    end: _Link | None
+    saved: tuple[Any, ...]  # the fields of Inputs and of Outputs
+    results: tuple[Tensor | None, ...]  # as arguments of their own, they would come back as views
+
+    def returned(self) -> tuple[Tensor | None, ...]:
+        if not torch_private.transforming():
+            return self.results
+        return tuple(t if t is None else t.clone() for t in self.results)
+
+    def placeholder(self, name: str) -> Tensor:
+        """An output that is shaped like a saved one, holds nothing, and only takes a gradient."""
+        shape = self.saved[_PLACES[name]].shape
+        like: Tensor = self.saved[_PLACES[name if name == "scores" else "h"]]  # for the dtype
+        return like.new_empty_strided(shape, (0, 0, 0))
+
+    def save(self, ctx: Any, *more: Tensor) -> None:
+        ctx.step = self[:3]  # a node that held its results would never be freed
+        ctx.save_for_backward(*self.saved, *more)
+        ctx.set_materialize_grads(False)
+
+
+class _Scorer(torch.autograd.Function):
+    """From the inputs to S or A, and to a placeholder for M."""
+
+    generate_vmap_rule = True
+    NAMES = ("step", *Inputs._fields)
+
+    @staticmethod
+    def forward(step: _Step, *_: Any) -> Any:
+        return *step.returned(), step.placeholder("m")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        inputs[0].save(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, dresult: Tensor | None, dm: Tensor | None) -> Any:
+        (x, saved), (options, _, end) = autograd.records(ctx.saved_tensors), ctx.step
+        dm = torch.zeros_like(saved.m) if dm is None else dm
+        needs = dict(zip(_Scorer.NAMES, ctx.needs_input_grad, strict=True))
+        grad_outputs = new_grad_outputs(dm=dm, **end.arrived(dresult))
+        return autograd.input_gradients(x, options, saved, grad_outputs, needs)
+
+
+class _Later(torch.autograd.Function):
+    """From S to A, or from either to M and P.
+
+    Its last output stands for its start in a second derivative. The start itself cannot be saved,
+    as the caller may change it in place.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(step: _Step, start: Tensor, placeholder: Any, pooled: Any) -> Any:
+        return *step.returned(), step.placeholder("scores")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.batched = inputs[1].dim() == 3
+        inputs[0].save(ctx, output[2])
+
+    @staticmethod
+    def backward(
+        ctx: Any, dresult: Tensor | None, dpenalty: Tensor | None, dstand_in: Tensor | None
+    ) -> Any:
+        *tensors, stand_in = ctx.saved_tensors
+        (x, saved), (options, start, end) = autograd.records(tensors), ctx.step
+        dm, pooled = dresult if end is None else None, "h" if x.values is None else "values"
+        grad_outputs = new_grad_outputs(
+            dm=torch.zeros_like(saved.m) if dm is None else dm,
+            dpenalty=dpenalty,
+            **({} if end is None else end.arrived(dresult)),
+        )
+        grads: dict[str, Tensor] = {}
+        if autograd.needs_reference(x, grad_outputs):
+            with torch.enable_grad():
+                free = {start.name: stand_in.clone()}
+            free[start.name].detach().zero_()
+            free |= {pooled: x.pooled} if ctx.needs_input_grad[3] else {}
+            grads, dm = plain.gradients_after_scorer(x, saved, grad_outputs, free), None
+        elif ctx.needs_input_grad[1]:
+            options = _detached(options) if dm is None else options
+            grads = autograd.through_kernel(x, options, saved, grad_outputs, [start.name])
+        if (dstart := grads.get(start.name)) is not None:
+            dstart = dstart if dstand_in is None else dstart + dstand_in
+            dstart = start.gradient.send(dstart if ctx.batched else dstart[0], x.h.dtype)
+        return None, dstart, dm, grads.get(pooled)
+
+
+_BARE_APPLY = torch_private.bare_apply(_Scorer), torch_private.bare_apply(_Later)
+
+
+def _callers_form(
+    out: Outputs,
+    dtype: torch.dtype,
+    flags: OutputFlags,
+    axes: int,
+    copy_of: Callable[[Tensor], Tensor],
+) -> Outputs:
+    """Before the nodes, as M would not depend on a later view or cast. Backward reads M and S."""
+    own = copy_of if dtype == torch.float32 else lambda t: t.to(dtype)
+    scores = own(out.scores) if flags.scores and out.scores is not None else None
+    # Beside A, backward needs only the shape of M. `.data` has a version counter of its own.
+    shares_m = flags.attention and dtype == torch.float32 and not torch_private.observed()
+    m = out.m.data if shares_m else own(out.m)
+    for t in (out.attention, scores) if axes == 2 else ():
+        if t is not None:
+            t.squeeze_(0)
+    return new_outputs(m=m, scores=scores, attention=out.attention, penalty=out.penalty)
+
+
+def _only_values_train(x: Inputs) -> bool:
+    if x.values is None or x.h.requires_grad or torch_private.transforming():
+        return False
+    return not x._replace(values=None).needs_gradients()
+
+
+def _by_op(x: Inputs, options: Options, kept: OutputFlags) -> Outputs:
+    return Outputs(*POOL.overload(*POOL.ordered(by_name(x, options, kept)))).only(kept)
+
+
+def chained(
+    prepared: kernel.PreparedKernel | None,
+    x: Inputs,
+    options: Options,
+    flags: OutputFlags,
+    kept: OutputFlags,
+    axes: int,
+) -> Outputs:
+    """M, A, P and S as the caller gets them. Without `prepared`, the kernel runs through its op."""
+    with torch.no_grad() if prepared is None else torch_private.below_autograd():
+        x = with_own_padding(x)
+        out = _by_op(x, options, kept) if prepared is None else kernel.forward(prepared, x, kept)
+        copy_of = torch.clone if prepared is None else prepared.launch.copy_of
+        given = _callers_form(out, x.h.dtype, flags, axes, copy_of)
+
+    scorer, later = (_Scorer.apply, _Later.apply) if torch_private.transforming() else _BARE_APPLY
+    link = _Link("scores" if flags.scores else "attention", WideGradient())
+    saved, result = (*x, *autograd.to_save(out)), getattr(given, link.name)
+    step = _Step(_detached(options), None, link, saved, (result,))
+    first, placeholder = scorer(step, *x)
+    frozen, saved = _only_values_train(x), (*x, *autograd.to_save(out, hidden=False))
+    results = {link.name: first.detach() if frozen else first}
+
+    if flags.scores and flags.attention:
+        before, link = link, _Link("attention", WideGradient())
+        step = _Step(options, before, link, saved, (given.attention, None))
+        results["attention"] = later(step, results["scores"], None, None)[0]
+    step = _Step(options, link, None, saved, (given.m, given.penalty))
+    m, penalty, _ = later(step, results[link.name], placeholder, x.pooled)
+    return new_outputs(m=m, penalty=penalty, **results)
+
+
+# For compilers and exporters, which would drop the nodes. Returns M, A, P and S, or shape [0].
+CHAINED = Op(
+    "pool_chained",
+    f"{INPUTS}, bool tf32, bool attention, bool penalty, bool scores, bool recompute, int axes",
+    "(Tensor, Tensor, Tensor, Tensor)",
+)
+
+
+def through_op(
+    x: Inputs, options: Options, flags: OutputFlags, recompute: bool, axes: int
+) -> Outputs:
+    """For whatever observes the call."""
+    if torch_private.transforming():  # which cannot use a derivative that is registered with an op
+        return chained(None, x, options, flags, flags.for_backward(hidden=False), axes)
+    named = by_name(x, options, flags) | {"recompute": recompute, "axes": axes}
+    m, attention, penalty, scores = CHAINED.overload(*CHAINED.ordered(named))
+    return new_outputs(m=m, attention=attention, penalty=penalty, scores=scores).only(flags)
+
+
+def _without_nodes(named: Named) -> tuple[Tensor, ...]:
+    x, flags = pick(Inputs, named), pick(OutputFlags, named)
+    out = _by_op(x, pick(Options, named), flags)
+    out = _callers_form(out, x.h.dtype, flags, named["axes"], lambda t: t)
+    return returned(x, [out.m, out.attention, out.penalty, out.scores])
+
+
+def _with_nodes(*args: Any) -> Any:
+    named = CHAINED.named(args)
+    x, flags = pick(Inputs, named), pick(OutputFlags, named)
+    if not x.needs_gradients():
+        with torch_private.below_autograd():
+            return CHAINED.overload(*args)
+    kept = flags.for_backward(hidden=not named["recompute"])
+    out = chained(None, x, pick(Options, named), flags, kept, named["axes"])
+    return returned(x, [out.m, out.attention, out.penalty, out.scores])
+
+
+CHAINED.register(real=_without_nodes, fake=_without_nodes)
+LIBRARY.impl(CHAINED.name, _with_nodes, "Autograd")

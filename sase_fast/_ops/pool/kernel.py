@@ -1,0 +1,137 @@
+"""Running a kernel: its launch, the memory that it writes, and the checks that guard it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.plan_cache import PlanCache, Signature, signature
+from . import launchers, shapes
+from .launchers.protocol import Launch
+from .types import (
+    M_ALONE,
+    WEIGHTS,
+    Gradients,
+    GradOutputs,
+    Inputs,
+    Options,
+    OutputFlags,
+    Outputs,
+    new_gradients,
+    new_outputs,
+)
+
+
+class PreparedKernel(NamedTuple):
+    """A kernel, for inputs of one signature."""
+
+    launch: Launch
+    options: Options
+    shapes: dict[str, shapes.Shape]  # of the outputs
+
+
+_checked: PlanCache[PreparedKernel] = PlanCache()
+
+
+def prepare(x: Inputs, options: Options, direct: bool) -> PreparedKernel:
+    """For inputs that have passed a caller's checks."""
+    launch = launchers.KERNELS[options.backend].launch_for(x, options, direct)
+    return PreparedKernel(launch=launch, options=options, shapes=shapes.output_shapes(x))
+
+
+def _check_and_prepare(x: Inputs, options: Options, direct: bool) -> PreparedKernel:
+    shapes.check_kernel_inputs(x, options)
+    if (backend := launchers.KERNELS.get(options.backend)) is None:
+        raise ValueError(f"there is no kernel {options.backend!r}")
+    if obstacle := backend.obstacle(x.h.device):
+        raise ValueError(f"backend {options.backend!r} cannot run: {obstacle.reason}")
+    return prepare(x, options, direct)
+
+
+def for_forward(x: Inputs, options: Options, direct: bool) -> PreparedKernel | None:
+    """For inputs that nothing vouches for, such as a graph's. None if they are not readable."""
+    if (described := signature(x)) is None or x.h.is_meta:
+        return None
+    key = described, options, direct
+    return _checked.get(key) or _checked.keep(key, _check_and_prepare(x, options, direct))
+
+
+def for_backward(
+    x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs
+) -> PreparedKernel | None:
+    """The same. A saved tensor's .data may have been replaced since forward."""
+    described: list[Signature | None] = [signature(x), signature(saved), signature(grad_outputs)]
+    if None in described or x.h.is_meta:
+        return None
+    key = *described, options
+    if (found := _checked.get(key)) is None:
+        found = _check_and_prepare(x, options, direct=False)
+        hidden_layout = launchers.KERNELS[options.backend].hidden_layout(x)
+        shapes.check_backward(x, saved, grad_outputs, *hidden_layout)
+        _checked.keep(key, found)
+    return found
+
+
+def _empty(like: Tensor, shape: shapes.Shape) -> Tensor:
+    """Torch reads these arguments in two thirds of the time that it takes over new_empty's."""
+    if len(shape) == 3:
+        return like.new_empty_strided(shape, (shape[1] * shape[2], shape[2], 1))
+    return like.new_empty_strided(shape, (shape[1], 1) if len(shape) == 2 else (1,))
+
+
+def empty_outputs(
+    x: Inputs, options: Options, shape: dict[str, shapes.Shape], flags: OutputFlags
+) -> Outputs:
+    h = x.h
+    single = h.dtype == torch.float32
+    m = _empty(h, shape["m"]) if single else h.new_empty(shape["m"], dtype=torch.float32)
+    if flags == M_ALONE:
+        return new_outputs(m)
+    hidden = None
+    if flags.hidden:
+        hidden_shape, dtype = launchers.KERNELS[options.backend].hidden_layout(x)
+        hidden = _empty(m if dtype == torch.float32 else h, hidden_shape)
+    return new_outputs(
+        m=m,
+        max=_empty(m, shape["max"]) if flags.statistics else None,
+        sum=_empty(m, shape["sum"]) if flags.statistics else None,
+        gram=_empty(m, shape["gram"]) if flags.gram else None,
+        scores=_empty(m, shape["scores"]) if flags.scores else None,
+        attention=_empty(h, shape["attention"]) if flags.attention else None,
+        penalty=_empty(m, shape["penalty"]) if flags.penalty else None,
+        hidden=hidden,
+    )
+
+
+def empty_gradients(x: Inputs, needed: Collection[str], rounded: bool = False) -> Gradients:
+    """The weights' are float32, or if `rounded` of their own dtype."""
+    grads: dict[str, Tensor] = {}
+    for name in needed:
+        if name in ("scores", "attention"):
+            grads[name] = x.h.new_empty((x.h.shape[0], x.r, x.h.shape[1]), dtype=torch.float32)
+            continue
+        t = getattr(x, name)
+        widen = not rounded and name in WEIGHTS and t.dtype != torch.float32
+        grads[name] = t.new_empty(t.shape, dtype=torch.float32) if widen else _empty(t, t.shape)
+    return new_gradients(**grads)
+
+
+def forward(prepared: PreparedKernel, x: Inputs, flags: OutputFlags) -> Outputs:
+    out = empty_outputs(x, prepared.options, prepared.shapes, flags)
+    prepared.launch.forward(x, out)
+    return out
+
+
+def backward(
+    prepared: PreparedKernel,
+    x: Inputs,
+    saved: Outputs,
+    grad_outputs: GradOutputs,
+    needed: Collection[str],
+    direct: bool,
+) -> Gradients:
+    """The op returns float32 for the weights. A direct call saves their casts where it can."""
+    grads = empty_gradients(x, needed, rounded=direct and prepared.launch.ROUNDS_GRADIENTS)
+    prepared.launch.backward(x, saved, grad_outputs, grads)
+    return grads

@@ -1,0 +1,315 @@
+"""What PyTorch does of a call: the projection on the split route, and all of it on the plain one.
+
+It gives the reference wide sums, dropout, padding and the layers that have to be called.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..._core import torch_private
+from ..._core.dropout import dropout
+from ..._core.layers import Wrapped
+from . import partial, reference
+from .types import (
+    NO_LAYERS,
+    DropoutSite,
+    GradOutputs,
+    Inputs,
+    Layers,
+    Options,
+    OutputFlags,
+    Outputs,
+    new_inputs,
+)
+from .wide_gradient import WideGradient
+
+
+def autocast_dtype(h: Tensor) -> torch.dtype | None:
+    if not torch_private.any_autocast() or h.is_meta:
+        return None
+    kind = h.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(h: Tensor) -> AbstractContextManager[Any]:
+    if autocast_dtype(h) is None:
+        return nullcontext()
+    return torch.autocast(h.device.type, enabled=False)
+
+
+def _layer(
+    wrapped: Wrapped | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Callable[[Tensor], Tensor]:
+    """Keeps its input's dtype. A wrapped layer runs in `dtype`, as it would in the user's model."""
+
+    def apply(t: Tensor) -> Tensor:
+        if wrapped is not None:
+            return wrapped.call(t.to(dtype)).to(t.dtype)
+        assert weight is not None
+        with without_autocast(t):
+            return linear(t, weight.to(t.dtype), None if bias is None else bias.to(t.dtype))
+
+    return apply
+
+
+def _dropper(x: Inputs, options: Options) -> reference.Drop:
+    def drop(t: Tensor, site: DropoutSite) -> Tensor:
+        rate = options.input_drop if site == DropoutSite.INPUT else options.hidden_drop
+        return dropout(t, rate, x.seeds[int(site)]) if rate and x.seeds is not None else t
+
+    return drop
+
+
+def real_tokens(x: Inputs) -> Tensor | None:
+    """The mask [B, n], also where lengths stand for it."""
+    if x.lengths is None:  # a copy, as torch's backward would crash on one that is freed meanwhile
+        return None if x.mask is None else x.mask.clone()
+    return torch.arange(x.h.shape[1], device=x.h.device) < x.lengths[:, None]
+
+
+def _zeroed(t: Tensor, mask: Tensor | None) -> Tensor:
+    """Padding may hold NaN, which a product with 0 would keep, in a weight's gradient too."""
+    return t if mask is None else torch.where(mask[:, :, None], t, 0)
+
+
+def _project(
+    h: Tensor, x: Inputs, options: Options, layers: Layers
+) -> tuple[Tensor, Tensor | None]:
+    """h w1ᵀ + b1, and the gate's like. `h` is x's, with its padding zeroed."""
+    keys = _dropper(x, options)(h, DropoutSite.INPUT)
+    z = _layer(layers.ws1, x.w1, x.b1, x.h.dtype)(keys)
+    if layers.gate is None and x.gate_weight is None:
+        return z, None
+    return z, _layer(layers.gate, x.gate_weight, x.gate_bias, x.h.dtype)(keys)
+
+
+def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
+    """A kernel's share of a split call: the projection in h's place, and h as the values."""
+    return new_inputs(
+        h=z,
+        w2=x.w2,
+        b2=x.b2,
+        values=x.pooled,
+        gate=gate,
+        mask=x.mask,
+        lengths=x.lengths,
+        cu_seqlens=x.cu_seqlens,
+        seeds=x.seeds,
+        shift=x.shift,
+    )
+
+
+def split(x: Inputs, options: Options, layers: Layers) -> Inputs:
+    """For any layers, and for a call that may be observed."""
+    return with_projection(x, *_project(_zeroed(x.h, real_tokens(x)), x, options, layers))
+
+
+def split_planned(x: Inputs, options: Options, training: bool) -> Inputs:
+    """The same for weights of h's dtype, in a direct call. The projections are contiguous."""
+    # The kernel does not read padding, so a NaN there could only reach a weight's gradient.
+    keys = _zeroed(x.h, real_tokens(x)) if training and x.padded else x.h
+    if options.input_drop:
+        keys = _dropper(x, options)(keys, DropoutSite.INPUT)
+    assert x.w1 is not None
+    z = linear(keys, x.w1, x.b1).contiguous()
+    gate = None if x.gate_weight is None else linear(keys, x.gate_weight, x.gate_bias).contiguous()
+    return with_projection(x, z, gate)
+
+
+class _Padded(NamedTuple):
+    """Where the tokens of a packed batch lie in a padded one."""
+
+    rows: Tensor  # [B, n]
+    mask: Tensor
+
+
+def _padded_places(total: int, cu_seqlens: Tensor) -> _Padded:
+    lengths = cu_seqlens[1:] - cu_seqlens[:-1]
+    n: Any = total
+    if torch_private.jit_tracing():  # a trace would keep a number as a constant
+        n = lengths.max()
+    elif not lengths.is_meta and lengths.shape[0]:
+        n = lengths.max().item()
+        torch_private.assume(n >= 0)
+    positions = torch.arange(n, device=lengths.device)
+    rows = (cu_seqlens[:-1, None] + positions).clamp(0, total - 1)
+    return _Padded(rows=rows, mask=positions < lengths[:, None])
+
+
+def _by_sequence(t: Tensor, places: _Padded | None, fill: float) -> Tensor:
+    """[B, r, n], also from a packed [1, r, total]."""
+    if places is None:
+        return t
+    return torch.where(places.mask[:, :, None], t[0].t()[places.rows], fill).transpose(1, 2)
+
+
+def _handed_over(t: Tensor, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor | None]:
+    """S or A as the caller gets it, and zeros of t's shape whose gradient goes to that tensor.
+
+    What follows is made from t.detach() plus the zeros: t's digits, and the caller's graph.
+    """
+    shaped = t[0] if axes == 2 else t
+    given = shaped.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    if not (given.requires_grad or torch_private.transforming()) or torch_private.exporting_onnx():
+        return given, None
+    wide = given.to(t.dtype)
+    if wide is not given and not torch_private.observed():
+        WideGradient().across(given, wide)
+    return given, (wide - wide.detach()).reshape(t.shape)
+
+
+def _values(x: Inputs, mask: Tensor | None) -> Tensor:
+    return _zeroed(x.pooled.to(torch.promote_types(x.h.dtype, torch.float32)), mask)
+
+
+def _from_scores(
+    s: Tensor,
+    values: Tensor,
+    cu_seqlens: Tensor | None,
+    flags: OutputFlags,
+    maximum: Tensor | None,
+    through: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None = None,
+) -> Outputs:
+    """`through` takes A to the one to return, and to zeros that get M's and G's gradient."""
+    places = None
+    if cu_seqlens is not None:
+        places = _padded_places(s.shape[2], cu_seqlens)
+        values = _zeroed(values[0, places.rows], places.mask)
+
+    softmax, attention = reference.softmax(_by_sequence(s, places, -torch.inf), maximum), None
+    if flags.attention or through is not None:
+        attention = partial.attention(s, softmax.max, softmax.sum, cu_seqlens)
+        attention, zeros = (attention, None) if through is None else through(attention)
+        if zeros is not None:  # E = A ℓ
+            total = softmax.sum.detach()
+            e = softmax.e.detach() + _by_sequence(zeros, places, 0) * total[:, :, None]
+            softmax = softmax._replace(e=e, sum=total)
+    with without_autocast(values):
+        whole = reference.pool(softmax, values, flags.gram or flags.penalty)
+    return Outputs(
+        m=whole.m,
+        max=whole.max,
+        sum=whole.sum,
+        gram=whole.gram,
+        attention=attention if flags.attention else None,
+        penalty=partial.penalty(whole.gram) if flags.penalty and whole.gram is not None else None,
+    )
+
+
+def pool(
+    x: Inputs,
+    options: Options,
+    flags: OutputFlags,
+    layers: Layers,
+    maximum: Tensor | None = None,
+    callers_axes: int | None = None,
+) -> Outputs:
+    """Takes a kernel's inputs too, fused or split, so that it can stand in for its backward.
+
+    With `callers_axes`, A and S have the shape and dtype in which the caller gets them, and the
+    later outputs depend on those very tensors.
+    """
+    wide, mask = torch.promote_types(x.h.dtype, torch.float32), real_tokens(x)
+    h = _zeroed(x.h.to(wide), mask)
+    values = h if x.values is None else _values(x, mask)
+    if x.w1 is None and layers.ws1 is None:
+        z, gate = h, None if x.gate is None else _zeroed(x.gate.to(wide), mask)
+    else:
+        z, gate = _project(h, x, options, layers)
+
+    ws2 = _layer(layers.ws2, x.w2, x.b2, x.h.dtype)
+    s = reference.scores(z, gate, options.relu, _dropper(x, options), ws2)
+    if x.shift is not None:
+        s = (s + x.shift[:, None, :]).to(x.shift.dtype).to(s.dtype)
+    if mask is not None:
+        s = torch.where(mask[:, None, :], s, -torch.inf)
+
+    scores = None
+    if flags.scores and callers_axes is None:
+        scores = s.clone(memory_format=torch.contiguous_format)
+    elif flags.scores and callers_axes is not None:
+        scores, zeros = _handed_over(s, x.h.dtype, callers_axes)
+        if zeros is not None:  # −inf − (−inf) is no zero
+            s = torch.where(zeros == 0, s.detach() + zeros, s)
+
+    def through(a: Tensor) -> tuple[Tensor, Tensor | None]:
+        if callers_axes is not None:
+            return _handed_over(a, x.h.dtype, callers_axes)
+        return a.contiguous(), torch.zeros_like(a) if options.detached else None
+
+    cuts = flags.attention or options.detached
+    out = _from_scores(s, values, x.cu_seqlens, flags, maximum, through if cuts else None)
+    return out._replace(scores=scores)
+
+
+def _vjp(
+    outputs: Callable[[dict[str, Any], OutputFlags], Outputs],
+    free: dict[str, Tensor],
+    grad_outputs: GradOutputs,
+) -> dict[str, Tensor]:
+    """The gradients of the `free` tensors, which can be differentiated if grad mode is on."""
+    arrived = zip(GradOutputs._fields, grad_outputs, strict=True)
+    wide = torch.promote_types(grad_outputs.dm.dtype, torch.float32)
+    given = {name.removeprefix("d"): t.to(wide) for name, t in arrived if t is not None}
+    flags = OutputFlags(**{name: name in given for name in OutputFlags._fields})
+
+    def named(free: dict[str, Any]) -> dict[str, Tensor]:
+        out = outputs(free, flags)
+        return {name: getattr(out, name) for name in given}
+
+    # A tensor from a finished torch.func transform no longer tracks gradients by itself.
+    if any(map(torch_private.is_transformed, free.values())) or torch_private.transforming():
+        return torch.func.vjp(named, free)[1](given)[0]  # type: ignore[no-any-return]
+
+    # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
+        reached = {name: t for name, t in named(free).items() if t.requires_grad}
+        found = torch.autograd.grad(
+            list(reached.values()),
+            list(free.values()),
+            [given[name] for name in reached],
+            create_graph=again,
+            materialize_grads=True,
+        )
+    return dict(zip(free, found, strict=True))
+
+
+def gradients(
+    x: Inputs,
+    options: Options,
+    maximum: Tensor | None,
+    grad_outputs: GradOutputs,
+    needed: Sequence[str],
+) -> dict[str, Tensor]:
+    """A backward that can itself be differentiated."""
+
+    def outputs(free: dict[str, Any], flags: OutputFlags) -> Outputs:
+        return pool(x._replace(**free), options, flags, NO_LAYERS, maximum)
+
+    return _vjp(outputs, {name: getattr(x, name) for name in needed}, grad_outputs)
+
+
+def gradients_after_scorer(
+    x: Inputs, saved: Outputs, grad_outputs: GradOutputs, free: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The same from forward's scores on.
+
+    `free` has zeros that stand for the "scores" or the "attention", and may have what is pooled.
+    """
+
+    def outputs(free: dict[str, Any], flags: OutputFlags) -> Outputs:
+        assert saved.scores is not None
+        tokens = {name: t for name, t in free.items() if name in Inputs._fields}
+        values = _values(x._replace(**tokens), real_tokens(x))
+        through = (lambda a: (a, free["attention"])) if "attention" in free else None
+        s = saved.scores + free.get("scores", 0)
+        return _from_scores(s, values, x.cu_seqlens, flags, saved.max, through)
+
+    return _vjp(outputs, free, grad_outputs)

@@ -1,0 +1,56 @@
+"""The five formulas in plain PyTorch: the definition that the kernels are held to.
+
+The first product is made by the caller, since the split route makes the same one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .partial import Partial, finite_max, nonzero_sum
+from .types import DropoutSite
+
+Drop = Callable[[Tensor, DropoutSite], Tensor]
+
+
+def scores(
+    z: Tensor, gate: Tensor | None, relu: bool, drop: Drop, ws2: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """From the projections z = h w1ᵀ + b1 and the gate's, [B, n, da], to S [B, r, n]."""
+    # T = tanh(h w1ᵀ + b1)
+    t = drop(torch.relu(z) if relu else torch.tanh(z), DropoutSite.ACTIVATION)
+    if gate is not None:
+        t = t * drop(torch.sigmoid(gate), DropoutSite.GATE)
+
+    # S = (T w2ᵀ + b2)ᵀ
+    return ws2(t).transpose(1, 2)
+
+
+class Softmax(NamedTuple):
+    """A = E / ℓ, not yet divided."""
+
+    e: Tensor  # [B, r, n]
+    max: Tensor  # [B, r]
+    sum: Tensor
+
+
+def softmax(s: Tensor, maximum: Tensor | None) -> Softmax:
+    """Padding has score −inf. `maximum` [B, r] stands in for the scores' own."""
+    # A = softmax(S); a sequence with no real token gets zeros
+    if maximum is None:  # the extra column serves n = 0
+        maximum = torch.constant_pad_nd(s.detach(), (0, 1), -torch.inf).amax(-1)
+    e = (s - finite_max(maximum)[:, :, None]).exp()
+    return Softmax(e=e, max=maximum, sum=e.sum(-1))
+
+
+def pool(a: Softmax, values: Tensor, gram: bool) -> Partial:
+    """Padding has finite values."""
+    # M = A h, dividing last so that a long mean stays exact
+    divisor = nonzero_sum(a.sum)[:, :, None]
+    m = a.e @ values / divisor
+
+    # G = A Aᵀ, from which P = ‖G − I‖²
+    g = a.e @ a.e.transpose(1, 2) / (divisor * divisor.transpose(1, 2)) if gram else None
+    return Partial(m=m, max=a.max, sum=a.sum, gram=g)

@@ -1,0 +1,115 @@
+"""Which route a call takes, on which backend, and why.
+
+    fused   the kernel does everything
+    split   PyTorch makes the projection, and the kernel does the rest
+    plain   PyTorch does everything
+
+The choice rests on sizes, dtypes, options and hardware, never on a timing, so that the same call
+gives the same bits.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from ..._core import torch_private, warnings
+from . import launchers
+from .types import Inputs, Layers
+
+FUSED, SPLIT, PLAIN = NAMES = ("fused", "split", "plain")
+
+forced: str | None = None
+
+
+class Route(NamedTuple):
+    name: str
+    backend: str
+    reason: str
+
+
+class Unsupported(NamedTuple):
+    """Why no kernel can take a call."""
+
+    reason: str
+    error: type[Exception]  # for a caller who named a kernel
+    fixable: bool = False  # worth a warning to a caller who did not
+
+
+@contextmanager
+def force(route: str | None) -> Iterator[None]:
+    """For tests and the profiler: calls that could choose take this route, in every thread."""
+    global forced
+    before, forced = forced, route
+    try:
+        yield
+    finally:
+        forced = before
+
+
+@torch_private.constant_when_compiled
+def _obstacle(kernel: str, device: torch.device) -> tuple[str, bool] | None:
+    """Its fields alone, as Dynamo takes only plain constants from here."""
+    found = launchers.KERNELS[kernel].obstacle(device)
+    return None if found is None else (found.reason, found.wrong_device)
+
+
+def _unsupported(kernel: str, x: Inputs, layers: Layers) -> Unsupported | None:
+    if x.h.dtype == torch.float64:
+        return Unsupported("h is float64, expected float32 or 16 bits", TypeError)
+    if torch_private.forward_mode():
+        return Unsupported("it has no forward-mode derivative", NotImplementedError)
+    if not x.h.is_meta and (obstacle := _obstacle(kernel, x.h.device)) is not None:
+        reason, wrong_device = obstacle
+        return Unsupported(reason, ValueError if wrong_device else RuntimeError, fixable=True)
+    if layers.ws2 is not None:
+        hint = "merge any adapter into its weight, remove its hooks, and leave it unquantised"
+        reason = f"{layers.ws2.cause}, and the kernel reads that layer and cannot call it; {hint}"
+        return Unsupported(reason, TypeError, fixable=True)
+    return None
+
+
+def _better_in_pytorch(x: Inputs) -> str | None:
+    """Calls that a kernel runs only if it is asked for by name."""
+    if torch_private.jit_tracing():
+        return "torch.jit.trace records plain operations"
+    for t in x:
+        if t is not None and type(t) not in torch_private.PLAIN_TYPES:
+            return "an input is a tensor subclass, which may change any operation"
+    return "this route was forced" if forced == PLAIN else None
+
+
+def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False) -> Route:
+    """`backend` is the caller's. A kernel that is named runs fused or split, or this raises."""
+    if backend == "reference":
+        return Route(PLAIN, "reference", "the backend is 'reference'")
+    if torch_private.exporting_onnx():
+        return Route(PLAIN, "reference", "ONNX takes standard operators")
+
+    kernel = backend
+    if backend == "auto":
+        if x.h.device.type not in launchers.KERNEL_OF_DEVICE:
+            return Route(PLAIN, "reference", f"no kernel runs on {x.h.device.type}")
+        if (reason := _better_in_pytorch(x)) is not None:
+            return Route(PLAIN, "reference", reason)
+        kernel = launchers.KERNEL_OF_DEVICE[x.h.device.type]
+
+    if (unsupported := _unsupported(kernel, x, layers)) is not None:
+        reason = f"backend {kernel!r} cannot run: {unsupported.reason}"
+        if backend != "auto":
+            raise unsupported.error(reason)
+        if unsupported.fixable:
+            warnings.warn_of_plain(reason)
+        return Route(PLAIN, "reference", reason)
+
+    free = backend == "auto" and forced is None
+    if free and (better := launchers.KERNELS[kernel].why_plain(x)) is not None:
+        return Route(PLAIN, "reference", better)
+    if (wrapped := layers.ws1 or layers.gate) is not None:
+        return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")
+    if forced == SPLIT and (x.w1 is not None or x.values is None):  # unless it is split already
+        return Route(SPLIT, kernel, "this route was forced")
+    if forced is None and (faster := launchers.KERNELS[kernel].why_split(x, tf32)) is not None:
+        return Route(SPLIT, kernel, faster)
+    return Route(FUSED, kernel, "the kernel can do all of it")

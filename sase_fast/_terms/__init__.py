@@ -1,1 +1,0 @@
-"""What every backend shares: inputs, outputs, their shapes, the merge rule and dropout."""

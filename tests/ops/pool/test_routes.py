@@ -1,0 +1,255 @@
+"""Which route a call takes and why, and that layers which must be called are."""
+
+import warnings
+
+import oracle
+import pytest
+import torch
+from oracle import Case
+from torch import nn
+from torch.testing import assert_close
+from ways import Backend
+
+from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool
+from sase_fast._ops.pool import prepare
+from sase_fast._ops.pool.launchers import cpp
+
+ALL = {"return_attention": True, "return_penalty": True}
+
+
+@pytest.fixture(autouse=True)
+def _nothing_was_said_yet(monkeypatch):
+    monkeypatch.setattr("sase_fast._core.warnings._warned", set())
+    prepare._for_any_size.clear()
+    prepare._for_one_size.clear()
+
+
+def route_of(pool, h, **padding):
+    x, layers = pool._inputs(h, **padding)
+    return prepare.prepare(x, pool._request(), layers)[1].route
+
+
+def by_hand(pool, h, mask):
+    t = pool.ws1(h).tanh() * pool.gate(h).sigmoid()
+    a = pool.ws2(t).mT.masked_fill(~mask[..., None, :], -torch.inf).softmax(-1)
+    return a @ h, a, (a @ a.mT - torch.eye(a.shape[-2])).square().sum((-1, -2))
+
+
+def with_gradients(outputs, pool, h):
+    loss = sum(t.float().sin().sum() for t in outputs)
+    return *outputs, *torch.autograd.grad(loss, [h, *pool.parameters()])
+
+
+class Adapted(nn.Linear):
+    def __init__(self, base):
+        super().__init__(base.in_features, base.out_features)
+        self.extra = nn.Linear(base.in_features, base.out_features, bias=False)
+
+    def forward(self, x):
+        return super().forward(x) + self.extra(x)
+
+
+class Doubling(torch.Tensor):
+    """As a quantised weight does, it means something other than its stored numbers."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        return 2 * result if func is nn.functional.linear else result
+
+
+def changed(change):
+    return lambda layer: (change(layer), layer)[1]
+
+
+def _subclass_weight(layer):
+    layer._parameters["weight"] = layer.weight.detach().as_subclass(Doubling).requires_grad_()
+
+
+WRAPPERS = {
+    "is a test_routes.Adapted": Adapted,
+    "is a torch.nn.modules.container.Sequential": lambda layer: nn.Sequential(layer, nn.Softsign()),
+    "has a replaced forward": changed(
+        lambda layer: setattr(layer, "forward", lambda x: -nn.Linear.forward(layer, x))
+    ),
+    "has a hook": changed(lambda layer: layer.register_forward_hook(lambda _, x, y: 2 * y)),
+    "has a forward pre-hook": changed(
+        lambda layer: layer.register_forward_pre_hook(lambda _, x: x[0].cos())
+    ),
+    "has a Doubling for its weight": changed(_subclass_weight),
+}
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+@pytest.mark.parametrize("cause", WRAPPERS)
+@pytest.mark.parametrize(("name", "route"), [("ws1", "split"), ("gate", "split"), ("ws2", "plain")])
+def test_a_wrapped_layer_is_called(name, route, cause):
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True)
+    h, mask = torch.randn(2, 7, 6, requires_grad=True), torch.rand(2, 7) < 0.7
+    assert route_of(pool, h).name == "fused"
+    setattr(pool, name, WRAPPERS[cause](getattr(pool, name)))
+    assert route_of(pool, h).name == route
+    assert f"{name} {cause}" in route_of(pool, h).reason
+
+    expected = with_gradients(by_hand(pool, h, mask), pool, h)
+    spoiled = h.masked_fill(~mask[:, :, None], torch.nan)
+    assert_close(with_gradients(pool(spoiled, mask, **ALL), pool, h), expected)
+    stream = StreamingPool(pool)
+    for part in (slice(0, 3), slice(3, 7)):
+        stream.update(h[:, part], mask[:, part])
+    assert_close(stream.result(), expected[0])
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("padding", ["mask", "lengths", "packed"])
+@pytest.mark.parametrize(
+    "called", [("ws1",), ("gate",), ("ws2",), tuple(oracle.LAYERS)], ids="-".join
+)
+def test_the_rule_holds_with_called_layers(called, padding, dtype):
+    options = {"bias": True, "gated": True, "input_dropout": 0.5, "hidden_dropout": 0.25}
+    oracle.check(
+        Case(called=called, padding=padding, dtype=dtype, **options), Backend("auto", "cpu", None)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+@pytest.mark.parametrize("name", ["ws1", "ws2"])
+def test_hooks_see_the_callers_shapes_and_autocast(name):
+    pool, seen = StructuredSelfAttention(6, 6, 6), []
+    getattr(pool, name).register_forward_hook(lambda _, x, y: seen.append((x[0].shape, y.dtype)))
+    getattr(pool, name).register_full_backward_hook(lambda *_: seen.append("backward"))
+    h = torch.randn(7, 6, requires_grad=True)
+    pool(h[None]).sum().backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert pool(h).dtype == pool(h, cu_seqlens=[0, 2, 7]).dtype == torch.bfloat16
+    assert seen == [((1, 7, 6), torch.float32), "backward", *[((7, 6), torch.bfloat16)] * 2]
+
+
+def test_a_layer_that_gives_the_wrong_width_is_named():
+    pool = StructuredSelfAttention(6, 5, 3, gated=True)
+    pool.gate = nn.Sequential(nn.Linear(6, 4))
+    with pytest.raises(ValueError, match=r"the result of the gate is .*\[2, 7, 4\]"):
+        pool(torch.randn(2, 7, 6))
+    pool.ws1 = pool.gate
+    with pytest.raises(ValueError, match=r"the result of ws1 has shape \[2, 7, 4\]"):
+        pool(torch.randn(2, 7, 6))
+
+
+def test_a_lazy_layer_learns_its_size_and_is_then_read():
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
+    pool.ws1 = nn.LazyLinear(5)
+    assert route_of(pool, h).name == "split"
+    first = pool(h)
+    assert route_of(pool, h).name == "fused"
+    assert_close(pool(h), first)
+
+
+def test_a_cause_that_can_be_mended_warns_once_and_a_named_kernel_raises():
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
+    hook = pool.ws2.register_forward_hook(lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="ws2 has a hook.*remove its hooks") as seen:
+        pool(h), pool(h[0]), pool(h, return_penalty=True)
+    assert len(seen) == 1
+    pool.backend = "cpp"
+    with pytest.raises(TypeError, match="backend 'cpp' cannot run: ws2 has a hook"):
+        pool(h)
+    hook.remove()
+    assert route_of(pool, h).name == "fused"
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda t: t.double(), "float64"),
+        (lambda t: t.to("meta"), "no kernel runs on meta"),
+        (lambda t: t.as_subclass(Doubling), "tensor subclass"),
+    ],
+)
+def test_other_causes_take_the_plain_route_quietly(change, reason):
+    h = change(torch.randn(2, 7, 6))
+    pool = StructuredSelfAttention(6, 5, 3, dtype=h.dtype, device=h.device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert pool(h).shape == (2, 3, 6)
+    assert route_of(pool, h).name == "plain"
+    assert reason in route_of(pool, h).reason
+
+
+@pytest.mark.parametrize("units", [False, True])
+def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
+    monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16"} if units else set())
+    large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()
+    assert route_of(large, h).name == ("split" if units else "fused")
+    assert route_of(large, h, lengths=[9, 1]).name == "fused"
+    assert route_of(large, h.mT.contiguous().mT).name == "fused"
+    assert route_of(StructuredSelfAttention(512, 16, 2).bfloat16(), h).name == "fused"
+    assert route_of(StructuredSelfAttention(512, 256, 500).bfloat16(), h).name == "fused"
+    assert route_of(large.float(), h.float()).name == "fused"
+    oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
+
+
+def test_amx_takes_large_projections_of_its_dtype(monkeypatch):
+    monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16", "amx_bf16"})
+    pool, h = StructuredSelfAttention(256, 128, 500).bfloat16(), torch.randn(2, 9, 256).bfloat16()
+    assert route_of(pool, h, lengths=[9, 1]).name == "split"
+    assert route_of(pool, h.mT.contiguous().mT).name == "fused"
+    assert route_of(pool.half(), h.half()).name == "fused"
+    assert route_of(StructuredSelfAttention(256, 16, 2).bfloat16(), h).name == "fused"
+
+
+def test_a_subclass_has_its_say_in_the_function():
+    h, w1, w2 = torch.randn(7, 6), torch.randn(5, 6), torch.randn(3, 5)
+    assert_close(attention_pool(h, w1.as_subclass(Doubling), w2), attention_pool(h, 2 * w1, w2))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_compiles_whole():
+    torch.compiler.reset()
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
+    m = torch.compile(pool, backend="eager", fullgraph=True)(h.as_subclass(Tagged))
+    assert_close(m.as_subclass(torch.Tensor), pool(h))
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+def test_the_scores_of_a_called_layer_may_be_changed_in_place():
+    pool = StructuredSelfAttention(6, 5, 1)
+    pool.ws2 = nn.Sequential(pool.ws2, nn.Sigmoid())
+    pool(torch.randn(2, 7, 6), return_scores=True)[1].mul_(2).sum().backward()
+    assert pool.ws1.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("name", ["ws1", "ws2"])
+def test_each_route_compiles_whole_and_once_for_all_sizes(name):
+    torch.compiler.reset()
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True)
+    setattr(pool, name, Adapted(getattr(pool, name)))
+    compiled = torch.compile(pool, fullgraph=True, dynamic=True, backend="aot_eager")
+    with (
+        torch._dynamo.config.patch(error_on_recompile=True),
+        warnings.catch_warnings(record=True) as seen,
+    ):
+        warnings.simplefilter("always")
+        for batch, n in [(2, 7), (4, 300)]:
+            h, mask = torch.randn(batch, n, 6, requires_grad=True), torch.rand(batch, n) < 0.8
+            got = with_gradients(compiled(h, mask, **ALL), pool, h)
+            assert_close(got, with_gradients(by_hand(pool, h, mask), pool, h))
+    assert sum("ws2 is a" in str(warning.message) for warning in seen) == (name == "ws2")
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_holds_plain_operations_and_serves_other_sizes():
+    pool = StructuredSelfAttention(4, 3, 2).requires_grad_(False)
+
+    def packed(h, cu_seqlens):
+        return pool(h, cu_seqlens=cu_seqlens, **ALL)
+
+    traced = torch.jit.trace(packed, (torch.randn(5, 4), torch.tensor([0, 2, 5])))
+    assert "sase_fast::" not in str(traced.graph)
+    args = torch.randn(20, 4), torch.tensor([0, 1, 1, 17, 20])
+    assert_close(traced(*args), packed(*args))
