@@ -171,4 +171,4 @@ bench-record: $(VENV)/.dev
 	$(BIN)/python bench/drawn.py --dtype bfloat16 --count 40 --json bench/results/cpu-drawn-bfloat16.json
 	$(BIN)/python bench/precision.py bench/results/cpu-tf32.json
 	$(BIN)/python bench/whole_models.py bench/results/cpu-models.json
-	$(BIN)/python bench/tables.py
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"

@@ -1,123 +1,206 @@
-"""Writes the docs' tables of speed from the results in bench/results."""
+"""Writes the docs' tables, headline figures and chart from the results in bench/results.
 
-import json
+Each goes between `<!-- NAME -->` and `<!-- end -->` on a page.
+"""
+
+import argparse
 import re
 from pathlib import Path
 from statistics import geometric_mean
 
-from sase_fast._profiler.peers import OURS
-from sase_fast._profiler.workloads import HEADLINE
+import chart
+from recorded import RESULTS, load, name_new_results, read
 
-RESULTS = Path(__file__).parent / "results"
-PAGES = [
-    Path(__file__).parents[1] / f"docs/{name}.md"
-    for name in ("performance", "precision", "compile-backend")
-]
+from sase_fast._profiler.peers import OURS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/precision.md"]
+MODES = {"forward": "inference", "train": "training"}
+FASTEST = "fastest peer"
+MANY_HOPS = 100
 
 
 def table(rows):
     header, *body = ("| " + " | ".join(row) + " |" for row in rows)
-    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+    return "\n".join(["", header, "|---" * len(rows[0]) + "|", *body, ""])
 
 
-def timings(runs):
-    names = [*dict.fromkeys(name for run in runs for name in run["timings"] if name != OURS)]
-    rows = [["Workload", "Mode", "ms", "Of peak", *names, "Fastest peer"]]
-    for mode in ("forward", "train"):
-        headline = []
-        for run in (run for run in runs if run["mode"] == mode):
-            ratios = {name: t["ratio"] for name, t in run["timings"].items() if name != OURS}
-            name = run["workload"]["name"]
-            if len(ratios) > 1:  # a run against eager alone does not know the fastest
-                ratios["fastest"] = min(ratios.values())
-            headline += [ratios] * (name in HEADLINE)
-            cells = [cell([ratios], peer) for peer in (*names, "fastest")]
-            seconds = run["timings"][OURS]["seconds"]
-            time = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2}f}"
-            rows.append([name, mode, time, f"{run['share_of_peak']:.0%}", *cells])
-        if len(headline) < len(HEADLINE):
-            continue
-        rows.append(
-            [
-                "*headline mean*",
-                mode,
-                "",
-                "",
-                *(cell(headline, peer) for peer in (*names, "fastest")),
-            ]
-        )
-    return table(rows)
-
-
-def cell(runs, peer):
-    if not runs or not all(peer in ratios for ratios in runs):
-        return ""
-    ratio = geometric_mean(ratios[peer] for ratios in runs)
+def gain(ratio):
+    """A loss is in bold."""
     return f"{ratio:.2f}×" if ratio >= 1 else f"**{ratio:.2f}×**"
 
 
-def drawn(*results):
+def span(values, form):
+    return f"{min(values):{form}} to {max(values):{form}}"
+
+
+def mean_against(peer, runs):
+    each = [ratios(run).get(peer) for run in runs]
+    return "" if None in each else gain(geometric_mean(each))
+
+
+def ratios(run):
+    found = {name: timing["ratio"] for name, timing in run["timings"].items() if name != OURS}
+    if len(found) > 1:  # a run against eager alone does not know the fastest
+        found[FASTEST] = min(found.values())
+    return found
+
+
+def real_share(run):
+    return run["tokens"] / (run["workload"]["batch"] * run["workload"]["n"])
+
+
+def dense(runs):
+    return [run for run in runs if real_share(run) == 1]
+
+
+def padded(runs):
+    return [run for run in runs if real_share(run) < 1]
+
+
+def timings(runs, with_mean=False):
+    peers = [*dict.fromkeys(name for run in runs for name in run["timings"] if name != OURS)]
+    peers.append(FASTEST)
+    rows = [["Workload", "Mode", "ms", "Of peak", *peers]]
+    for mode, title in MODES.items():
+        these = [run for run in runs if run["mode"] == mode]
+        for run in these:
+            seconds = run["timings"][OURS]["seconds"]
+            time = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2}f}"
+            gains = [mean_against(peer, [run]) for peer in peers]
+            rows.append(
+                [run["workload"]["name"], title, time, f"{run['share_of_peak']:.0%}", *gains]
+            )
+        if with_mean:
+            rows.append(["*mean*", title, "", "", *(mean_against(peer, these) for peer in peers)])
+    return table(rows)
+
+
+def headline(forward, train):
+    """Padded workloads get a row each, as one of them would decide any mean."""
+    columns = [(runs, peer) for runs in (forward, train) for peer in ("eager", FASTEST)]
     rows = [
-        ["dtype", "CPU", "Mode", "Cases", "Geometric mean", "Losses", "Worst", "Its B, n, d, da, r"]
+        ["Batch"]
+        + [f"{MODES[runs[0]['mode']].capitalize()}, against {peer}" for runs, peer in columns],
+        [f"Dense, mean of {len(dense(forward))} workloads"]
+        + [mean_against(peer, dense(runs)) for runs, peer in columns],
+        ["Dense, worst of them"]
+        + [gain(min(ratios(run)[peer] for run in dense(runs))) for runs, peer in columns],
     ]
+    for run in padded(forward):
+        sizes = run["workload"]
+        title = f"Padded to {sizes['n']:,} tokens, {real_share(run):.0%} of them real"
+        cells = [
+            mean_against(peer, [other for other in runs if other["workload"] == sizes])
+            for runs, peer in columns
+        ]
+        rows.append([title, *cells])
+    return table(rows)
+
+
+def losses(runs):
+    return sum(run["ratio"] < 1 for run in runs)
+
+
+def by_mode(results):
     for result in results:
-        for mode in ("forward", "train"):
-            runs = [run for run in result["runs"] if run["mode"] == mode]
-            worst = min(runs, key=lambda run: run["ratio"])
-            losses = sum(run["ratio"] < 1 for run in runs)
-            counts = [str(len(runs)), cell(runs, "ratio"), str(losses)]
-            where = result["setting"]["dtype"], result["machine"]["cpu"]
-            rows.append([*where, mode, *counts, cell([worst], "ratio"), worst["case"]])
+        for mode, title in MODES.items():
+            yield result, title, [run for run in result["runs"] if run["mode"] == mode]
+
+
+def hops(run):
+    return int(re.findall(r"\d+", run["case"])[-1])
+
+
+def random_shapes(results):
+    header = "dtype", "CPU", "Mode", "Mean", "Losses", f"Losses at r ≥ {MANY_HOPS}", "Worst"
+    rows = [[*header, "Worst shape: B, n, d, da, r"]]
+    for result, mode, runs in by_mode(results):
+        worst = min(runs, key=lambda run: run["ratio"])
+        wide = [run for run in runs if hops(run) >= MANY_HOPS]
+        mean = gain(geometric_mean(run["ratio"] for run in runs))
+        counts = [f"{losses(some)} of {len(some)}" for some in (runs, wide)]
+        where = result["setting"]["dtype"], result["cpu"], mode
+        rows.append([*where, mean, *counts, gain(worst["ratio"]), worst["case"]])
     return table(rows)
 
 
 def short_calls(result):
+    """The result has our time over eager's, and every table has the inverse."""
     header = ["Call", "Function", "Module", "Function, training", "Module, training"]
-    marked = {
-        name: [f"**{x}**" if float(x) > 1 else x for x in row]
-        for name, row in result["rows"].items()
-    }
-    return table([header, *([name, *row] for name, row in marked.items())])
+    rows = [[name, *(gain(1 / float(x)) for x in row)] for name, row in result["rows"].items()]
+    return table([header, *rows])
 
 
-def rounded(*results):
+def tf32_workloads(results):
     names = [row["workload"] for row in results[0]["runs"][0]["workloads"]]
-    about_drawn = "Drawn sizes", "Their mean", "Worst"
-    rows = [["CPU", "Products", "Mode", *names, "Mean", "Error", *about_drawn]]
-    for result in results:
-        for run in result["runs"]:
-            title = result["machine"]["cpu"], f"{run['isa']}, {run['products']}", run["mode"]
-            fixed, sizes = run["workloads"], run["drawn"]
-            gains = [*(cell([row], "ratio") for row in fixed), cell(fixed, "ratio")]
-            error = f"{max(row['error'] for row in fixed):.0e}"
-            count = f"{len(sizes)} of {result['setting']['draws']}"
-            worst = min(sizes, key=lambda row: row["ratio"])
-            rows.append(
-                [*title, *gains, error, count, cell(sizes, "ratio"), cell([worst], "ratio")]
-            )
+    rows = [["CPU", "Instructions", "Mode", *names, "Mean", "Error"]]
+    for title, run in tf32_runs(results):
+        gains = [row["ratio"] for row in run["workloads"]]
+        error = f"{max(row['error'] for row in run['workloads']):.0e}"
+        rows.append([*title, *map(gain, gains), gain(geometric_mean(gains)), error])
     return table(rows)
 
 
+def tf32_shapes(results):
+    rows = [["CPU", "Instructions", "Mode", "Shapes that use int16", "Mean", "Worst"]]
+    for result in results:
+        for title, run in tf32_runs([result]):
+            gains = [row["ratio"] for row in run["drawn"]]
+            count = f"{len(gains)} of {result['setting']['draws']}"
+            rows.append([*title, count, gain(geometric_mean(gains)), gain(min(gains))])
+    return table(rows)
+
+
+def tf32_runs(results):
+    for result in results:
+        for run in result["runs"]:
+            yield (result["cpu"], f"{run['isa']}, {run['products']}", MODES[run["mode"]]), run
+
+
+def tf32_headline(result):
+    best = [run for run in result["runs"] if run["isa"] == result["runs"][0]["isa"]]
+    means = [
+        f"{geometric_mean(row['ratio'] for row in run['workloads']):.1f}× in {MODES[run['mode']]}"
+        for run in best
+    ]
+    error = max(row["error"] for run in best for row in run["workloads"])
+    return f"{' and '.join(means)} on {result['cpu']}, with relative errors up to {error:.0e}"
+
+
 def whole_models(result):
-    rows = [["Model", "Mode", "Eager, ms", "Pooling's share", "Most gain", "Gain", "Error"]]
+    rows = [["Model", "Mode", "Eager, ms", "Pooling's share", "Upper bound", "Speed-up", "Error"]]
     for run in result["runs"]:
         before = f"{run['eager_seconds'] * 1e3:,.0f}", f"{run['share']:.0%}"
-        gains = cell([run], "most_gain"), cell([run], "speedup")
+        gains = gain(run["most_gain"]), gain(run["speedup"])
         rows.append([run["model"], run["mode"], *before, *gains, f"{run['error']:.0e}"])
-    machine = result["machine"]
-    where = f"torch {machine['torch']} on {machine['cpu']}, {result['threads']} threads"
-    return f"{table(rows)}\n\nMeasured in float32 with {where}."
+    return table(rows)
 
 
-def read(name):
-    return json.loads((RESULTS / f"{name}.json").read_bytes())
+def models_headline(result):
+    gains = {}
+    for run in result["runs"]:
+        gains.setdefault(run["mode"], []).append(run["speedup"])
+    return " and ".join(f"{gain(min(x))} to {gain(max(x))} in {mode}" for mode, x in gains.items())
+
+
+def memory_headline(result):
+    run = max(result["runs"], key=lambda run: run["tokens"])
+    ours, eager = (run["timings"][name]["extra_bytes"] / 2**20 for name in (OURS, "eager"))
+    return (
+        f"{ours:,.0f} MiB for {run['tokens']:,} tokens, where eager PyTorch needs {eager:,.0f} MiB"
+    )
+
+
+def versions(result):
+    named = [name for name in result["machine"] if name not in ("cpu", "gpu")]
+    return ", ".join(f"{name} {result['machine'][name]}" for name in named)
 
 
 def setting(result):
     run = result["runs"][0]
-    facts = ", ".join(f"{name} {value}" for name, value in result["machine"].items())
-    cpu = f", {run['instruction_set']}, {run['threads']} threads" if run["device"] == "cpu" else ""
-    return f"Measured in {run['dtype']} with {facts}{cpu}."
+    hardware = f"{result['cpu']} ({run['instruction_set']}, {run['threads']} threads)"
+    return f"{run['dtype']} on {hardware}"
 
 
 def may_be_published(gpu):
@@ -126,31 +209,58 @@ def may_be_published(gpu):
     return gpu["runs"] and not gpu["rehearsal"] and not tests & {"failed", "crashed", "timed out"}
 
 
-def pages():
-    """Each page's text, with its tables brought up to date."""
-    forward = read("cpu-forward")
-    blocks = {
-        "cpu": f"{setting(forward)}\n\n{timings(forward['runs'] + read('cpu-train')['runs'])}",
-        "drawn": drawn(read("cpu-drawn"), read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")),
-        "tf32": rounded(read("cpu-tf32"), read("cpu-tf32-avx-vnni")),
-        "models": whole_models(read("cpu-models")),
-        "short": short_calls(read("cpu-short")),
-        "scaling": table([["", "Measured"], *read("cpu-scaling")["rows"].items()]),
+def gpu_timings():
+    if not (RESULTS / "gpu.json").exists() or not may_be_published(gpu := load("gpu")):
+        return "\nNothing has been timed on a GPU. See [GPU](gpu.md).\n"
+    return "".join(
+        f"\nMeasured in {dtype} on {gpu['machine']['gpu']}, with {versions(gpu)}.\n"
+        + timings([run for run in gpu["runs"] if run["dtype"] == dtype])
+        for dtype in dict.fromkeys(run["dtype"] for run in gpu["runs"])
+    )
+
+
+def blocks():
+    forward, train, models = read("cpu-forward"), read("cpu-train"), read("cpu-models")
+    short, scaling, runs = read("cpu-short"), read("cpu-scaling"), forward["runs"] + train["runs"]
+    bfloat16 = read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")
+    tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
+    lost = [losses(some) / len(some) for _, _, some in by_mode(bfloat16)]
+    return {
+        "models": whole_models(models),
+        "models-headline": models_headline(models),
+        "models-setting": f"{models['cpu']} with {models['threads']} threads",
+        "setting": setting(forward),
+        "versions": versions(forward),
+        "headline": headline(forward["runs"], train["runs"]),
+        "dense": timings(dense(runs), with_mean=True),
+        "padded": timings(padded(runs)),
+        "random": random_shapes([read("cpu-drawn"), *bfloat16]),
+        "bfloat16-losses": span(lost, ".0%"),
+        "short": short_calls(short),
+        "short-cpu": short["cpu"],
+        "scaling": table([["", scaling["cpu"]], *scaling["rows"].items()]),
+        "tf32": tf32_workloads(tf32),
+        "tf32-random": tf32_shapes(tf32),
+        "tf32-headline": tf32_headline(tf32[0]),
+        "memory-headline": memory_headline(read("cpu-length")),
+        "gpu": gpu_timings(),
     }
-    if (RESULTS / "gpu.json").exists() and may_be_published(gpu := read("gpu")):
-        parts = []
-        for dtype in dict.fromkeys(run["dtype"] for run in gpu["runs"]):
-            runs = [run for run in gpu["runs"] if run["dtype"] == dtype]
-            parts += setting(gpu | {"runs": runs}), timings(runs)
-        blocks["gpu"] = "\n\n".join(parts)
-    texts = {page: page.read_text(encoding="utf-8") for page in PAGES}
-    for page in PAGES:
-        for name, block in blocks.items():
-            marked = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
-            texts[page] = re.sub(marked, rf"\g<1>{block}\n\2", texts[page], count=1)
-    return texts
+
+
+def pages():
+    """Each page's text, with its figures brought up to date."""
+    current, marked = blocks(), re.compile(r"(?s)(<!-- ([\w-]+) -->).*?(<!-- end -->)")
+    return {
+        page: marked.sub(lambda m: m[1] + current[m[2]] + m[3], page.read_text(encoding="utf-8"))
+        for page in PAGES
+    }
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", help="the generation of the CPU behind new results, as 'Zen 4'")
+    if cpu := parser.parse_args().cpu:
+        name_new_results(cpu)
     for page, text in pages().items():
         page.write_text(text, encoding="utf-8")
+    chart.draw(read("cpu-models"))

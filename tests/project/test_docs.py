@@ -1,34 +1,41 @@
 """The manual's code, the examples and the benchmark scripts run, and its tables are current."""
 
+import importlib
 import json
 import re
 import runpy
+import shutil
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from sase_fast import StructuredSelfAttention
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [page for page in PAGES if page.stem not in ("architecture", "development")]
 
 
 def code_of(page):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"))
-    assert blocks
-    return "\n".join(blocks)
+    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")))
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README"]
-    + [
-        f"docs/{n}"
-        for n in ("migration", "large-sequences", "compile-backend", "precision", "text")
-    ],
-)
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8")))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    return importlib.import_module("tables")
+
+
+@pytest.mark.parametrize("page", [*filter(code_of, MANUAL)], ids=lambda page: page.stem)
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(code_of(page), "utf-8")
@@ -38,7 +45,7 @@ def test_code_blocks(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_benchmark_of_a_users_model(tmp_path, python):
     """With another bar for its speed, which no test here may depend on."""
-    code = code_of("docs/performance").replace("speedup > 1", "speedup > 0")
+    code = code_of(ROOT / "docs/profiling.md").replace("speedup > 1", "speedup > 0")
     (tmp_path / "test_mine.py").write_text(code, "utf-8")
     done = python("-m", "pytest", "test_mine.py", "--benchmark-json=mine.json")
     assert done.returncode == 0, done.stdout
@@ -46,14 +53,46 @@ def test_the_benchmark_of_a_users_model(tmp_path, python):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors_of(target), (page.name, path, anchor)
 
 
-def test_the_performance_tables_match_the_recorded_results():
-    tables = runpy.run_path(str(ROOT / "bench/tables.py"))
-    assert tables["pages"]() == {page: page.read_text("utf-8") for page in tables["PAGES"]}
+def test_every_environment_variable_of_ours_is_listed():
+    sources = [
+        path for folder in ("sase_fast", "kernels") for path in ROOT.glob(f"{folder}/**/*.py")
+    ]
+    sources += [*ROOT.glob("csrc/**/*.cpp"), *ROOT.glob("csrc/**/*.h")]
+    code = "".join(path.read_text("utf-8") for path in sources)
+    listed = re.findall(r"(?m)^\| `(SASE_FAST_\w+)`", (ROOT / "docs/install.md").read_text("utf-8"))
+    assert set(listed) == set(re.findall(r'"(SASE_FAST_\w+)"', code))
+
+
+def test_the_figures_match_the_recorded_results(tables):
+    texts = {page: page.read_text("utf-8") for page in tables.PAGES}
+    assert tables.pages() == texts
+    assert all(f"<!-- {name} -->" in "".join(texts.values()) for name in tables.blocks())
+
+
+def test_the_chart_is_of_the_recorded_result(tables):
+    with Image.open(tables.chart.PATH) as picture:
+        assert picture.info["Source"] == tables.chart.checksum(tables.read("cpu-models"))
+
+
+def test_a_new_result_does_not_inherit_the_old_ones_cpu(tables, tmp_path, monkeypatch):
+    recorded, other = importlib.import_module("recorded"), tables.read("cpu-short")["cpu"]
+    monkeypatch.setattr(recorded, "RESULTS", shutil.copytree(recorded.RESULTS, tmp_path / "new"))
+    monkeypatch.setattr(recorded, "CPUS", shutil.copy(recorded.CPUS, tmp_path / "cpus.json"))
+    (recorded.RESULTS / "cpu-models.json").write_text('{"runs": []}')
+    with pytest.raises(SystemExit, match="--cpu"):
+        recorded.read("cpu-models")
+    recorded.name_new_results("Haswell")
+    assert [recorded.read(name)["cpu"] for name in ("cpu-models", "cpu-short")] == [
+        "Haswell",
+        other,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,9 +105,18 @@ def test_the_performance_tables_match_the_recorded_results():
         (True, "test_a.py::test_b", "passed", False),
     ],
 )
-def test_gpu_timings_are_published_only_from_a_sound_run(rehearsal, job, status, published):
+def test_gpu_timings_are_published_only_from_a_sound_run(tables, rehearsal, job, status, published):
     gpu = {"runs": [{}], "rehearsal": rehearsal, "jobs": [{"job": job, "status": status}]}
-    assert runpy.run_path(str(ROOT / "bench/tables.py"))["may_be_published"](gpu) == published
+    assert tables.may_be_published(gpu) == published
+
+
+def test_gpu_timings_name_their_card(tables, tmp_path, monkeypatch):
+    gpu = tables.load("cpu-forward") | {"rehearsal": False}
+    gpu["machine"]["gpu"] = "H100"
+    (tmp_path / "gpu.json").write_text(json.dumps(gpu))
+    for module in (tables, importlib.import_module("recorded")):
+        monkeypatch.setattr(module, "RESULTS", tmp_path)
+    assert re.search(r"(?s)float32 on H100.*\| paper \| inference \|", tables.gpu_timings())
 
 
 def test_the_gpu_check_accounts_for_every_job_at_its_deadline(tmp_path):
