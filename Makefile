@@ -145,6 +145,7 @@ gpu-host: $(VENV)/.dev $(OTHER_TRITON)
 	$(STAND_IN) bench/gpu_host.py
 
 # Uses the machine's own Python, torch and Triton, and installs nothing.
+gpu-check: export XDG_CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 gpu-check: stage
 	PYTHONPATH=$(CURDIR)/build/stage $(PYTHON) bench/gpu_check.py $(ARGS)
 

@@ -1,4 +1,4 @@
-"""The worker of gpu_check.py. It needs neither typer nor rich.
+"""The worker of gpu_check.py. Of the package's dependencies it needs only torch.
 
 Usage: gpu_jobs.py EVENTS JOB...    A job is a function's name and its arguments, or a test's id.
 """
@@ -11,6 +11,9 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
+
+if os.environ.get("TRITON_INTERPRET") == "1":  # the rehearsal fails if it imports one of these
+    sys.modules |= dict.fromkeys(("platformdirs", "psutil", "rich", "typer"))
 
 import pytest
 import torch

@@ -18,9 +18,20 @@ class Tuning(NamedTuple):
     thresholds: Thresholds
 
 
+def _cache() -> Path:
+    """With the variable set, the kernels need only torch and Triton, as in `make gpu-check`."""
+    if chosen := os.environ.get("XDG_CACHE_HOME"):  # which platformdirs ignores if it is relative
+        return Path(chosen)
+    import platformdirs
+
+    try:
+        return platformdirs.user_cache_path()
+    except RuntimeError:  # as under a container's arbitrary user id
+        raise FileNotFoundError("this user has no home folder; set XDG_CACHE_HOME") from None
+
+
 def path_for(card: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return cache / "sase-fast" / (re.sub(r"\W+", "-", card) + ".json")
+    return _cache() / "sase-fast" / (re.sub(r"\W+", "-", card) + ".json")
 
 
 def require_writable(card: str) -> None:
@@ -63,8 +74,8 @@ def _parsed(content: Any, card: str) -> Tuning:
 
 
 def load(card: str) -> Tuning | None:
-    path = path_for(card)
     try:
+        path = path_for(card)
         return _parsed(json.loads(path.read_bytes()), card)
     except (FileNotFoundError, NotADirectoryError):
         return None

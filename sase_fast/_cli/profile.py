@@ -36,13 +36,13 @@ def _output(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Output")
 
 
-def _require_room(
+def _require_memory(
     w: Workload, device: torch.device, itemsize: int, train: bool, peers: bool
 ) -> None:
     alone = memory.needed(w, itemsize, train, False) <= _memory.available(device)
     advice = "it fits with --peers none" if alone else "lower --batch or --length"
     need = memory.needed(w, itemsize, train, peers)
-    _memory.require_room(f"B={w.batch}, n={w.n}", need, device, advice)
+    _memory.require_memory(f"B={w.batch}, n={w.n}", need, device, advice)
 
 
 def _write_json(path: Path, records: list[measure.Record], device: torch.device) -> None:
@@ -151,7 +151,7 @@ def profile(
             [*FigureCanvasBase.get_supported_filetypes()],
         )
     for w in workloads:
-        _require_room(w, place, kind.itemsize, train, peers != "none" or bool(trace))
+        _require_memory(w, place, kind.itemsize, train, peers != "none" or bool(trace))
     if threads:
         torch.set_num_threads(threads)
     if precision == "tf32" and place.type == "cuda":  # the peers have it there too

@@ -1,12 +1,12 @@
 """Measuring a step's memory, and foreseeing whether it fits."""
 
 import ctypes
+import re
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .._memory import bytes_in
 from .._ops.pool.launchers import cpp
 from .peers import Step
 from .workloads import Workload
@@ -28,6 +28,11 @@ def _result_bytes(result: object) -> int:
     return sum(t.nbytes for t in parts if isinstance(t, Tensor))
 
 
+def peak_resident_bytes() -> int:
+    """Linux's high-water mark for this process, which psutil does not report."""
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def extra_bytes(step: Step, device: torch.device) -> int | None:
     """A step's peak beyond its inputs, outputs and gradients. None where the system cannot tell."""
     if device.type == "cuda":
@@ -38,8 +43,8 @@ def extra_bytes(step: Step, device: torch.device) -> int | None:
         cpp.extension.release_scratch()  # so that it is counted too
     try:
         ctypes.CDLL(None).malloc_trim(0)  # freed pages that are still resident would hide use
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        Path("/proc/self/clear_refs").write_text("5")  # lowers the mark to what is resident now
     except (AttributeError, OSError):
         return None
-    before, result = bytes_in("/proc/self/status", "VmRSS"), step()
-    return max(0, bytes_in("/proc/self/status", "VmHWM") - before - _result_bytes(result))
+    before, result = peak_resident_bytes(), step()
+    return max(0, peak_resident_bytes() - before - _result_bytes(result))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._memory import require_room
+from .._memory import require_memory
 from . import _batches, _heatmap, _storage
 from ._batches import Example, Text
 from ._heatmap import Entry, Heatmap
@@ -90,7 +90,7 @@ class TextModel:
         shape = len(texts), 1 + self._pairs, encoder.rows, encoder.width
         need, what = 4 * torch.Size(shape).numel(), f"embedding {len(texts):,} texts at once"
         if need > 2**28:  # asking costs more than a small call does
-            require_room(what, need, torch.device("cpu"), "pass fewer, or use `sase-fast embed`")
+            require_memory(what, need, torch.device("cpu"), "pass fewer, or use `sase-fast embed`")
         result = torch.empty(shape)
         for side in range(1 + self._pairs):
             one_side = [example[side : side + 1] for example in examples]

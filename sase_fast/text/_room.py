@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._memory import require_room
+from .._memory import require_memory
 from ._batches import MOST_READ
 from ._model import TextModel
 
@@ -13,7 +13,7 @@ _KEPT = 6  # LSTM values kept for the backward pass, for each token and feature 
 _ADVICE = "lower the hops, the LSTM's units or the attention's width"
 
 
-def require_room_to_train(
+def require_memory_to_train(
     build: Callable[[], TextModel], texts: int, longest: int, device: torch.device
 ) -> None:
     """`longest` is in tokens. The estimate errs low, so that nothing that fits is refused."""
@@ -28,4 +28,4 @@ def require_room_to_train(
     states = longest * (_KEPT * encoder.width + encoder.rows)
     need = 4 * (_COPIES * weights + 2 * grams + states)
     what = f"training {weights:,} weights on texts of up to {longest:,} tokens"
-    require_room(what, need, device, _ADVICE)
+    require_memory(what, need, device, _ADVICE)

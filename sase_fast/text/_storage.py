@@ -1,6 +1,5 @@
 """A model's folder: model.json, and the safetensors file that it names."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors.torch
 from torch import Tensor
 
@@ -61,13 +61,16 @@ def require_free(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other writers waiting. The lock ends with its process."""
+    """Makes the folder, and keeps other writers waiting. The lock ends with its process.
+
+    It is on the folder itself, so no lock file is left among the model's.
+    """
     require_free(folder)
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # some network disks have no locks, and must still take a model
-            fcntl.flock(handle, fcntl.LOCK_EX)
+            filelock.lock_descriptor(handle)
         yield
     finally:
         os.close(handle)

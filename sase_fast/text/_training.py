@@ -17,7 +17,7 @@ from .._console import Console
 from . import _batches, _vectors
 from ._batches import Example, Text
 from ._model import Diverged, TextModel
-from ._room import require_room_to_train
+from ._room import require_memory_to_train
 from ._scores import Scores
 from ._settings import PRESETS, Settings
 from ._vocabulary import Vocabulary
@@ -70,7 +70,7 @@ def _untrained(
         s = replace(s, embedding_dim=len(next(iter(rows.values()))))
 
     build = partial(TextModel, vocabulary.words, labels, s, pairs)
-    require_room_to_train(build, len(texts), len(vocabulary.encode(max(sides, key=len))), device)
+    require_memory_to_train(build, len(texts), len(vocabulary.encode(max(sides, key=len))), device)
     model = build()
     for i, row in rows.items():
         model.network.encoder.embedding.weight.data[i] = torch.from_numpy(row)

@@ -197,10 +197,10 @@ def test_results_do_not_depend_on_how_a_file_is_cut(folder, monkeypatch):
 PEAK = """
 import sys
 from sase_fast._cli import app
-from sase_fast._memory import bytes_in
+from sase_fast._profiler.memory import peak_resident_bytes
 for file in "few.csv", "many.csv":
     app([sys.argv[1], "m", file, *sys.argv[2:]], standalone_mode=False)
-    print("peak", bytes_in("/proc/self/status", "VmHWM"))
+    print("peak", peak_resident_bytes())
 """
 
 

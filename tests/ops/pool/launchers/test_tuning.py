@@ -1,10 +1,12 @@
 """`sase-fast tune`, and the file that it stores."""
 
 import json
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from commands import succeeds
+from commands import fails, succeeds
 
 from sase_fast._profiler import timing
 from sase_fast._profiler.workloads import WORKLOADS, Workload
@@ -47,6 +49,26 @@ def test_what_is_saved_is_what_later_runs_use(cards, monkeypatch, tmp_path):
     tuned, shipped = cards.card_of(DEVICE), cards.untuned(DEVICE)
     assert tuned.tiles == shipped.tiles | {"short": shipped.tiles["short"]._replace(tokens=32)}
     assert tuned.thresholds == (0, tiles.NO_LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("variable", "folder"), [("", "{home}/.cache"), ("{home}/c", "{home}/c"), ("c", "c")]
+)
+def test_where_the_file_is(variable, folder, monkeypatch, tmp_path):
+    from sase_fast.kernels.launch import tuning
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", variable.format(home=tmp_path))
+    expected = Path(folder.format(home=tmp_path), "sase-fast/NVIDIA-H100-PCIe.json")
+    assert tuning.path_for("NVIDIA H100 PCIe") == expected
+
+
+def test_a_user_with_no_home_gets_the_shipped_tiles(cards, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", Mock(side_effect=KeyError))
+    assert cards.card_of(DEVICE) == cards.untuned(DEVICE)
+    assert "set XDG_CACHE_HOME" in fails("tune", "--device", DEVICE.type, "--save")
 
 
 def edited(change):
