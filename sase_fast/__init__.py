@@ -13,7 +13,7 @@ if _typing.TYPE_CHECKING:
     from ._fuser import find_poolers
     from ._profiler.comparison import compare
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["StreamingPool", "StructuredSelfAttention", "attention_pool", "compare", "find_poolers"]
 
 _compile_backends.register()

@@ -1,19 +1,38 @@
 """The `sase-fast` command."""
 
+from typing import Annotated
+
 import typer
 
+from .. import __version__
 from . import text
-from .common import plain_errors
+from .common import out, plain_errors
 from .info import info
 from .profile import profile
 from .tune import tune
 
 app = typer.Typer(
-    help="Structured self-attention pooling, fused.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        out.print(f"sase-fast {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Structured self-attention pooling, fused."""
+
+
 for _command in (
     info,
     profile,

@@ -11,6 +11,7 @@ import pytest
 import torch
 from commands import fails, succeeds
 
+import sase_fast
 from sase_fast._ops.pool import kernel
 from sase_fast._ops.pool.launchers import cpp
 from sase_fast._profiler import peers
@@ -21,6 +22,10 @@ QUICK = "profile", "--rounds", 1, "--attention-dim", 8, "--hops", 2
 
 def runs():
     return json.loads(Path("out.json").read_bytes())["runs"]
+
+
+def test_the_version():
+    assert succeeds("--version") == f"sase-fast {sase_fast.__version__}\n"
 
 
 def test_info_names_the_backends_and_the_instruction_set(monkeypatch):
