@@ -158,8 +158,8 @@ bench-save: bench
 
 bench-check: $(VENV)/.dev
 	@test -f $(BASELINE) || { echo "no baseline at $(BASELINE); run make bench-save first"; exit 1; }
-	$(MAKE) bench
-	$(BIN)/python bench/check.py $(BASELINE) .benchmarks/latest.json
+	mkdir -p .benchmarks
+	$(BIN)/python bench/check.py $(BASELINE) --out .benchmarks/latest.json $(ARGS)
 
 PROFILE := $(BIN)/sase-fast profile --rounds 3
 bench-record: $(VENV)/.dev

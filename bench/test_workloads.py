@@ -60,3 +60,5 @@ def test_pool(benchmark, request, name, mode):
         "sizes": [w.batch, w.n, w.d, w.da, w.r],
     }
     benchmark.extra_info |= {"format": 1, "ratios": ratios, "setting": setting}
+    if "eager" in rivals:
+        benchmark.extra_info["eager_rounds"] = contest.ratios("eager", OURS)

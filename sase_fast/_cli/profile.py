@@ -169,18 +169,20 @@ def profile(
 
             p = make_problem(w, place, kind, train, given)
             rivals = suited(p) if peers == "all" else names
-            earlier = before and before.of(measure.setting(p, recompute, precision))
+            threshold = before and before.threshold(measure.setting(p, recompute, precision))
             run = partial(measure.measure, p, rivals, rounds, backend, recompute, precision, say)
-            records.append(earlier.best_of(run) if earlier else run())
+            attempts = iter(run, None)
+            records.append(threshold.best_of(attempts, baseline.speedup_of) if threshold else run())
             if trace:
                 measure.write_trace(
                     p, fused(p, backend, recompute=recompute, precision=precision), trace
                 )
-            del p, run
+            del p, run, attempts
         report.show(out, records[-1])
-        if earlier:
-            fell |= not earlier.is_kept_by(records[-1])
-            out.print(earlier.verdict(records[-1]), end="\n\n")
+        if threshold:
+            speedup = baseline.speedup_of(records[-1])
+            fell |= not threshold.passes(speedup)
+            out.print(threshold.verdict(speedup), end="\n\n")
         # After each, so that an interrupted run keeps what it measured. A pipe takes only one.
         if json_path and (len(records) == len(workloads) or not is_stream(json_path)):
             _write_json(json_path, records, place)

@@ -67,10 +67,12 @@ class Contest:
         self.samples[name].append(seconds)
         self.repeats[name] = math.ceil(BURST / seconds)
 
+    def ratios(self, slow: str, fast: str) -> list[float]:
+        """One step's time divided by another's, for each round."""
+        return [a / b for a, b in zip(self.samples[slow], self.samples[fast], strict=True)]
+
     def ratio(self, slow: str, fast: str) -> float:
-        """The median, over rounds, of one step's time divided by another's."""
-        pairs = zip(self.samples[slow], self.samples[fast], strict=True)
-        return statistics.median(a / b for a, b in pairs)
+        return statistics.median(self.ratios(slow, fast))
 
 
 def peak_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:

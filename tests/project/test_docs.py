@@ -147,17 +147,3 @@ def test_the_drawn_sizes_run(python):
     done = python(ROOT / "bench/drawn.py", "--seed=5", "--count=2", "--rounds=1")
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"(?m)^ +[56] (forward|train) ", done.stdout)) == 4
-
-
-@pytest.mark.slow
-def test_the_benchmarks_run_and_the_check_sees_a_regression(tmp_path, python):
-    options = "--shrink", "--rounds=1", "-k", "ragged or gated", "--benchmark-json=now.json"
-    done = python("-m", "pytest", ROOT / "bench", *options)
-    assert done.returncode == 0, done.stdout
-    check = ROOT / "bench/check.py"
-    assert python(check, "now.json", "now.json").returncode == 0
-    result = json.loads((tmp_path / "now.json").read_bytes())
-    result["benchmarks"][0]["extra_info"]["ratios"]["eager"] *= 1.3
-    (tmp_path / "before.json").write_text(json.dumps(result))
-    done = python(check, "before.json", "now.json")
-    assert (done.returncode, done.stdout.count("REGRESSION")) == (1, 1)

@@ -122,17 +122,16 @@ def test_a_profile_still_reads_and_todays_has_all_its_fields(release, tmp_path):
     assert layout(stored["runs"]) <= layout(today["runs"])
 
 
+@pytest.mark.slow
 def test_a_benchmark_baseline_is_compared_with_a_run_of_today(release, tmp_path, python):
     baseline = json.loads((release / "baseline.json").read_bytes())
-    options = "--shrink", "--rounds=1", "-k", "gated and train", "--benchmark-json=now.json"
-    assert python("-m", "pytest", BENCH, *options).returncode == 0
-
     # The check refuses a baseline from other hardware, so this one is moved to the machine at hand.
     isa = f"({succeeds('info').split('instruction set')[1].split()[0]})"
     for benchmark in baseline["benchmarks"]:
         setting = benchmark["extra_info"]["setting"]
         setting["backend"] = f"{setting['backend'].split()[0]} {isa}"
         setting["threads"] = torch.get_num_threads()
+        benchmark["extra_info"]["ratios"]["eager"] /= 1000
     (tmp_path / "before.json").write_text(json.dumps(baseline))
-    done = python(BENCH / "check.py", "before.json", "now.json", "--tolerance=1000")
-    assert (done.returncode, done.stdout.count("ok")) == (0, 1), done.stderr
+    done = python(BENCH / "check.py", "before.json", "--shrink", "--rounds=1", "-k=gated and train")
+    assert (done.returncode, done.stdout.count("ok: ")) == (0, 1), done.stderr
