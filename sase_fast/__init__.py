@@ -6,7 +6,8 @@ import typing as _typing
 from . import _compile_backends
 from . import _stored as _stored  # registers what stored files name
 from ._ops.pool.function import attention_pool
-from ._ops.pool.module import StructuredSelfAttention
+from ._ops.pool.module import StructuredSelfAttention, get_route
+from ._ops.pool.routes import Route
 from ._ops.pool.streaming import StreamingPool
 
 if _typing.TYPE_CHECKING:
@@ -14,7 +15,15 @@ if _typing.TYPE_CHECKING:
     from ._profiler.comparison import compare
 
 __version__ = "0.2.0"
-__all__ = ["StreamingPool", "StructuredSelfAttention", "attention_pool", "compare", "find_poolers"]
+__all__ = [
+    "Route",
+    "StreamingPool",
+    "StructuredSelfAttention",
+    "attention_pool",
+    "compare",
+    "find_poolers",
+    "get_route",
+]
 
 _compile_backends.register()
 

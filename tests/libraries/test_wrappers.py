@@ -16,8 +16,7 @@ from torch.distributed.tensor import parallel
 from torch.testing import assert_close
 from torchao import quantization
 
-from sase_fast import StreamingPool
-from sase_fast._ops.pool import prepare
+from sase_fast import StreamingPool, get_route
 from sase_fast.distributed import sequence_parallel_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:sase-fast is using plain")
@@ -26,8 +25,7 @@ TARGETS = [["ws1"], ["gate"], ["ws2"], ["ws1", "gate", "ws2"]]
 
 
 def route_of(pool, h):
-    x, layers = pool._inputs(h)
-    return prepare.prepare(x, pool._request(), layers)[1].route.name
+    return get_route(pool, h).name
 
 
 def with_lora(model, targets):

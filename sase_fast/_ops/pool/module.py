@@ -11,8 +11,9 @@ from ..._core import checks, layers, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged, unpack
 from . import padding
 from .launchers import KERNELS
-from .prepare import Request, check_options, new_request
+from .prepare import Request, check_options, new_request, route_of
 from .results import pooled
+from .routes import Route
 from .types import NO_LAYERS, Inputs, Layers, new_inputs
 
 _DEFAULTS = {
@@ -227,6 +228,29 @@ class StructuredSelfAttention(nn.Module):
     def extra_repr(self) -> str:
         changed = [name for name, default in _DEFAULTS.items() if getattr(self, name) != default]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+def get_route(
+    module: StructuredSelfAttention,
+    h: Tensor | PackedSequence,
+    mask: Tensor | None = None,
+    *,
+    lengths: Bounds | None = None,
+    cu_seqlens: Bounds | None = None,
+    values: Tensor | PackedSequence | None = None,
+) -> Route:
+    """The route that ``module`` would take with these arguments, here and now, and why.
+
+    It pools nothing and gives no warning. It raises what the call would.
+
+    Returns:
+        ``Route(name, backend, reason)``. The name is ``"fused"``, ``"split"`` or ``"plain"``, and
+        the backend ``"cpp"``, ``"triton"`` or ``"reference"``.
+    """
+    if not isinstance(module, StructuredSelfAttention):
+        raise TypeError(f"module is a {type(module).__name__}, expected a StructuredSelfAttention")
+    x, wrapped = module._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
+    return route_of(x, module._request(), wrapped)
 
 
 def call_with_layers(

@@ -65,7 +65,8 @@ def check_options(activation: str, backend: str, precision: str) -> None:
     checks.known_precision(precision)
 
 
-def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
+def _check(x: Inputs, request: Request, layers: Layers) -> None:
+    """All but what goes with each token or sequence."""
     check_options(request.activation, request.backend, request.precision)
     needs_w1 = layers.ws1 is None and not request.projected
     required = {"h": True, "w1": needs_w1, "w2": layers.ws2 is None}
@@ -75,6 +76,9 @@ def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
     shapes.check_h(x.h, packed=x.cu_seqlens is not None)
     shapes.check_weights(x, from_module=request.from_module)
 
+
+def _plan_for_any_size(x: Inputs, request: Request, layers: Layers) -> Plan:
+    _check(x, request, layers)
     tf32 = request.precision == "tf32"
     route = routes.choose(request.backend, x, layers, tf32)
     options = Options(
@@ -164,3 +168,12 @@ def prepare(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> tupl
     plan = with_kernel(plan, x, layers)
     _for_one_size.keep((described, setting), _Planned(plan, as_given=x is given))
     return x, plan
+
+
+def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
+    """With the call's errors, but without its warnings and its random draws."""
+    x = _autocast(given)
+    _check(x, request, layers)
+    route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
+    _completed(x, Options(route.backend), direct=True, checked=False)
+    return route

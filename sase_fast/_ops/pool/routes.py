@@ -24,9 +24,14 @@ forced: str | None = None
 
 
 class Route(NamedTuple):
-    name: str
-    backend: str
-    reason: str
+    """How a call is shared between a kernel and PyTorch."""
+
+    name: str  # "fused", "split" or "plain"
+    backend: str  # "cpp", "triton" or "reference"
+    reason: str  # for people to read: its wording may change
+
+
+Route.__module__ = "sase_fast"
 
 
 class Unsupported(NamedTuple):
@@ -80,7 +85,7 @@ def _better_in_pytorch(x: Inputs) -> str | None:
     return "this route was forced" if forced == PLAIN else None
 
 
-def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False) -> Route:
+def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False, warn: bool = True) -> Route:
     """`backend` is the caller's. A kernel that is named runs fused or split, or this raises."""
     if backend == "reference":
         return Route(PLAIN, "reference", "the backend is 'reference'")
@@ -99,7 +104,7 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False) -> Route
         reason = f"backend {kernel!r} cannot run: {unsupported.reason}"
         if backend != "auto":
             raise unsupported.error(reason)
-        if unsupported.fixable:
+        if warn and unsupported.fixable:
             warnings.warn_of_plain(reason)
         return Route(PLAIN, "reference", reason)
 

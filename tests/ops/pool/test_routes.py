@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from ways import Backend
 
-from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool
+from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool, get_route
 from sase_fast._ops.pool import prepare
 from sase_fast._ops.pool.launchers import cpp
 
@@ -22,11 +22,6 @@ def _nothing_was_said_yet(monkeypatch):
     monkeypatch.setattr("sase_fast._core.warnings._warned", set())
     prepare._for_any_size.clear()
     prepare._for_one_size.clear()
-
-
-def route_of(pool, h, **padding):
-    x, layers = pool._inputs(h, **padding)
-    return prepare.prepare(x, pool._request(), layers)[1].route
 
 
 def by_hand(pool, h, mask):
@@ -87,10 +82,10 @@ WRAPPERS = {
 def test_a_wrapped_layer_is_called(name, route, cause):
     pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True)
     h, mask = torch.randn(2, 7, 6, requires_grad=True), torch.rand(2, 7) < 0.7
-    assert route_of(pool, h).name == "fused"
+    assert get_route(pool, h).name == "fused"
     setattr(pool, name, WRAPPERS[cause](getattr(pool, name)))
-    assert route_of(pool, h).name == route
-    assert f"{name} {cause}" in route_of(pool, h).reason
+    assert get_route(pool, h).name == route
+    assert f"{name} {cause}" in get_route(pool, h).reason
 
     expected = with_gradients(by_hand(pool, h, mask), pool, h)
     spoiled = h.masked_fill(~mask[:, :, None], torch.nan)
@@ -137,16 +132,45 @@ def test_a_layer_that_gives_the_wrong_width_is_named():
         pool(torch.randn(2, 7, 6))
 
 
+def test_asking_for_the_route_warns_of_nothing_and_draws_nothing():
+    pool, h = StructuredSelfAttention(6, 5, 3, hidden_dropout=0.5), torch.randn(2, 7, 6)
+    assert get_route(pool, h, lengths=[7, 2])[:2] == ("fused", "cpp")
+    called = []
+    pool.ws2.register_forward_hook(lambda *_: called.append(True))
+    state = torch.get_rng_state()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        route = get_route(pool, h)
+    assert (route.name, route.backend, called) == ("plain", "reference", [])
+    assert torch.equal(state, torch.get_rng_state())
+    with pytest.warns(RuntimeWarning, match=route.reason):
+        pool(h)
+
+
+def test_asking_for_the_route_raises_what_the_call_would():
+    pool, h = StructuredSelfAttention(6, 5, 3, backend="cpp"), torch.randn(2, 7, 6)
+    with pytest.raises(ValueError, match="lengths holds 8"):
+        get_route(pool, h, lengths=[8, 2])
+    with pytest.raises(TypeError, match="expected h's dtype"):
+        get_route(pool, h.bfloat16())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert get_route(pool, h.bfloat16()).name == "fused"
+    with pytest.raises(TypeError, match="backend 'cpp' cannot run: h is float64"):
+        get_route(pool.double(), h.double())
+    with pytest.raises(TypeError, match="module is a Linear"):
+        get_route(pool.ws1, h)
+
+
 def test_a_lazy_layer_learns_its_size_and_is_then_read():
     pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
     pool.ws1 = nn.LazyLinear(5)
-    assert route_of(pool, h).name == "split"
+    assert get_route(pool, h).name == "split"
     first = pool(h)
-    assert route_of(pool, h).name == "fused"
+    assert get_route(pool, h).name == "fused"
     assert_close(pool(h), first)
 
 
-def test_a_cause_that_can_be_mended_warns_once_and_a_named_kernel_raises():
+def test_a_cause_that_can_be_fixed_warns_once_and_a_named_kernel_raises():
     pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
     hook = pool.ws2.register_forward_hook(lambda *_: None)
     with pytest.warns(RuntimeWarning, match="ws2 has a hook.*remove its hooks") as seen:
@@ -156,7 +180,7 @@ def test_a_cause_that_can_be_mended_warns_once_and_a_named_kernel_raises():
     with pytest.raises(TypeError, match="backend 'cpp' cannot run: ws2 has a hook"):
         pool(h)
     hook.remove()
-    assert route_of(pool, h).name == "fused"
+    assert get_route(pool, h).name == "fused"
 
 
 @pytest.mark.parametrize(
@@ -173,30 +197,30 @@ def test_other_causes_take_the_plain_route_quietly(change, reason):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert pool(h).shape == (2, 3, 6)
-    assert route_of(pool, h).name == "plain"
-    assert reason in route_of(pool, h).reason
+    assert get_route(pool, h).name == "plain"
+    assert reason in get_route(pool, h).reason
 
 
 @pytest.mark.parametrize("units", [False, True])
 def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
     monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16"} if units else set())
     large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()
-    assert route_of(large, h).name == ("split" if units else "fused")
-    assert route_of(large, h, lengths=[9, 1]).name == "fused"
-    assert route_of(large, h.mT.contiguous().mT).name == "fused"
-    assert route_of(StructuredSelfAttention(512, 16, 2).bfloat16(), h).name == "fused"
-    assert route_of(StructuredSelfAttention(512, 256, 500).bfloat16(), h).name == "fused"
-    assert route_of(large.float(), h.float()).name == "fused"
+    assert get_route(large, h).name == ("split" if units else "fused")
+    assert get_route(large, h, lengths=[9, 1]).name == "fused"
+    assert get_route(large, h.mT.contiguous().mT).name == "fused"
+    assert get_route(StructuredSelfAttention(512, 16, 2).bfloat16(), h).name == "fused"
+    assert get_route(StructuredSelfAttention(512, 256, 500).bfloat16(), h).name == "fused"
+    assert get_route(large.float(), h.float()).name == "fused"
     oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
 
 
 def test_amx_takes_large_projections_of_its_dtype(monkeypatch):
     monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16", "amx_bf16"})
     pool, h = StructuredSelfAttention(256, 128, 500).bfloat16(), torch.randn(2, 9, 256).bfloat16()
-    assert route_of(pool, h, lengths=[9, 1]).name == "split"
-    assert route_of(pool, h.mT.contiguous().mT).name == "fused"
-    assert route_of(pool.half(), h.half()).name == "fused"
-    assert route_of(StructuredSelfAttention(256, 16, 2).bfloat16(), h).name == "fused"
+    assert get_route(pool, h, lengths=[9, 1]).name == "split"
+    assert get_route(pool, h.mT.contiguous().mT).name == "fused"
+    assert get_route(pool.half(), h.half()).name == "fused"
+    assert get_route(StructuredSelfAttention(256, 16, 2).bfloat16(), h).name == "fused"
 
 
 def test_a_subclass_has_its_say_in_the_function():

@@ -12,6 +12,7 @@ from oracle import Case
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import sase_fast
 from sase_fast._ops.pool import kernel as calls
 from sase_fast._ops.pool import launchers, prepare
 from sase_fast._ops.pool.launchers import probe, self_check
@@ -191,7 +192,7 @@ def test_later_calls_take_the_plain_route(kernel, auto, monkeypatch):
     with routes.force(None):
         with pytest.warns(RuntimeWarning):
             pool(h)
-        route = prepare.prepare(pool._inputs(h)[0], pool._request())[1].route
+        route = sase_fast.get_route(pool, h)
     assert route.name == "plain"
     assert "failed its first use" in route.reason
 
