@@ -1,7 +1,14 @@
 """Structured self-attention pooling (Lin et al. 2017), fused for CPUs and GPUs."""
 
 import importlib as _importlib
+import os as _os
+import pkgutil as _pkgutil
 import typing as _typing
+
+# Python started in a clone finds this folder before the installed one. Only that one has the
+# extension and kernels/, so look there for what is not here.
+if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
+    __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from . import _compile_backends
 from . import _stored as _stored  # registers what stored files name

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -15,16 +13,11 @@ class Obstacle(NamedTuple):
 
 
 def import_obstacle(error: ImportError) -> Obstacle:
-    if find_spec("sase_fast.kernels") is None:  # any install puts that folder in its place
-        return Obstacle(
-            f"Python imported the unbuilt source folder {Path(__file__).parents[1]}; start it in "
-            "another directory, or install with `pip install -e .`"
-        )
     if error.name == "sase_fast._C" and isinstance(error, ModuleNotFoundError):
         return Obstacle(
-            "it was not built, since no C++ compiler (c++, or what CXX names) was found when "
-            "sase-fast was installed; install g++ or Clang, then install sase-fast again with "
-            "pip's --force-reinstall --no-deps --no-cache-dir"
+            "it is not built, as after an install that found no C++ compiler (c++, or what CXX "
+            "names); install g++ or Clang, then install sase-fast again with pip's "
+            "--force-reinstall --no-deps --no-cache-dir"
         )
     return Obstacle(f"it cannot be imported ({error}); reinstall sase-fast")
 

@@ -33,9 +33,11 @@ class Slim:
         self.env = {name: value for name, value in os.environ.items() if name != "CXX"}
         self.env |= {"PATH": str(folder / "bin"), "COLUMNS": "1000"}
 
-    def run(self, *command, fails=False, **variables):
+    def run(self, *command, fails=False, cwd=None, **variables):
         env = self.env | variables
-        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=cwd or self.folder, env=env, capture_output=True, text=True
+        )
         assert (done.returncode != 0) == fails, done.stdout + done.stderr
         return done.stdout + done.stderr
 
@@ -72,6 +74,15 @@ def test_the_wheel_runs_the_kernel(slim):
     slim.run(*profile, "--json=before.json")
     other = slim.run(*profile, "--train", "--baseline=before.json", fails=True)
     assert "mode=forward, not train" in other
+
+
+def test_python_started_in_the_clone_runs_the_installed_kernel(slim, source):
+    (wheel,) = ROOT.glob("dist/*manylinux*.whl")
+    slim.install(wheel)
+    where = "import sase_fast.kernels; print(sase_fast.__file__, sase_fast.kernels.__file__)"
+    said = slim.run("python", "-c", CHECK + where, cwd=source)
+    assert "0 warnings" in said
+    assert f"{source}/sase_fast/__init__.py {slim.folder}/" in said
 
 
 def test_the_source_installs_and_names_the_missing_compiler(slim, source):
