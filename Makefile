@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 WORKERS ?= auto
 SUITE := OMP_WAIT_POLICY=passive $(PYTEST) -q -n $(WORKERS) --dist worksteal
 BASELINE ?= .benchmarks/baseline.json
-NATIVE := $(wildcard csrc/*/*.cpp csrc/*/*.h)
+NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
@@ -101,7 +101,7 @@ test-torch: $(VENV)/.dev
 
 # Builds that Python cannot load run the same tests through tests/support/replay.cpp.
 REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -Icsrc -DSASE_GENERIC_ONLY \
-	tests/support/replay.cpp csrc/isa/generic.cpp $(filter-out %/bindings.cpp,$(wildcard csrc/runtime/*.cpp)) -ldl
+	tests/support/replay.cpp csrc/isa/generic.cpp $(wildcard csrc/base/*.cpp csrc/platform/*.cpp csrc/ops/*/driver/*.cpp) -ldl
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(VENV)/.dev

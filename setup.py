@@ -51,14 +51,14 @@ class BuildWithNinja(build_ext):
             writer = ninja.Writer(file)
             writer.rule("cxx", f"{command} $isa -MMD -MF $out.d -c $in -o $out", depfile="$out.d")
             writer.rule("link", f"{command} $in {LINK_FLAGS} -o $out")
-            for source, flags in sources.items():
-                writer.build(
-                    f"{source.stem}.o", "cxx", str(source.resolve()), variables={"isa": flags}
-                )
-            writer.build(str(target), "link", [f"{source.stem}.o" for source in sources])
+            objects = [f"{source.relative_to(CSRC).with_suffix('.o')}" for source in sources]
+            for output, (source, flags) in zip(objects, sources.items(), strict=True):
+                writer.build(output, "cxx", str(source.resolve()), variables={"isa": flags})
+            writer.build(str(target), "link", objects)
         subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
 
 
 # With no compiler the package runs in plain PyTorch, and says so. One that fails is an error.
-kernel = Extension("sase_fast._C", sorted(map(str, CSRC.glob("runtime/*.cpp"))))
+for_any_cpu = {*CSRC.rglob("*.cpp")} - {*CSRC.glob("isa/*.cpp")} | {CSRC / "isa/dispatch.cpp"}
+kernel = Extension("sase_fast._C", sorted(map(str, for_any_cpu)))
 setup(ext_modules=[kernel] if shutil.which(CXX[0]) else [], cmdclass={"build_ext": BuildWithNinja})

@@ -40,9 +40,9 @@ def on_drawn_sizes(mode):
     for case in map(drawn.draw, range(DRAWS)):
         given, mask = drawn.tensors(case, torch.float32)
         steps = {p: drawn.contenders(case, given, mask, p)["ours"] for p in ("auto", "tf32")}
-        cpp.extension.take_tally()
+        cpp.extension.take_int16_counts()
         steps["tf32"]()
-        if not any(cpp.extension.take_tally()):
+        if not any(cpp.extension.take_int16_counts()):
             continue
         if mode == "train":
             leaves = [t.requires_grad_() for t in given.values()]
@@ -54,7 +54,7 @@ def main(path):
     timing.BURST, runs = 0.03, []
     for isa in reversed(cpp.extension.instruction_sets()):
         os.environ["SASE_FAST_ISA"] = isa
-        if (products := cpp.extension.fastest_product()) == "float32":
+        if (products := cpp.extension.tf32_arithmetic()) == "float32":
             continue
         for mode in ("forward", "train"):
             run = {"isa": isa, "products": products, "mode": mode}

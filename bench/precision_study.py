@@ -36,7 +36,7 @@ def hidden_states(name, texts):
 
 
 def share_on_integers():
-    rounded, refused = cpp.extension.take_tally()
+    rounded, refused = cpp.extension.take_int16_counts()
     return f"{rounded / max(rounded + refused, 1):.1%}"
 
 
@@ -44,7 +44,7 @@ def on_tokens(tokens):
     """The largest feature, the share of the work on integers, and the worst error ÷ TF32's."""
     h = tokens[:3200].view(32, 100, -1)
     case = oracle.Case(*h.shape, 256, 8, precision="tf32", change=lambda x: x["h"].copy_(h))
-    cpp.extension.take_tally()
+    cpp.extension.take_int16_counts()
     got = oracle.run(case, Backend("cpp", "cpu", "fused"))
     on_integers = share_on_integers()
     truth, rival = (oracle.plain(case, dtype, "cpu")[0] for dtype in (torch.float64, torch.float32))
@@ -61,12 +61,12 @@ def accuracy(precision, seed, data, dev, test):
 
 
 if __name__ == "__main__":
-    cpp.always_rounds = True
+    cpp.always_int16 = True
     files = [read(path) for path in sys.argv[1:]]
     for name in MODELS:
         for layer, tokens in hidden_states(name, files[1][0][:200]).items():
             print("|", " | ".join([f"{name}, layer {layer}", *on_tokens(tokens)]), "|", flush=True)
     for precision in ("auto", "tf32"):
-        cpp.extension.take_tally()
+        cpp.extension.take_int16_counts()
         scores = ", ".join(f"{accuracy(precision, seed, *files):.1%}" for seed in SEEDS)
         print(f"{precision}: {scores}; {share_on_integers()} on integers", flush=True)

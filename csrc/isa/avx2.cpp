@@ -1,6 +1,5 @@
 #define SASE_VECTOR_BYTES 32
 
-#include "isa/list.h"
-#include "sweep/entry_points.h"
+#include "isa/entry_points.h"
 
-const sase::Kernel sase::isa::avx2 = sase::kEntryPoints;
+const sase::Kernels sase::isa::avx2 = sase::kEntryPoints;

@@ -3,7 +3,6 @@
 #define SASE_VECTOR_BYTES 16
 #endif
 
-#include "isa/list.h"
-#include "sweep/entry_points.h"
+#include "isa/entry_points.h"
 
-const sase::Kernel sase::isa::generic = sase::kEntryPoints;
+const sase::Kernels sase::isa::generic = sase::kEntryPoints;

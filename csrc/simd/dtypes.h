@@ -1,6 +1,7 @@
 // Widening the stored element types to float32, and rounding back to nearest even.
 #pragma once
 
+#include "base/dtype.h"
 #include "simd/vectors.h"
 
 namespace sase {
@@ -99,7 +100,7 @@ SASE_INLINE Vec read_lanes(const typename Type::Element* from, Index stride, Ind
   if (stride == 1) return Type::widen(load_some(from, count));
 #endif
   typename Type::Element lanes[kLanes] = {};
-  for (Index i = 0; i < least(count, kLanes); ++i) lanes[i] = from[i * stride];
+  for (Index i = 0; i < min(count, kLanes); ++i) lanes[i] = from[i * stride];
   return Type::widen(load<typename Type::Packed>(lanes));
 }
 

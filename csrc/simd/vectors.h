@@ -8,7 +8,7 @@
 #include <cstring>
 #include <utility>
 
-#include "terms/kernel.h"
+#include "base/index.h"
 
 #define SASE_INLINED __attribute__((always_inline))
 #define SASE_INLINE inline SASE_INLINED
@@ -33,8 +33,6 @@ using Vec = float __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using Ints = std::int32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using Bits = std::uint32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using EachLane = std::make_integer_sequence<int, kLanes>;
-
-constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 
 template <class V = Vec>
 SASE_INLINE V load(const void* from) {

@@ -56,10 +56,10 @@ def products(p: Problem, step: peers.Step, route: routes.Route, precision: str) 
     if route.backend == "triton":
         rounds = p.h.dtype == torch.float32 and (precision == "tf32" or torch_private.allows_tf32())
         return "TF32" if rounds else dtype
-    cpp.extension.take_tally()
+    cpp.extension.take_int16_counts()
     step()
-    rounded, refused = cpp.extension.take_tally()
-    fastest = cpp.extension.fastest_product()
+    rounded, refused = cpp.extension.take_int16_counts()
+    fastest = cpp.extension.tf32_arithmetic()
     if refused:
         share = refused / (rounded + refused)
         return f"{fastest}, but float32 for the {share:.1%} whose numbers were too uneven or large"

@@ -72,12 +72,12 @@ def gradients(model):
 
 
 def _with_the_modules_precision(rank, world):
-    cpp.always_rounds = True
+    cpp.always_int16 = True
     model, h, mask = example()
     for precision in ("auto", "tf32"):
         model.pool.precision = precision
         backward(model(h[:, rank::world], mask[:, rank::world], parallel=True))
-        assert (cpp.extension.take_tally()[0] > 0) == (precision == "tf32")
+        assert (cpp.extension.take_int16_counts()[0] > 0) == (precision == "tf32")
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_the_product_that_ran_is_shown(isa, length, precision, monkeypatch):
     assert f"large products: {run['products']}" in " ".join(shown.split())
     assert run["precision"] == precision
     assert run["products"].startswith("int16") == (run["errors"]["M"] > 1e-5)
-    gains = cpp.extension.fastest_product() != "float32"
+    gains = cpp.extension.tf32_arithmetic() != "float32"
     assert run["products"].startswith("int16") == (gains and (length, precision) == (2000, "tf32"))
 
 

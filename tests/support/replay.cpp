@@ -9,9 +9,10 @@
 #include <vector>
 
 #include "isa/list.h"
-#include "runtime/driver.h"
+#include "ops/pool/driver/driver.h"
 
 using sase::Index;
+namespace pool = sase::pool;
 
 struct Field {
   std::string name;
@@ -59,14 +60,14 @@ int main() {
     fields.push_back(field);
   }
 
-  sase::Call call{};
-  fill_record<sase::Settings>(call, "Settings");
+  pool::Call call{};
+  fill_record<pool::KernelSettings>(call, "KernelSettings");
   fill_record(call.in, "Inputs");
   fill_record(call.out, "Outputs");
-  fill_record(call.arriving, "Arriving");
+  fill_record(call.grad_out, "GradOutputs");
   fill_record(call.grad, "Gradients");
-  const auto pass = find("Arriving.dm") ? sase::backward : sase::forward;
-  pass({"generic", &sase::isa::generic, sase::kFloat32Product}, call, find("threads")->number);
+  const auto pass = find("GradOutputs.dm") ? pool::backward : pool::forward;
+  pass(sase::isa::generic.pool, {}, call, find("threads")->number);
 
   for (const Field& each : fields) std::cout.write(each.bytes.data(), each.bytes.size());
 }

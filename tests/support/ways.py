@@ -71,7 +71,7 @@ def _use_instruction_set(name, monkeypatch, replay_command):
     name = INSTRUCTION_SETS[-1] if name == "cpp" else name
     monkeypatch.setenv("SASE_FAST_ISA", name)
     assert cpp.extension.instruction_set() == name
-    for function in ("forward", "backward") if replay_command else ():
+    for function in ("pool_forward", "pool_backward") if replay_command else ():
         monkeypatch.setattr(cpp.extension, function, replay.runner(replay_command))
 
 

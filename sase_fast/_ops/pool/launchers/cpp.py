@@ -14,11 +14,11 @@ _TOKENS = ("h", "values", "gate")
 _LARGE_BYTES = 4 << 20
 _GROUP = 16  # the hidden layer is saved in groups of this many tokens: kGroup in csrc
 
-always_rounds = False  # for tests: a call that may take integers does, however slow they are
+always_int16 = False  # for tests: a call that may take integers does, however slow they are
 
 
 class KernelSettings(NamedTuple):
-    """See csrc/terms/fields.h."""
+    """See csrc/ops/pool/args.h."""
 
     batch: int
     n: int
@@ -33,21 +33,14 @@ class KernelSettings(NamedTuple):
     hidden_drop: int
     detached: bool
     tf32: bool
-    always_rounds: bool
+    always_int16: bool
     hidden_is_seen: bool
     dtype: int
     shift_dtype: int
 
 
-_missing = load_extension(
-    {
-        "Settings": KernelSettings,
-        "Inputs": Inputs,
-        "Outputs": Outputs,
-        "Arriving": GradOutputs,
-        "Gradients": Gradients,
-    }
-)
+_RECORDS = KernelSettings, Inputs, Outputs, GradOutputs, Gradients
+_missing = load_extension({record.__name__: record for record in _RECORDS})
 if _missing is None:
     import sase_fast._C as extension
 
@@ -135,7 +128,7 @@ class _Launch:
             hidden_drop=options.hidden_drop,
             detached=options.detached,
             tf32=options.tf32,
-            always_rounds=always_rounds,
+            always_int16=always_int16,
             hidden_is_seen=not direct,
             dtype=_dtype_code(x.h.dtype),
             shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),
@@ -145,7 +138,7 @@ class _Launch:
 
     def forward(self, x: Inputs, out: Outputs) -> None:
         x = _dense(x, self.copied) if self.copied else x
-        extension.forward(self.settings, x, out, torch.get_num_threads())
+        extension.pool_forward(self.settings, x, out, torch.get_num_threads())
 
     def backward(
         self, x: Inputs, saved: Outputs, grad_outputs: GradOutputs, grads: Gradients
@@ -160,7 +153,9 @@ class _Launch:
             _dense(saved, of_saved),
             _dense(grad_outputs, of_grad_outputs),
         )
-        extension.backward(self.settings, x, saved, grad_outputs, grads, torch.get_num_threads())
+        extension.pool_backward(
+            self.settings, x, saved, grad_outputs, grads, torch.get_num_threads()
+        )
 
     def copy_of(self, output: torch.Tensor) -> torch.Tensor:
         """With thousands of hops, a clone's page faults would take a sixth of a training step."""

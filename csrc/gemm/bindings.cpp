@@ -1,0 +1,50 @@
+#include <numeric>
+
+#include "isa/dispatch.h"
+#include "platform/memory.h"
+#include "platform/threads.h"
+#include "python/records.h"
+
+namespace sase {
+namespace {
+
+const char* const kArithmeticNames[] = {"float32", "int16", "int16 with VNNI"};
+
+void run_gemm(py::handle tuple) {
+  const auto args = from_tuple<GemmArgs>(tuple);
+  Workspace workspace;
+  const GemmBuffers buffers = {workspace.take(panel_floats(args.k, args.n)),
+                               workspace.take(int16_matrix_floats(args.m, args.k)),
+                               workspace.take(int16_matrix_floats(args.n, args.k)),
+                               {workspace.take(args.k), workspace.take(args.k)}};
+  active_instruction_set().kernels->gemm.run(args, buffers);
+}
+
+double fma_loop(Index steps, Index threads) {
+  const GemmKernel& kernel = active_instruction_set().kernels->gemm;
+  const py::gil_scoped_release released;
+  std::vector<double> flops(threads);
+  parallel_for(threads, {threads, threads},
+               [&](Index task, Index) { flops[task] = kernel.fma_loop(steps); });
+  return std::accumulate(flops.begin(), flops.end(), 0.0);
+}
+
+std::pair<Index, Index> take_int16_counts() {
+  return {__atomic_exchange_n(&int16_counts.quantized, 0, __ATOMIC_RELAXED),
+          __atomic_exchange_n(&int16_counts.float32, 0, __ATOMIC_RELAXED)};
+}
+
+}  // namespace
+
+void bind_gemm(py::module_& module) {
+  module.def("gemm", run_gemm);
+  module.attr("GEMM_FIELDS") = field_names<GemmArgs>();
+  module.attr("ARITHMETICS") =
+      std::vector(std::begin(kArithmeticNames), std::end(kArithmeticNames));
+  module.def("tf32_arithmetic",
+             [] { return kArithmeticNames[active_instruction_set().fastest.tf32]; });
+  module.def("take_int16_counts", take_int16_counts);
+  module.def("fma_loop", fma_loop);
+}
+
+}  // namespace sase

@@ -1,0 +1,110 @@
+// Cutting a product into register tiles, in blocks that stay in the caches.
+#pragma once
+
+#include "base/check.h"
+#include "gemm/micro_kernel.h"
+
+namespace sase {
+namespace {
+
+// Sums run over at most this many words in a register, which bounds rounding error. kMinNc columns
+// of B that deep stay in L2, which is larger where there is AVX-512.
+constexpr Index kKc = kLanes == 16 ? 1024 : 320;
+constexpr Index kMinNc = 2 * kNrMultiple;
+constexpr Index kCachedFloats = 40 * 1024;  // the block of B that is to stay in L2
+
+// C is [m, n], A is [m, k] and B is [k, n].
+struct GemmSize {
+  Index m, n, k;
+  Index first_column = 0;  // columns of B and C before it are left alone
+};
+
+// Beyond these: B is read in whole vectors, so its rows go on to a multiple of kLanes, with any
+// values. C overlaps neither operand, and nothing outside it is read or written.
+SASE_INLINE void check_gemm(Matrix c, GemmSize size) {
+  SASE_CHECK(size.m >= 0 && size.k > 0);
+  SASE_CHECK(size.first_column >= 0 && size.first_column % kLanes == 0);
+  SASE_CHECK(size.n >= size.first_column);
+  SASE_CHECK(size.m <= 1 || c.row_stride >= min(size.n, kNr));
+}
+
+// Blocks of equal depth, none above `limit`.
+SASE_INLINE Index even_depth(Index k, Index limit) { return ceil_div(k, ceil_div(k, limit)); }
+
+// What one call of the micro-kernel does of a product.
+struct TileRange {
+  Range rows, columns, depth;
+  Index block;  // counted along the depth
+};
+
+// Calls body(tile) on each, in blocks of depth `kc`, for which a column of B takes `floats`.
+template <class Body>
+SASE_INLINE void each_tile(GemmSize size, Index kc, Index floats, Body body) {
+  const Index nc = floats * kMinNc > kCachedFloats ? kMinNc : kCachedFloats / floats / kNr * kNr;
+  for (Index left = size.first_column; left < size.n; left += nc) {
+    const Index right = min(left + nc, size.n);
+    for (Index k = 0, block = 0; k < size.k; k += kc, ++block) {
+      for (Index i = 0; i < size.m; i += kMr) {
+        const Range rows = {i, min(i + kMr, size.m)};
+        for (Index j = left; j < right;) {
+          const Index end = min(round_up(j + 1, kNr), right);
+          body(TileRange{rows, {j, end}, {k, min(k + kc, size.k)}, block});
+          j = end;
+        }
+      }
+    }
+  }
+}
+
+// `steps` is the tile's depth in the operands' words.
+SASE_INLINE MicroKernelArgs args_for(const TileRange& tile, Range steps, Matrix c, Beta beta,
+                                     StridedView a, Matrix b) {
+  MicroKernelArgs args{};
+  args.row = tile.rows.begin;
+  args.column = tile.columns.begin;
+  args.a = a.from(args.row, steps.begin);
+  args.b = b.at(steps.begin, args.column);
+  args.c = c.at(args.row, args.column);
+  args.b_stride = b.row_stride;
+  args.c_stride = c.row_stride;
+  args.steps = size(steps);
+  args.beta = tile.block ? kAccumulate : beta.from_row(args.row);
+  return args;
+}
+
+// Gives the micro-kernel as many lines to fetch as it has steps for.
+SASE_INLINE void take_lines(MicroKernelArgs& args, Prefetch* prefetch) {
+  if (!prefetch || prefetch->next == prefetch->last) return;
+  ByteRange& bytes = *prefetch->next;
+  const Index all = ceil_div(bytes.end - bytes.begin, kLineBytes);
+  args.prefetch = bytes.begin;
+  args.lines = min(args.steps / kStepsPerLine, all);
+  if (args.lines == all) {
+    ++prefetch->next;
+  } else {
+    bytes.begin += args.lines * kLineBytes;
+  }
+}
+
+template <class Dot>
+SASE_INLINE void run_tile(MicroKernelArgs args, const TileRange& tile, Prefetch* prefetch) {
+  take_lines(args, prefetch);
+  multiply_tile<Dot>(args, size(tile.rows), size(tile.columns));
+}
+
+// The same, and then the epilogue if this is the last block of the depth `k`.
+template <class Dot, class Epilogue>
+SASE_INLINE void run_tile(MicroKernelArgs args, const TileRange& tile, Prefetch* prefetch, Matrix c,
+                          Index k, const Epilogue& epilogue) {
+  const bool finishes = kHasEpilogue<Epilogue> && tile.depth.end == k;
+  if (finishes && size(tile.rows) == kMr && size(tile.columns) == kNr && is_contiguous(args)) {
+    take_lines(args, prefetch);
+    args.last_lanes = kLanes;
+    return micro_kernel<Dot, kMr, kNrVectors, true>(args, epilogue);
+  }
+  run_tile<Dot>(args, tile, prefetch);
+  if (finishes) apply_epilogue(c, tile.rows, tile.columns, epilogue);
+}
+
+}  // namespace
+}  // namespace sase

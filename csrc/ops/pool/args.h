@@ -1,0 +1,89 @@
+// Every field that crosses from Python, listed once. The bindings fill these structs from the named
+// tuples with the same names in sase_fast/_ops/pool.
+//
+// A null pointer means absent, or not wanted. Tokens have the call's dtype.
+#pragma once
+
+#include "base/dtype.h"
+#include "base/record.h"
+
+namespace sase::pool {
+
+// clang-format off
+#define SASE_SETTINGS(X)                                                                         \
+  X(Index, batch)          /* h is [batch, n, d] */                                              \
+  X(Index, n)                                                                                    \
+  X(Index, sequences)      /* B, which differs from batch only when packed */                    \
+  X(Index, d)                                                                                    \
+  X(Index, da)                                                                                   \
+  X(Index, r)                                                                                    \
+  X(Index, dv)             /* the width of what is pooled */                                     \
+  X(bool, gated)                                                                                 \
+  X(bool, relu)                                                                                  \
+  X(Index, input_drop)     /* dropout rates, in units of 2^-24 */                                \
+  X(Index, hidden_drop)                                                                          \
+  X(bool, detached)        /* M = A.detach() h: dM reaches the values, and not A */              \
+  X(bool, tf32)            /* the large products may take 16-bit integers */                     \
+  X(bool, always_int16)   /* and do so even where it is slower, for tests */                    \
+  X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
+  X(Dtype, dtype)          /* of tokens, their gradients and the attention */                    \
+  X(Dtype, shift_dtype)    /* what shifted scores are rounded to */
+
+#define SASE_INPUTS(X)                                                                           \
+  X(Tokens, h)                  /* without w1, h is the projection already */                    \
+  X(const float*, w1)           /* [da, d] */                                                    \
+  X(const float*, w2)           /* [r, da] */                                                    \
+  X(const float*, b1)                                                                            \
+  X(const float*, b2)                                                                            \
+  X(const float*, gate_weight)                                                                   \
+  X(const float*, gate_bias)                                                                     \
+  X(Tokens, values)                                                                              \
+  X(Tokens, gate)               /* the gate's projection, when h is one */                       \
+  X(const std::uint8_t*, mask)  /* [batch, n] */                                                 \
+  X(const Index*, lengths)      /* [B] */                                                        \
+  X(const Index*, cu_seqlens)   /* [B + 1]; batch is then 1 */                                   \
+  X(const Index*, seeds)        /* [3]: input, activation and gate dropout */                    \
+  X(const float*, shift)        /* [batch, n], added to every hop's scores */
+
+// Forward writes these, and backward reads all but the attention and the penalty.
+#define SASE_OUTPUTS(X)                                                                          \
+  X(float*, m)          /* [B, r, dv] */                                                         \
+  X(float*, max)        /* [B, r] */                                                             \
+  X(float*, sum)        /* [B, r] */                                                             \
+  X(float*, gram)       /* [B, r, r] */                                                          \
+  X(float*, scores)     /* [batch, r, n] */                                                      \
+  X(void*, attention)   /* [batch, r, n] */                                                      \
+  X(float*, penalty)    /* [B] */                                                                \
+  X(float*, hidden)     /* [real tokens / kGroup, units, kGroup], before gating and dropout */
+
+// The gradients of the outputs.
+#define SASE_GRAD_OUTPUTS(X)                                                                         \
+  X(const float*, dm)                                                                            \
+  X(const float*, dsum)                                                                          \
+  X(const float*, dgram)                                                                         \
+  X(const float*, dscores)                                                                       \
+  X(const float*, dattention)                                                                    \
+  X(const float*, dpenalty)
+
+// The gradients of the inputs. Or else that of S or of A alone, [batch, r, n].
+#define SASE_GRADIENTS(X)                                                                        \
+  X(void*, h)                                                                                    \
+  X(float*, w1)                                                                                  \
+  X(float*, w2)                                                                                  \
+  X(float*, b1)                                                                                  \
+  X(float*, b2)                                                                                  \
+  X(float*, gate_weight)                                                                         \
+  X(float*, gate_bias)                                                                           \
+  X(void*, values)                                                                               \
+  X(void*, gate)                                                                                 \
+  X(float*, scores)                                                                              \
+  X(float*, attention)
+// clang-format on
+
+SASE_RECORD(KernelSettings, SASE_SETTINGS);
+SASE_RECORD(Inputs, SASE_INPUTS);
+SASE_RECORD(Outputs, SASE_OUTPUTS);
+SASE_RECORD(GradOutputs, SASE_GRAD_OUTPUTS);
+SASE_RECORD(Gradients, SASE_GRADIENTS);
+
+}  // namespace sase::pool

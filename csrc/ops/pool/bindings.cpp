@@ -1,0 +1,46 @@
+#include "isa/dispatch.h"
+#include "ops/pool/driver/driver.h"
+#include "python/records.h"
+
+namespace sase::pool {
+namespace {
+
+Call make_call(py::handle settings, py::handle inputs, py::handle outputs) {
+  Call call{};
+  static_cast<KernelSettings&>(call) = from_tuple<KernelSettings>(settings);
+  call.in = from_tuple<Inputs>(inputs);
+  call.out = from_tuple<Outputs>(outputs);
+  return call;
+}
+
+void run(decltype(forward) pass, const Call& call, Index threads) {
+  const InstructionSet& isa = active_instruction_set();  // reads the environment, so needs the GIL
+  const py::gil_scoped_release released;
+  pass(isa.kernels->pool, isa.fastest, call, threads);
+}
+
+void run_forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
+  run(forward, make_call(settings, inputs, outputs), threads);
+}
+
+void run_backward(py::handle settings, py::handle inputs, py::handle outputs, py::handle grad_out,
+                  py::handle gradients, Index threads) {
+  Call call = make_call(settings, inputs, outputs);
+  call.grad_out = from_tuple<GradOutputs>(grad_out);
+  call.grad = from_tuple<Gradients>(gradients);
+  run(backward, call, threads);
+}
+
+}  // namespace
+
+void bind(py::module_& module) {
+  module.def("pool_forward", run_forward);
+  module.def("pool_backward", run_backward);
+  declare_record<KernelSettings>(module, "KernelSettings");
+  declare_record<Inputs>(module, "Inputs");
+  declare_record<Outputs>(module, "Outputs");
+  declare_record<GradOutputs>(module, "GradOutputs");
+  declare_record<Gradients>(module, "Gradients");
+}
+
+}  // namespace sase::pool

@@ -1,0 +1,36 @@
+// One call into the kernel.
+#pragma once
+
+#include "gemm/types.h"
+#include "ops/pool/args.h"
+
+namespace sase::pool {
+
+// Where a sequence lies: positions [begin, end) of one row of h, its padding included.
+struct Span {
+  Index batch, begin, end;
+};
+
+// w1 above the gate's weight, as integers. They are made afresh for each call.
+struct Int16Weights {
+  Equilibration by_feature, by_unit;
+  float *rows, *columns;  // for the projection, and for the gradient of h
+  float* max_error;       // one number: the deviation allowed in Z
+};
+
+struct Call : KernelSettings {
+  Inputs in;
+  Outputs out;
+  GradOutputs grad_out;  // backward only, as is grad
+  Gradients grad;
+
+  // The driver works out the rest.
+  Index units;            // rows of the hidden layer: da, or 2 da with a gate
+  const Span* spans;      // [B]
+  float* delta;           // [B, r]
+  float* q;               // [B, r, r], when a gradient arrives on G or P
+  Arithmetic arithmetic;  // of the projection and of backward's two large products
+  Int16Weights int16;
+};
+
+}  // namespace sase::pool

@@ -1,0 +1,142 @@
+#include <algorithm>
+#include <cstring>
+
+#include "ops/pool/driver/driver.h"
+#include "ops/pool/driver/precision.h"
+#include "ops/pool/driver/schedule.h"
+#include "platform/threads.h"
+
+namespace sase::pool {
+namespace {
+
+// Zeroes the padding's rows of a gradient [batch, n, width].
+void prepare_token_gradient(const Call& call, const Padding& padding, void* gradient, Index width,
+                            Index threads) {
+  if (!gradient) return;
+  const Index bytes = width * element_bytes(call.dtype);
+  prefer_huge_pages(gradient, call.batch * call.n * bytes);
+  padding.each_run(width, threads, [&](Index batch, Index position, Index count) {
+    std::memset(static_cast<char*>(gradient) + (batch * call.n + position) * bytes, 0,
+                count * bytes);
+  });
+}
+
+// The same for a gradient [batch, r, n].
+void prepare_hop_gradient(const Call& call, const Padding& padding, float* gradient,
+                          Index threads) {
+  if (!gradient) return;
+  prefer_huge_pages(gradient, call.batch * call.r * call.n * sizeof(float));
+  padding.fill_by_hop(gradient, 0.f, threads);
+}
+
+// Calls body(field, floats) on each weight gradient that is wanted.
+template <class Body>
+void each_weight(const Call& call, Body body) {
+  const std::pair<float* Gradients::*, Index> fields[] = {
+      {&Gradients::w1, call.da * call.d},          {&Gradients::b1, call.da},
+      {&Gradients::gate_weight, call.da * call.d}, {&Gradients::gate_bias, call.da},
+      {&Gradients::w2, call.r * call.da},          {&Gradients::b2, call.r}};
+  for (const auto& [field, floats] : fields) {
+    if (call.grad.*field) body(field, floats);
+  }
+}
+
+void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
+  const Index hops = call.sequences * call.r;
+  call.delta = workspace.take(hops);
+  if (call.grad_out.dgram || call.grad_out.dpenalty) call.q = workspace.take(hops * call.r);
+  const Index tokens_each = call.batch * call.n / call.sequences;
+  const Index floats =
+      call.dv + (call.q ? 2 * call.r : 0) + (call.grad_out.dattention ? 4 * tokens_each : 0);
+  parallel_ranges(hops, floats, threads,
+                  [&](Index begin, Index end) { kernel.start_backward(call, {begin, end}); });
+}
+
+void run_stages(const Kernel& kernel, const Call& call, const Plan& plan,
+                const BackwardWeights& weights, const Gradients* sums, Workspace& workspace,
+                Index threads) {
+  const Gradients& grad = call.grad;
+  const bool wants_ds = wants_dz(grad) || grad.w2 || grad.b2 || grad.scores;
+  const bool quantizes_dz = wants_dz(grad) && is_int16(call.arithmetic);
+  const bool needs_attention = !grad.attention || call.q;
+  const Index projection = projection_work(call), scoring = call.r * call.da,
+              pooling = call.r * call.dv;
+
+  const auto by_units = [&](Stage stage, Index work, bool in_order) {
+    return StagePlan{stage, call.da, kGroup, call.da, work, in_order};
+  };
+  const auto by_hops = [&](Stage stage, Index work, bool in_order) {
+    return StagePlan{stage, call.r, kHopGranule, cached_hops(call), work, in_order};
+  };
+  const auto by_columns = [&](Stage stage, Index width, Index work) {
+    return StagePlan{stage, width, kNrMultiple, width, work, false};
+  };
+  const std::initializer_list<StagePlan> steps = {
+      {kernel.read_for_backward, 1, 1, 1, kCopyWork * (call.d + call.dv), false},
+      by_units(needs_hidden(call) ? kernel.hidden_layer : nullptr,
+               call.out.hidden ? kCopyWork * call.units : projection, false),
+      by_hops(needs_attention ? kernel.attention : nullptr,
+              call.out.scores ? kCopyWork * call.r : scoring, false),
+      by_hops(grad.attention ? kernel.attention_gradient : nullptr, pooling, false),
+      by_hops(wants_ds ? kernel.score_gradient : nullptr, pooling + scoring, true),
+      by_units(wants_dz(grad) ? kernel.hidden_gradient : nullptr, scoring + projection, true),
+      {quantizes_dz ? kernel.quantize_gradient : nullptr, 1, 1, 1,
+       kCopyWork * (call.d + call.units), false},
+      by_units(quantizes_dz ? kernel.weight_gradient : nullptr, projection, true),
+      by_columns(grad.h || grad.gate ? kernel.token_gradient : nullptr, call.d,
+                 projection + pooling),
+      by_columns(grad.values ? kernel.value_gradient : nullptr, call.dv, pooling),
+  };
+  run_pass(call, plan, {steps, true, &weights, sums}, workspace, threads);
+}
+
+}  // namespace
+
+void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
+  call.units = call.gated ? 2 * call.da : call.da;
+  Workspace workspace;
+  const Padding padding(call, workspace);
+  call.arithmetic = choose_arithmetic(fastest, call, padding.tokens);
+  const Plan plan = plan_backward(call, padding, threads);
+  const Index tasks = plan.tasks.size();
+  prepare_token_gradient(call, padding, call.grad.h, call.d, threads);
+  prepare_token_gradient(call, padding, call.grad.values, call.dv, threads);
+  prepare_token_gradient(call, padding, call.grad.gate, call.da, threads);
+  prepare_hop_gradient(call, padding, call.grad.scores, threads);
+  prepare_hop_gradient(call, padding, call.grad.attention, threads);
+  if (tasks == 0) {
+    return each_weight(
+        call, [&](auto field, Index floats) { std::fill_n(call.grad.*field, floats, 0.f); });
+  }
+
+  const Index packed = panel_floats(call.units, call.d);
+  const BackwardWeights weights = {workspace.take(call.grad.h && call.in.w1 ? packed : 0),
+                                   workspace.take(call.da * call.r)};
+  // The first task sums into the outputs, and each other into a copy.
+  std::vector<Gradients> grads(tasks, call.grad);
+  for (Index task = 1; task < tasks; ++task) {
+    each_weight(call,
+                [&](auto field, Index floats) { grads[task].*field = workspace.take(floats); });
+  }
+
+  compute_delta(kernel, call, workspace, threads);
+  if (needs_hidden(call)) {
+    quantize_weights(kernel, call, !call.out.hidden, workspace, {threads, plan.threads});
+    parallel_for(plan.threads, {threads, plan.threads}, [&](Index part, Index) {
+      kernel.pack_weights(call, weights, {part, plan.threads});
+    });
+  }
+  run_stages(kernel, call, plan, weights, grads.data(), workspace, threads);
+  if (tasks == 1) return;
+  each_weight(call, [&](auto field, Index floats) {
+    parallel_ranges(floats, tasks - 1, threads, [&](Index begin, Index end) {
+      float* total = call.grad.*field;
+      for (Index task = 1; task < tasks; ++task) {
+        const float* part = grads[task].*field;
+        for (Index i = begin; i < end; ++i) total[i] += part[i];
+      }
+    });
+  });
+}
+
+}  // namespace sase::pool

@@ -1,0 +1,82 @@
+#include "ops/pool/driver/buffers.h"
+
+#include <algorithm>
+
+namespace sase::pool {
+namespace {
+
+// For a tile of tokens by `width`, or its transpose, in any layout.
+Index buffer_floats(Index width, bool used) {
+  return used ? (width + kNrMultiple) * kRowStride : 0;
+}
+
+Index int16_floats(const Call& call, Index lines, Index depth, bool used) {
+  return used && is_int16(call.arithmetic) ? int16_matrix_floats(lines, depth) : 0;
+}
+
+template <class Take>
+void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
+  const bool own_values = call.in.values.data || call.input_drop;
+  const bool projects = !(backward && call.out.hidden);
+  const bool values_transposed = channels_first(call.in.values.data ? call.in.values : call.in.h);
+  b.x = take(buffer_floats(call.d, true));
+  b.xt = take(buffer_floats(call.d, projects || !own_values || channels_first(call.in.h)));
+  b.gt = take(buffer_floats(call.da, projects && call.in.gate.data));
+  b.v = take(buffer_floats(call.dv, own_values));
+  b.vt = take(buffer_floats(call.dv, own_values && (backward || values_transposed)));
+  b.int16_xt = take(int16_floats(call, kTile, call.d, projects));
+}
+
+template <class Take>
+TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
+  const bool token_gradients = call.grad.h || call.grad.values || call.grad.gate;
+  TileBuffers b;
+  token_buffers(b, call, backward, take);
+  b.u = take(buffer_floats(call.units, true));
+  b.t = take(buffer_floats(call.da, call.gated || call.hidden_drop));
+  b.tt = take(buffer_floats(call.da, call.grad.w2));
+  b.s = take(buffer_floats(call.r, backward));
+  b.a = take(buffer_floats(call.r, backward));
+  b.dz = take(buffer_floats(call.units, backward));
+  b.dx = take(buffer_floats(std::max(call.d, call.dv), token_gradients));
+  const bool weight_gradients = call.grad.w1 || call.grad.gate_weight;
+  b.int16_x = take(int16_floats(call, call.d, kTile, call.grad.w1));
+  b.int16_gate_x = take(int16_floats(call, call.d, kTile, call.grad.gate_weight));
+  b.int16_dz = take(int16_floats(call, call.units, kTile, weight_gradients));
+  b.int16_dzt = take(int16_floats(call, kTile, call.units, call.grad.h));
+  return b;
+}
+
+}  // namespace
+
+TileBuffers take_tile_buffers(Workspace& workspace, const Call& call, bool backward) {
+  return tile_buffers(call, backward, [&](Index floats) { return workspace.take(floats); });
+}
+
+TileBuffers with_own_tokens(TileBuffers shared, Workspace& workspace, const Call& call,
+                            bool backward) {
+  token_buffers(shared, call, backward, [&](Index floats) { return workspace.take(floats); });
+  return shared;
+}
+
+Index tile_floats(const Call& call, bool backward) {
+  Index total = 0;
+  tile_buffers(call, backward, [&](Index floats) -> float* {
+    total += floats;
+    return nullptr;
+  });
+  return total;
+}
+
+Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool backward) {
+  Scratch s;
+  s.s = workspace.take(buffer_floats(hops, !backward));
+  s.a = workspace.take(buffer_floats(hops, !backward));
+  s.at = workspace.take(buffer_floats(hops, !backward && call.out.gram));
+  s.rescale = workspace.take(hops);
+  s.dattention = workspace.take(buffer_floats(hops, backward));
+  s.dm = workspace.take(buffer_floats(call.dv, call.grad.h || call.grad.values));
+  return s;
+}
+
+}  // namespace sase::pool

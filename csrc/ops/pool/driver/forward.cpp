@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+#include "ops/pool/driver/driver.h"
+#include "ops/pool/driver/merge.h"
+#include "ops/pool/driver/precision.h"
+#include "ops/pool/driver/schedule.h"
+#include "platform/threads.h"
+
+namespace sase::pool {
+namespace {
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// Outputs that the caller does not want, but that others are made from.
+void allocate_missing_outputs(Call& call, Workspace& workspace) {
+  Outputs& out = call.out;
+  const Index hops = call.sequences * call.r;
+  if (!out.max) out.max = workspace.take(hops);
+  if (!out.sum) out.sum = workspace.take(hops);
+  if (out.penalty && !out.gram) out.gram = workspace.take(hops * call.r);
+  if (out.attention && !out.scores) {
+    out.scores = call.dtype == kFloat32 ? static_cast<float*>(out.attention)
+                                        : workspace.take(call.batch * call.r * call.n);
+  }
+}
+
+Partial output_of(const Call& call, Index sequence) {
+  const Index hop = sequence * call.r;
+  return {call.out.m + hop * call.dv, call.out.max + hop, call.out.sum + hop,
+          call.out.gram ? call.out.gram + hop * call.r : nullptr};
+}
+
+// A sequence's first chunk is built in the output, and the others in the workspace.
+void place_partials(const Call& call, const Padding& padding, Plan& plan, Workspace& workspace) {
+  const Index r = call.r;
+  const Index firsts = std::count_if(padding.real.begin(), padding.real.end(),
+                                     [](const RealTokens& real) { return real.count > 0; });
+  const Index floats = round_up(r * (call.dv + 2 + (call.out.gram ? r : 0)), kGroup);
+  float* spare = workspace.take((plan.chunks.size() - firsts) * floats);
+  Index previous = -1;
+  for (Chunk& chunk : plan.chunks) {
+    if (chunk.sequence != previous) {
+      chunk.partial = output_of(call, previous = chunk.sequence);
+    } else {
+      float* max = spare + r * call.dv;
+      chunk.partial = {spare, max, max + r, call.out.gram ? max + 2 * r : nullptr};
+      spare += floats;
+    }
+  }
+}
+
+// The parts of the outputs that no real token writes.
+void fill_unreached(const Call& call, const Padding& padding, Index threads) {
+  const Index r = call.r;
+  for (Index b = 0; b < call.sequences; ++b) {
+    if (padding.real[b].count > 0) continue;
+    const Partial out = output_of(call, b);
+    std::fill_n(out.m, r * call.dv, 0.f);
+    std::fill_n(out.max, r, kMinusInfinity);
+    std::fill_n(out.sum, r, 0.f);
+    if (out.gram) std::fill_n(out.gram, r * r, 0.f);
+  }
+  if (call.out.scores) padding.fill_by_hop(call.out.scores, kMinusInfinity, threads);
+  if (call.out.hidden && call.hidden_is_seen) {
+    const Index used = round_up(padding.tokens, kGroup);
+    const Index all = round_up(call.batch * call.n, kGroup);
+    float* unused = call.out.hidden + used * call.units;
+    parallel_ranges(all - used, call.units, threads, [&](Index begin, Index end) {
+      std::fill(unused + begin * call.units, unused + end * call.units, 0.f);
+    });
+  }
+}
+
+void run_stages(const Kernel& kernel, const Call& call, const Plan& plan, Workspace& workspace,
+                Index threads) {
+  const Index hops = call.out.gram ? call.r : kHopGranule;
+  const StagePlan read = {kernel.read, 1, 1, 1, kCopyWork * (call.d + call.dv), false};
+  const StagePlan project = {kernel.project,        call.da, kGroup, call.da,
+                             projection_work(call), false};
+  const StagePlan pool = {
+      kernel.score_and_pool, call.r, hops, call.out.gram ? call.r : cached_hops(call),
+      hop_work(call),        true};
+  run_pass(call, plan, {{read, project, pool}, false, nullptr, nullptr}, workspace, threads);
+}
+
+void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index threads) {
+  const Outputs& out = call.out;
+  if (!out.attention && !out.penalty) return;
+  if (call.sequences == 0) {  // packed tokens that belong to no sequence
+    if (out.attention) std::memset(out.attention, 0, call.r * call.n * element_bytes(call.dtype));
+    return;
+  }
+  float* terms = workspace.take(call.sequences * call.r);
+  const Index tokens_each = call.batch * call.n / call.sequences;
+  const Index floats = (out.attention ? 4 * tokens_each : 0) + (out.penalty ? call.r : 0);
+  parallel_ranges(call.sequences * call.r, floats, threads,
+                  [&](Index begin, Index end) { kernel.finish(call, {begin, end}, terms); });
+  for (Index b = 0; out.penalty && b < call.sequences; ++b) {
+    const double sum = std::accumulate(terms + b * call.r, terms + (b + 1) * call.r, 0.0);
+    out.penalty[b] = static_cast<float>(sum);
+  }
+}
+
+}  // namespace
+
+void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
+  call.units = call.gated ? 2 * call.da : call.da;
+  Workspace workspace;
+  const Padding padding(call, workspace);
+  call.arithmetic = choose_arithmetic(fastest, call, padding.tokens);
+  allocate_missing_outputs(call, workspace);
+  Plan plan = plan_forward(call, padding, threads);
+  place_partials(call, padding, plan, workspace);
+
+  const Index tokens = call.batch * call.n;
+  prefer_huge_pages(call.out.m, call.sequences * call.r * call.dv * sizeof(float));
+  prefer_huge_pages(call.out.scores, tokens * call.r * sizeof(float));
+  prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
+  prefer_huge_pages(call.out.hidden, tokens * call.units * sizeof(float));
+  fill_unreached(call, padding, threads);
+  quantize_weights(kernel, call, true, workspace, {threads, plan.threads});
+  run_stages(kernel, call, plan, workspace, threads);
+  merge_chunks(call, plan.chunks, threads);
+  finish(kernel, call, workspace, threads);
+}
+
+}  // namespace sase::pool

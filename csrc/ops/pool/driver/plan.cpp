@@ -1,0 +1,112 @@
+#include "ops/pool/driver/plan.h"
+
+#include <algorithm>
+
+namespace sase::pool {
+namespace {
+
+constexpr Index kMaxChunk = 8192;          // bounds float32 drift; chunks merge in float64
+constexpr Index kMinWork = 1 << 18;        // multiply-adds that pay for waking a thread
+constexpr Index kActivationWork = 24;      // what a tanh and its transpose cost, in multiply-adds
+constexpr Index kCopiedFloats = 16 << 20;  // what all the threads' own memory may take
+constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balance may take
+
+// Sizes of weights in floats, from which a partition by outputs wins. They were measured between
+// cores that share no cache, where it costs the most.
+constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
+constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
+
+// The position just after `count` real tokens from `position` on.
+Index skip(const Call& call, Index batch, Index position, Index count) {
+  if (!call.in.mask) return position + count;
+  for (const std::uint8_t* mask = call.in.mask + batch * call.n; count > 0; ++position) {
+    count -= mask[position] != 0;
+  }
+  return position;
+}
+
+// Equal ranges of tokens.
+Plan partition(const Call& call, const Padding& padding, Partition by, Index threads, Index tasks) {
+  Plan plan{by, threads, {}, {}};
+  // A narrow last panel is slow, so tasks that are long enough end with whole ones.
+  const Index group = padding.tokens >= 4 * kTile * tasks ? kNrMultiple : kGroup;
+  const Index groups = ceil_div(padding.tokens, group);
+  tasks = std::min(tasks, groups);
+  // Every chunk ends at the end of a sequence, of a task or of kMaxChunk tokens.
+  plan.chunks.reserve(call.sequences + tasks + padding.tokens / kMaxChunk);
+
+  Index sequence = -1, left = 0, position = 0, token = 0;
+  for (Index task = 1; task <= tasks; ++task) {
+    const Index end = std::min(padding.tokens, groups * task / tasks * group);
+    plan.tasks.push_back({plan.chunks.data() + plan.chunks.size(), token, end - token});
+    while (token < end) {
+      while (left == 0) {
+        left = padding.real[++sequence].count;
+        position = padding.real[sequence].start;
+      }
+      const Index batch = call.spans[sequence].batch;
+      const Index count = std::min({left, end - token, kMaxChunk});
+      plan.chunks.push_back({sequence, batch, position, count, {}});
+      token += count;
+      left -= count;
+      if (left > 0) position = skip(call, batch, position, count);
+    }
+  }
+  return plan;
+}
+
+// Whether each thread would go through all of the weights for too few tokens.
+bool is_short(const Call& call, const Padding& padding, Index threads, Index tokens_each) {
+  const Index weights = projection_work(call) + hop_work(call);
+  if (weights >= kHugeWeights) tokens_each = 128;
+  return threads > 1 && weights >= kLargeWeights && padding.tokens < threads * tokens_each;
+}
+
+}  // namespace
+
+Index useful_threads(Index work, Index threads) {
+  return std::clamp<Index>(work / kMinWork, 1, threads);
+}
+
+Index projection_work(const Call& call) {
+  return (call.in.w1 ? call.d : kActivationWork) * call.units;
+}
+
+Index hop_work(const Call& call) { return call.r * (call.da + call.dv); }
+
+Plan plan_forward(const Call& call, const Padding& padding, Index threads) {
+  const Index gram = call.out.gram ? call.r * call.r : 0, partial = call.r * call.dv + gram;
+  const Index hops = hop_work(call) + gram;
+  threads = useful_threads(padding.tokens * (projection_work(call) + hops), threads);
+
+  const Index own = partial + 2 * call.r * kRowStride;  // with a tile's S and A
+  // Only a sequence of several tiles reads its M again and again.
+  const bool many_hops = hops > kHugeWeights && padding.tokens > 2 * kTile * call.sequences;
+  // G needs every hop at once, so one thread would do all of the pooling.
+  const bool hops_can_be_cut = !gram || 4 * hops < projection_work(call);
+  if (hops_can_be_cut &&
+      (many_hops || (threads - 1) * own > kCopiedFloats || is_short(call, padding, threads, 32))) {
+    return partition(call, padding, Partition::kByOutputs, threads, 1);
+  }
+
+  // Several tasks per thread let a fast core take over from a slow or interrupted one.
+  threads = std::min(threads, 2 + kCopiedFloats / own);
+  const Index most = std::min(padding.tokens / (4 * kTile), kBalanceFloats / partial) / threads;
+  const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
+  return partition(call, padding, Partition::kByTokens, threads, threads * each);
+}
+
+Plan plan_backward(const Call& call, const Padding& padding, Index threads) {
+  const Index hops =
+      hop_work(call) + (call.grad_out.dgram || call.grad_out.dpenalty ? call.r * call.r : 0);
+  threads = useful_threads(2 * padding.tokens * (projection_work(call) + hops), threads);
+  // Weight gradients, and a tile's S, A and dA.
+  const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);
+  if (hops > kHugeWeights || (threads - 1) * own > kCopiedFloats ||
+      is_short(call, padding, threads, 64)) {
+    return partition(call, padding, Partition::kByOutputs, threads, 1);
+  }
+  return partition(call, padding, Partition::kByTokens, threads, threads);
+}
+
+}  // namespace sase::pool

@@ -1,0 +1,118 @@
+// What the driver hands to the stages, and what each instruction set offers in return.
+#pragma once
+
+#include "ops/pool/call.h"
+
+namespace sase::pool {
+
+// Whether backward goes on from dS to the projection's gradient.
+static constexpr bool wants_dz(const Gradients& grad) {
+  return grad.h || grad.gate || grad.w1 || grad.b1 || grad.gate_weight || grad.gate_bias;
+}
+
+// Whether backward reads T: for a gradient, or to make the scores again.
+static constexpr bool needs_hidden(const Call& call) {
+  return wants_dz(call.grad) || call.grad.w2 || !call.out.scores;
+}
+
+constexpr Index kGroup = kMaxLanes;       // tasks start at multiples of this many tokens
+constexpr Index kTile = 2 * kNrMultiple;  // tokens that go through the weights together
+constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd number of cache lines
+constexpr Index kHopBlock = kTile;  // rows of dM packed at a time
+
+// Softmax pooling over some of a sequence's tokens, normalised by its own sum.
+struct Partial {
+  float *m, *max, *sum, *gram;  // [r, dv], [r], [r], [r, r]
+};
+
+// Consecutive real tokens of one sequence, all in one task.
+struct Chunk {
+  Index sequence, batch;
+  Index position;  // along n, at or before the first token
+  Index count;
+  Partial partial;  // forward's result
+};
+
+// The tokens [begin, end) of a tile, which belong to one chunk.
+struct Segment {
+  const Chunk* chunk;
+  Index begin, end;
+  bool opens_chunk;
+};
+
+// A tile's own memory. The comments give rows by columns.
+struct TileBuffers {
+  float *x, *xt;   // the scorer's input: tokens by d, and transposed
+  float* gt;       // on the split route, the gate's projection, transposed
+  float *v, *vt;   // the pooled values: tokens by dv, and transposed
+  float* u;        // both branches after their activations: units by tokens
+  float *t, *tt;   // T: da by tokens, and transposed
+  float *s, *a;    // in backward, S and then dS, and A: r by tokens
+  float *dz, *dx;  // units by tokens, and tokens by d or dv
+  float *int16_x, *int16_gate_x, *int16_xt, *int16_dz, *int16_dzt;  // as integers
+};
+
+// Up to kTile real tokens. A tile may span sequences, so that short ones fill the lanes.
+struct Tile {
+  Index first, count;  // in real tokens, numbered through the whole batch
+  Index lanes;         // count, rounded up to whole groups
+  bool opens_task;     // whether it is the first to add to its weight gradients
+  Index batch[kTile], position[kTile];
+  bool contiguous[kTile / kGroup];  // whether a group's tokens are neighbours in one row of h
+  Index segment_count;
+  Segment segments[kTile];
+  TileBuffers buffers;
+};
+
+// A thread's own memory, for the hops that it has in hand.
+struct Scratch {
+  float *s, *a, *at;  // in forward: hops by tokens, and A transposed
+  float* rescale;     // the factor of each hop's earlier M
+  float *dattention, *dm;
+};
+
+// Backward reads the weights along their other axis.
+struct BackwardWeights {
+  float* w1;  // w1 above the gate's weight, in panels
+  float* w2;  // [da, r]
+};
+
+// One share of a stage: some tiles, in order, and a range of the axis along which it can be cut.
+struct Work {
+  const Tile* tiles;
+  Index tile_count;
+  Range range;
+  const Scratch* scratch;
+  const Tile* next;  // the tile that this thread will read after these, if it knows
+  const BackwardWeights* weights;
+  const Gradients* sums;  // where the weights' gradients are added up
+};
+
+using Stage = void (*)(const Call&, const Work&);
+
+// A tile goes through the stages in this order. Shares of one stage write to different memory.
+struct Kernel {
+  Stage read;            // cannot be cut
+  Stage project;         // by units, at multiples of kGroup
+  Stage score_and_pool;  // by hops, unless G is wanted
+
+  Stage read_for_backward;
+  Stage hidden_layer;        // by units
+  Stage attention;           // by hops
+  Stage attention_gradient;  // by hops
+  Stage score_gradient;      // by hops
+  Stage hidden_gradient;     // by units
+  Stage quantize_gradient;   // cannot be cut; this and the next only with integers
+  Stage weight_gradient;     // by units
+  Stage token_gradient;      // by columns of h, at multiples of kNrMultiple
+  Stage value_gradient;      // by columns of the values, likewise
+
+  // These two take hops numbered through the batch. `terms` [B, r] sum to P.
+  void (*finish)(const Call&, Range hops, float* terms);
+  void (*start_backward)(const Call&, Range hops);
+  void (*equilibrate_weights)(const Call&, ThreadShare);
+  void (*quantize_weight_rows)(const Call&, ThreadShare);
+  void (*pack_weights)(const Call&, const BackwardWeights&, ThreadShare);
+};
+
+}  // namespace sase::pool

@@ -1,0 +1,307 @@
+// The backward stages. Forward's max and sum, and delta, make tiles independent.
+#pragma once
+
+#include "ops/pool/stages/scorer.h"
+
+namespace sase::pool {
+namespace {
+
+// A task's first tile starts its weight gradients afresh.
+inline Beta beta_for(const Tile& tile) { return tile.opens_task ? kOverwrite : kAccumulate; }
+
+// Adds each of some rows of `matrix` [rows, tokens] up, into that row's element of `sums`.
+inline void sum_rows(float* sums, const Tile& tile, const float* matrix, Range rows) {
+  for (Index i = rows.begin; sums && i < rows.end; ++i) {
+    Vec sum = {};
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      sum += first_lanes(load(matrix + i * kRowStride + j), tile.count - j, 0.f);
+    }
+    sums[i] = sum_lanes(sum) + (tile.opens_task ? 0.f : sums[i]);
+  }
+}
+
+inline void read_for_backward(const Call& call, const Work& work) {
+  const bool keeps_rows = call.grad.w1 || call.grad.gate_weight;
+  const bool projects = !call.out.hidden && needs_hidden(call);
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    if (scorer.own_values || call.detached) {
+      scorer.read_keys(projects, keeps_rows);
+      if (!call.detached) scorer.v.read(tile, scorer.values(), call.dtype, false, true);
+    } else {  // the projection and dM h^T both take h transposed
+      scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
+      if (projects && uses_int16(call)) quantize_keys(call, tile, scorer.x.transposed);
+    }
+  }
+}
+
+// T = tanh(w1 h^T + b1), again or as forward saved it
+inline void hidden_layer(const Call& call, const Work& work) {
+  const Range units = work.range;
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    call.out.hidden ? scorer.restore_hidden(units) : scorer.project(units, nullptr);
+    scorer.combine(units);
+    if (call.grad.w2) transpose_rows(panels(tile.buffers.tt, kTile), scorer.t, units, tile.count);
+  }
+}
+
+// A = exp(S - max) / sum. A segment's last vector spills into the next, which overwrites it.
+inline void attention(const Call& call, const Work& work) {
+  const Range hops = work.range;
+  for (const Tile& tile : tiles_of(work)) {
+    const Matrix scores = tile_rows(tile.buffers.s).from_row(hops.begin);
+    if (call.out.scores) {
+      read_hops(scores, call, tile, call.out.scores, hops);
+    } else {
+      Scorer(call, tile).score(scores, hops);
+    }
+    for (Index i = hops.begin; i < hops.end; ++i) {
+      float *s = tile.buffers.s + i * kRowStride, *a = tile.buffers.a + i * kRowStride;
+      for (const Segment& segment : segments_of(tile)) {
+        const Index hop = segment.chunk->sequence * call.r + i;
+        for (Index j = segment.begin; j < segment.end; j += kLanes) {
+          store(a + j, exp(load(s + j) - call.out.max[hop]) / nonzero(call.out.sum[hop]));
+        }
+      }
+    }
+  }
+}
+
+// Adds to dS the gradients of A and of S. `scratch` has a row for each of the hops.
+inline void add_grad_outputs(const Call& call, const Tile& tile, Range hops, Matrix scratch) {
+  const Matrix ds = tile_rows(tile.buffers.s).from_row(hops.begin);
+  const Matrix a = tile_rows(tile.buffers.a).from_row(hops.begin);
+  const Range rows = {0, size(hops)};
+  if (call.grad_out.dattention) {
+    read_hops(scratch, call, tile, call.grad_out.dattention, hops);
+    each_vector(rows, tile.count, [&](Index i, Index j) {
+      const Vec weight = load(a.at(i, j));  // as in delta, nothing arrives where it is 0
+      store(ds.at(i, j),
+            load(ds.at(i, j)) + (weight == 0.f ? Vec{} : weight * load(scratch.at(i, j))));
+    });
+  }
+  if (call.grad_out.dscores) {
+    read_hops(scratch, call, tile, call.grad_out.dscores, hops);
+    each_vector(rows, tile.count, [&](Index i, Index j) {
+      store(ds.at(i, j), load(ds.at(i, j)) + load(scratch.at(i, j)));
+    });
+  }
+}
+
+// dM h^T + Q A for a segment's tokens, into `to`, which has a row for each of the hops.
+inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
+                               const Segment& segment, Range hops) {
+  const Index r = call.r, dv = call.dv, hop = segment.chunk->sequence * r + hops.begin;
+  const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
+  if (call.detached) {
+    each_vector({0, size(hops)}, right - left,
+                [&](Index i, Index j) { store(to.at(i, left + j), Vec{}); });
+  } else {
+    gemm(to, kOverwrite, {call.grad_out.dm + hop * dv, dv, 1}, Scorer(call, tile).v.transposed,
+         {size(hops), right, dv, left});
+  }
+  if (!call.q) return;
+  gemm(to, kAccumulate, {call.q + hop * r, r, 1}, tile_rows(tile.buffers.a),
+       {size(hops), right, r, left});
+}
+
+// dA = dM h^T + Q A, for a caller who holds A.
+inline void attention_gradient(const Call& call, const Work& work) {
+  const Range hops = work.range;
+  const Matrix part = tile_rows(work.scratch->dattention);
+  for (const Tile& tile : tiles_of(work)) {
+    const Matrix whole = tile_rows(tile.buffers.s).from_row(hops.begin);
+    for (const Segment& segment : segments_of(tile)) {
+      gradient_from_sums(part, call, tile, segment, hops);
+      for (Index i = 0; i < size(hops); ++i) {
+        for (Index j = segment.begin; j < segment.end; j += kLanes) {
+          store(whole.data + i * kRowStride + j, load(part.data + i * kRowStride + j));
+        }
+      }
+    }
+    write_hops(call.grad.attention, call, tile, hops, whole);
+  }
+}
+
+inline void score_gradient(const Call& call, const Work& work) {
+  const Range hops = work.range;
+  const Index rows = size(hops);
+  const Matrix dattention = tile_rows(work.scratch->dattention);
+  for (const Tile& tile : tiles_of(work)) {
+    float* const ds = tile.buffers.s + hops.begin * kRowStride;
+    const float* const a = tile.buffers.a + hops.begin * kRowStride;
+
+    // dS = A (dM h^T + Q A + dA - delta) + what arrives on S. It takes the place of S.
+    for (const Segment& segment : segments_of(tile)) {
+      const Index hop = segment.chunk->sequence * call.r + hops.begin;
+      gradient_from_sums(dattention, call, tile, segment, hops);
+      for (Index i = 0; i < rows; ++i) {
+        const Index row = i * kRowStride;
+        for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
+          store(ds + j, load(a + j) * (load(dattention.data + j) - call.delta[hop + i]));
+        }
+      }
+    }
+    add_grad_outputs(call, tile, hops, dattention);
+    if (call.grad.scores) write_hops(call.grad.scores, call, tile, hops, tile_rows(ds));
+
+    // dw2 = dS T^T
+    sum_rows(work.sums->b2, tile, tile.buffers.s, hops);
+    if (!work.sums->w2) continue;
+    gemm(row_major(work.sums->w2 + hops.begin * call.da, call.da), beta_for(tile),
+         {ds, kRowStride, 1}, panels(tile.buffers.tt, kTile), {rows, call.da, tile.count});
+  }
+}
+
+// dT, in dz, taken back through dropout, gate and activation to dZ.
+inline void through_activations(const Call& call, const Tile& tile, Matrix u, Range units) {
+  const Dropout first(call, tile, kActivationDropout), second(call, tile, kGateDropout);
+  const bool gated = call.gated, relu = call.relu, dropped = first.active();
+  const Index da = call.da;
+  float* const dz = tile.buffers.dz;
+  each_vector(units, tile.count, [&](Index i, Index j) {
+    const Vec value = load(u.at(i, j));
+    Vec dt = load(dz + i * kRowStride + j);
+    if (dropped) dt *= first.over_tokens(i, j);
+    if (gated) {
+      const Vec gate = load(u.at(da + i, j));
+      dt *= dropped ? gate * second.over_tokens(i, j) : gate;
+      store(dz + (da + i) * kRowStride + j, dt * value * (1.f - gate));
+    }
+    dt = relu ? (value <= 0.f ? Vec{} : dt) : dt * (1.f - value * value);
+    store(dz + i * kRowStride + j, dt);
+  });
+}
+
+inline void quantize_gradient(const Call& call, const Work& work) {
+  for (const Tile& tile : tiles_of(work)) {
+    quantize_for_gradients(call, tile, Scorer(call, tile).x.rows);
+  }
+}
+
+// dw1 = dZ h
+inline void weight_gradient(const Call& call, const Work& work) {
+  const Range units = work.range;
+  NextTile next(call, work.next, true);
+  for (const Tile& tile : tiles_of(work)) {
+    const auto layer = [&](float* weight, Index first_row) {
+      if (!weight) return;
+      const Index row = first_row + units.begin;
+      large_gemm(row_major(weight + units.begin * call.d, call.d), beta_for(tile),
+                 {tile.buffers.dz + row * kRowStride, kRowStride, 1}, Scorer(call, tile).x.rows,
+                 for_weight_gradient(call, tile, row), {size(units), call.d, tile.count},
+                 &next.prefetch);
+    };
+    layer(work.sums->w1, 0);
+    layer(work.sums->gate_weight, call.da);
+  }
+}
+
+inline void hidden_gradient(const Call& call, const Work& work) {
+  const Range units = work.range;
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+
+    // dT = w2^T dS
+    gemm(tile_rows(tile.buffers.dz).from_row(units.begin), kOverwrite,
+         {work.weights->w2 + units.begin * call.r, call.r, 1}, tile_rows(tile.buffers.s),
+         {size(units), scorer.lanes(), call.r});
+    through_activations(call, tile, scorer.u, units);
+
+    sum_rows(work.sums->b1, tile, tile.buffers.dz, units);
+    sum_rows(work.sums->gate_bias, tile, tile.buffers.dz + call.da * kRowStride, units);
+  }
+  if (!uses_int16(call))
+    weight_gradient(call, work);  // only quantising has to wait for all the units
+}
+
+inline Matrix dx_of(const Tile& tile) { return panels(tile.buffers.dx, kTile); }
+
+// dx = beta dx + A^T dM. A block of dM is packed once for all the tiles of its sequence.
+inline void pooled_gradient(const Call& call, const Work& work, Beta beta) {
+  const Range columns = work.range;
+  const Matrix dm = panels(work.scratch->dm, kHopBlock);
+  for (Index hop = 0; hop < call.r; hop += kHopBlock) {
+    const Index hops = min(kHopBlock, call.r - hop);
+    Index packed = -1;
+    for (const Tile& tile : tiles_of(work)) {
+      for (const Segment& segment : segments_of(tile)) {
+        const Index sequence = segment.chunk->sequence;
+        const float* rows = call.grad_out.dm + (sequence * call.r + hop) * call.dv + columns.begin;
+        for (Index i = 0; sequence != packed && i < hops; ++i) {
+          pack_row<Float32>(dm.from_row(i), rows + i * call.dv, size(columns));
+        }
+        packed = sequence;
+        gemm(dx_of(tile).from_row(segment.begin).from_panel(columns.begin),
+             hop ? kAccumulate : beta,
+             {tile.buffers.a + hop * kRowStride + segment.begin, 1, kRowStride}, dm,
+             {segment.end - segment.begin, round_up(size(columns), kLanes), hops});
+      }
+    }
+  }
+}
+
+// On the split route dZ itself goes back, and PyTorch takes it from there.
+inline void projection_gradient(const Call& call, const Work& work, void* gradient,
+                                Index first_row) {
+  if (!gradient) return;
+  for (const Tile& tile : tiles_of(work)) {
+    transpose_rows(dx_of(tile), tile_rows(tile.buffers.dz).from_row(first_row), work.range,
+                   tile.count);
+    write_tokens(gradient, call, call.da, tile, work.range, dx_of(tile));
+  }
+}
+
+// dh = dZ^T w1 + A^T dM, where the second term goes to the values if they are separate.
+inline void token_gradient(const Call& call, const Work& work) {
+  const Range columns = work.range;
+  if (!call.in.w1) {
+    projection_gradient(call, work, call.grad.h, 0);
+    projection_gradient(call, work, call.grad.gate, call.da);
+    return;
+  }
+  for (const Tile& tile : tiles_of(work)) {
+    large_gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+               panels(work.weights->w1, call.units), for_token_gradient(call, tile),
+               {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, nullptr);
+    Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
+  }
+  if (!call.in.values.data) pooled_gradient(call, work, kAccumulate);
+  for (const Tile& tile : tiles_of(work)) {
+    write_tokens(call.grad.h, call, call.d, tile, columns, dx_of(tile));
+  }
+}
+
+inline void value_gradient(const Call& call, const Work& work) {
+  pooled_gradient(call, work, kOverwrite);
+  for (const Tile& tile : tiles_of(work)) {
+    write_tokens(call.grad.values, call, call.dv, tile, work.range, dx_of(tile));
+  }
+}
+
+inline void pack_weights(const Call& call, const BackwardWeights& to, ThreadShare share) {
+  // The same columns as this thread's share of a short call's token gradient.
+  const Range columns = range_of(share, call.d, kNrMultiple);
+  if (call.grad.h && call.in.w1 && size(columns) > 0) {
+    const Matrix w1 = panels(to.w1, call.units);
+    each_weight(call, [&](StridedView w, Index first) {
+      for (Index i = 0; i < call.da; ++i) {
+        pack_row<Float32>(w1.from_panel(columns.begin).from_row(first + i),
+                          w.data + i * call.d + columns.begin, size(columns));
+      }
+    });
+    if (uses_int16(call)) quantize_weight_columns(call, w1, columns);
+  }
+  const Range units = range_of(share, call.da, kGroup);
+  for (Index hop = 0; hop < call.r; hop += kGroup) {
+    for (Index i = units.begin; i < units.end; ++i) {
+      for (Index j = hop; j < min(hop + kGroup, call.r); ++j) {
+        to.w2[i * call.r + j] = call.in.w2[j * call.da + i];
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sase::pool

@@ -1,0 +1,36 @@
+// The pooling's table of stages.
+#pragma once
+
+#include "ops/pool/stages/backward.h"
+#include "ops/pool/stages/delta.h"
+#include "ops/pool/stages/finish.h"
+#include "ops/pool/stages/forward.h"
+
+namespace sase::pool {
+namespace {
+
+constexpr Kernel entry_points() {
+  Kernel kernel{};
+  kernel.read = read;
+  kernel.project = project;
+  kernel.score_and_pool = score_and_pool;
+  kernel.read_for_backward = read_for_backward;
+  kernel.hidden_layer = hidden_layer;
+  kernel.attention = attention;
+  kernel.attention_gradient = attention_gradient;
+  kernel.score_gradient = score_gradient;
+  kernel.hidden_gradient = hidden_gradient;
+  kernel.quantize_gradient = quantize_gradient;
+  kernel.weight_gradient = weight_gradient;
+  kernel.token_gradient = token_gradient;
+  kernel.value_gradient = value_gradient;
+  kernel.finish = finish;
+  kernel.start_backward = start_backward;
+  kernel.equilibrate_weights = equilibrate_weights;
+  kernel.quantize_weight_rows = quantize_weight_rows;
+  kernel.pack_weights = pack_weights;
+  return kernel;
+}
+
+}  // namespace
+}  // namespace sase::pool

@@ -1,0 +1,96 @@
+// The forward stages: T, S, then A, M and the Gram matrix by an online softmax.
+#pragma once
+
+#include "ops/pool/stages/scorer.h"
+
+namespace sase::pool {
+namespace {
+
+// Adds `count` scores to one hop's running max and sum, and writes their attention under the new
+// sum. Returns the factor of the earlier tokens' attention.
+SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max, float& sum) {
+  Vec peaks = splat(max);
+  for (Index j = 0; j < count; j += kLanes) {
+    peaks = at_least(peaks, first_lanes(load(s + j), count - j, -kInfinity));
+  }
+  const float peak = max_lanes(peaks);
+
+  Vec sums = {};
+  for (Index j = 0; j < count; j += kLanes) {
+    const Vec e = first_lanes(exp(load(s + j) - peak), count - j, 0.f);
+    store(a + j, e);
+    sums += e;
+  }
+  const float earlier = sum * exp(splat(max - peak))[0];
+  max = peak;
+  sum = earlier + sum_lanes(sums);
+  const float divisor = nonzero(sum);
+  for (Index j = 0; j < count; j += kLanes) store(a + j, load(a + j) / divisor);
+  return earlier / divisor;
+}
+
+inline void pool_segment(const Call& call, const Segment& segment, Range hops, Matrix values,
+                         const Scratch& scratch) {
+  const Partial& out = segment.chunk->partial;
+  const Index count = segment.end - segment.begin, r = call.r;
+  float* rescale = scratch.rescale;
+
+  // A = softmax(S)
+  for (Index i = 0; i < size(hops); ++i) {
+    float &max = out.max[hops.begin + i], &sum = out.sum[hops.begin + i];
+    if (segment.opens_chunk) max = -__FLT_MAX__, sum = 0.f;  // finite, as real scores may be -inf
+    const Index row = i * kRowStride;
+    rescale[i] = softmax_step(scratch.a + row, scratch.s + row + segment.begin, count, max, sum);
+  }
+  const StridedView a = {scratch.a, kRowStride, 1};
+  const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};
+
+  // M = A h
+  gemm(row_major(out.m + hops.begin * call.dv, call.dv), beta, a, values.from_row(segment.begin),
+       {size(hops), call.dv, count});
+
+  // G = A A^T, whose earlier value is scaled on both sides
+  if (!out.gram) return;
+  for (Index i = 0; beta.values && i < r; ++i) {
+    for (Index j = 0; j < r; ++j) out.gram[i * r + j] *= rescale[j];
+  }
+  const Matrix at = panels(scratch.at, kTile);
+  transpose(at, tile_rows(scratch.a), r, count);
+  gemm(row_major(out.gram, r), beta, a, at, {r, r, count});
+}
+
+inline void read(const Call& call, const Work& work) {
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    scorer.read_keys(true, !scorer.own_values);
+    if (scorer.own_values) scorer.v.read(tile, scorer.values(), call.dtype, true, false);
+  }
+}
+
+// T = tanh(w1 h^T + b1)
+inline void project(const Call& call, const Work& work) {
+  NextTile next(call, work.next, false);
+  for (const Tile& tile : tiles_of(work)) {
+    const Scorer scorer(call, tile);
+    scorer.project(work.range, &next.prefetch);
+    if (call.out.hidden) scorer.save_hidden(work.range);
+    scorer.combine(work.range);
+  }
+}
+
+inline void score_and_pool(const Call& call, const Work& work) {
+  const Matrix s = tile_rows(work.scratch->s);
+  for (const Tile& tile : tiles_of(work)) {
+    // S = w2 T + b2
+    const Scorer scorer(call, tile);
+    scorer.score(s, work.range);
+    if (call.out.scores) write_hops(call.out.scores, call, tile, work.range, s);
+
+    for (const Segment& segment : segments_of(tile)) {
+      pool_segment(call, segment, work.range, scorer.v.rows, *work.scratch);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sase::pool

@@ -1,0 +1,177 @@
+// From tokens to scores, for forward and backward alike. Tokens lie along the vector lanes, so the
+// weights are the broadcast operand and are never packed or cached.
+#pragma once
+
+#include "ops/pool/stages/dropout.h"
+#include "ops/pool/stages/quantized_operands.h"
+#include "simd/maths.h"
+
+namespace sase::pool {
+namespace {
+
+// Calls body(row, token) for each vector of some rows of a matrix of rows by tokens.
+template <class Body>
+SASE_INLINE void each_vector(Range rows, Index tokens, Body body) {
+  for (Index j = 0; j < tokens; j += kLanes) {
+    for (Index i = rows.begin; i < rows.end; ++i) body(i, j);
+  }
+}
+
+struct Scorer {
+  const Call& call;
+  const Tile& tile;
+  const bool own_values;  // separate values or input dropout part what is pooled from x
+  const TileViews x;      // the scorer's copy of h
+  const TileViews v;      // what is pooled
+  const Matrix gt;        // the gate's projection, on the split route
+  const Matrix u;         // the activation's rows, then the gate's
+  const Matrix t;         // T: u itself, unless there is a gate or dropout
+
+  Scorer(const Call& c, const Tile& tokens)
+      : call(c),
+        tile(tokens),
+        own_values(c.in.values.data || c.input_drop),
+        x{panels(tile.buffers.x, kTile), panels(tile.buffers.xt, c.d), c.d},
+        v(own_values ? TileViews{panels(tile.buffers.v, kTile), panels(tile.buffers.vt, c.dv), c.dv}
+                     : x),
+        gt(panels(tile.buffers.gt, c.da)),
+        u(panels(tile.buffers.u, c.units)),
+        t(c.gated || c.hidden_drop ? panels(tile.buffers.t, c.da) : u) {}
+
+  // What the projection takes if `projects`, and its gradient if `keeps_rows`. In a call that
+  // uses int16, x.transposed may then be filled only in part, and serves nothing but the
+  // projection.
+  void read_keys(bool projects, bool keeps_rows) const {
+    if (projects && call.in.gate.data) {
+      read_rows(x.rows, tile, call.in.gate, call.dtype, call.da);
+      transpose(gt, x.rows, tile.lanes, call.da);
+    }
+    if (!projects && !keeps_rows) return;
+    const Dropout dropout(call, tile, kInputDropout);
+    if (channels_first(call.in.h) && !dropout.active()) {  // they are transposed already
+      x.read(tile, call.in.h, call.dtype, keeps_rows, true);
+      if (projects && uses_int16(call)) quantize_keys(call, tile, x.transposed);
+      return;
+    }
+    x.read(tile, call.in.h, call.dtype, true, false);
+    dropout.apply(x.rows, tile.count, {0, call.d});
+    if (!projects) return;
+    if (uses_int16(call)) {
+      quantize_and_transpose_keys(call, tile, x);
+    } else {
+      x.transpose_tile(tile);
+    }
+  }
+
+  const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }
+
+  // tanh(w1 h^T + b1), and the gate's sigmoid below it.
+  void project(Range units, Prefetch* prefetch) const {
+    if (call.relu) {
+      branch(0, units, call.in.w1, call.in.b1, x.transposed, prefetch,
+             [](auto& z) SASE_INLINED { relu(z); });
+    } else {
+      branch(0, units, call.in.w1, call.in.b1, x.transposed, prefetch,
+             [](auto& z) SASE_INLINED { tanh(z); });
+    }
+    if (call.gated) {
+      branch(call.da, units, call.in.gate_weight, call.in.gate_bias, gt, prefetch,
+             [](auto& z) SASE_INLINED { sigmoid(z); });
+    }
+  }
+
+  // T = dropout(activation) dropout(gate).
+  void combine(Range units) const {
+    if (t.data == u.data) return;
+    const Dropout first(call, tile, kActivationDropout), second(call, tile, kGateDropout);
+    const bool gated = call.gated;
+    each_vector(units, tile.count, [&](Index i, Index j) {
+      Vec product = load(u.at(i, j));
+      if (first.active()) product *= first.over_tokens(i, j);
+      if (gated) product *= load(u.at(call.da + i, j));
+      if (gated && second.active()) product *= second.over_tokens(i, j);
+      store(t.at(i, j), product);
+    });
+  }
+
+  // S = w2 T + b2, into s [hops, tokens].
+  void score(Matrix s, Range hops) const {
+    const StridedView w2 = {call.in.w2 + hops.begin * call.da, call.da, 1};
+    gemm(s, kOverwrite, w2, t, {size(hops), lanes(), call.da});
+    const Range rows = {0, size(hops)};
+    if (const float* b2 = call.in.b2) {
+      each_vector(rows, tile.count, [&](Index i, Index j) {
+        store(s.at(i, j), load(s.at(i, j)) + b2[hops.begin + i]);
+      });
+    }
+    if (!call.in.shift) return;
+    float shift[kTile] = {};
+    for (Index j = 0; j < tile.count; ++j) shift[j] = call.in.shift[row_of(call, tile, j)];
+    with_dtype(call.shift_dtype, [&](auto type) {
+      each_vector(rows, tile.count, [&](Index i, Index j) {
+        store(s.at(i, j), type.widen(type.narrow(load(s.at(i, j)) + load(shift + j))));
+      });
+    });
+  }
+
+  // The saved layout depends on neither the thread count nor the instruction set.
+  void save_hidden(Range units) const {
+    each_branch(units, [&](Range rows) {
+      each_vector(rows, tile.lanes, [&](Index i, Index j) {
+        store(saved(i, j), first_lanes(load(u.at(i, j)), tile.count - j, 0.f));
+      });
+    });
+  }
+
+  void restore_hidden(Range units) const {
+    each_branch(units, [&](Range rows) {
+      each_vector(rows, tile.count,
+                  [&](Index i, Index j) { store(u.at(i, j), load(saved(i, j))); });
+    });
+  }
+
+  Index lanes() const { return round_up(tile.count, kLanes); }
+
+ private:
+  template <class Body>
+  SASE_INLINE void each_branch(Range units, Body body) const {
+    body(units);
+    if (call.gated) body({call.da + units.begin, call.da + units.end});
+  }
+
+  float* saved(Index unit, Index token) const {
+    const Index lane = token % kGroup;
+    return call.out.hidden + (tile.first + token - lane) * call.units + unit * kGroup + lane;
+  }
+
+  // With no weight, as on the split route, the projection is `given`.
+  template <class Activation>
+  void branch(Index first_row, Range units, const float* weight, const float* bias, Matrix given,
+              Prefetch* prefetch, Activation activation) const {
+    const Matrix to = u.from_row(first_row);
+    if (weight) {
+      large_gemm(to.from_row(units.begin), kOverwrite, {weight + units.begin * call.d, call.d, 1},
+                 x.transposed, for_projection(call, tile, first_row + units.begin),
+                 {size(units), lanes(), call.d}, prefetch);
+    }
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      float *target = to.at(0, j), *source = weight ? target : given.at(0, j);
+      Index i = units.begin;
+      for (; i + 4 <= units.end; i += 4) activate<4>(target, source, bias, i, activation);
+      for (; i < units.end; ++i) activate<1>(target, source, bias, i, activation);
+    }
+  }
+
+  template <int N, class Activation>
+  static SASE_INLINE void activate(float* target, const float* source, const float* bias, Index row,
+                                   Activation activation) {
+    Vec z[N];
+    SASE_EACH(i) z[i] = load(source + (row + i) * kNr);
+    if (bias) SASE_EACH(i) z[i] += bias[row + i];
+    activation(z);
+    SASE_EACH(i) store(target + (row + i) * kNr, z[i]);
+  }
+};
+
+}  // namespace
+}  // namespace sase::pool

@@ -1,0 +1,31 @@
+#include "platform/cpu.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace sase {
+namespace {
+
+CpuFeatures detect() {
+  CpuFeatures has{};
+#ifdef __x86_64__
+  unsigned a = 0, b, c, d;
+  __get_cpuid_count(7, 1, &a, &b, &c, &d);  // what older compilers cannot ask for by name
+  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  has.avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  has.avx_vnni = a >> 4 & 1;
+  has.avx512_vnni = __builtin_cpu_supports("avx512vnni");
+  has.fast_vpmaddwd = __builtin_cpu_supports("vpclmulqdq");  // which came with the same cores
+#endif
+  return has;
+}
+
+}  // namespace
+
+const CpuFeatures& cpu_features() {
+  static const CpuFeatures features = detect();
+  return features;
+}
+
+}  // namespace sase

@@ -1,0 +1,15 @@
+// What the CPU at hand can do, with the operating system's leave.
+#pragma once
+
+namespace sase {
+
+struct CpuFeatures {
+  bool avx2;    // with FMA and F16C
+  bool avx512;  // F, BW and VL
+  bool avx_vnni, avx512_vnni;
+  bool fast_vpmaddwd;  // it and vpaddd have pipes of their own, as from Zen 3 on
+};
+
+const CpuFeatures& cpu_features();
+
+}  // namespace sase

@@ -1,0 +1,34 @@
+// Running tasks on torch's threads.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "base/index.h"
+
+namespace sase {
+
+struct Threads {
+  Index pool;     // torch's thread count
+  Index working;  // how many of them take tasks
+};
+
+// Calls body(task, worker) for each task, with worker below min(tasks, working). Each worker starts
+// with the task of its own number, and so finds its share of a weight in its cache on the next
+// call. Free workers then take the next task, so a result must not depend on the worker. The body
+// must not throw.
+void parallel_for(Index tasks, Threads threads, const std::function<void(Index, Index)>& body);
+
+// Calls body(begin, end) on ranges that cover [0, count); each item is `floats` of memory work.
+template <class Body>
+void parallel_ranges(Index count, Index floats, Index threads, Body body) {
+  constexpr Index kMinFloats = 1 << 16;  // that pay for waking a thread
+  const Index parts = std::clamp<Index>(count * floats / kMinFloats, 1, threads);
+  parallel_for(parts, {threads, parts},
+               [&](Index part, Index) { body(count * part / parts, count * (part + 1) / parts); });
+}
+
+// False where each call has to start threads of its own.
+bool shares_torch_threads();
+
+}  // namespace sase

@@ -1,0 +1,87 @@
+// Filling records from Python's named tuples. Tensors are asked for their addresses through Python,
+// so that no part of torch is linked, and one build serves every torch version.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <vector>
+
+#include "base/record.h"
+
+namespace py = pybind11;
+
+namespace sase {
+
+// Python looks an interned name up by its address. These live as long as the process.
+inline PyObject* interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline Index integer(PyObject* value) {
+  const Index number = PyLong_AsLongLong(value);
+  if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return number;
+}
+
+// The items of a tuple, such as a shape or a named tuple, which has to have `count` of them.
+inline PyObject** items(py::handle tuple, Index count) {
+  if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != count) {
+    throw py::type_error("expected a tuple of " + std::to_string(count));
+  }
+  return &PyTuple_GET_ITEM(tuple.ptr(), 0);
+}
+
+template <class Number>
+void fill(Number& field, PyObject* value) {
+  field = static_cast<Number>(integer(value));
+}
+
+template <class Element>
+void fill(Element*& field, PyObject* tensor) {
+  static PyObject* const data_ptr = interned("data_ptr");
+  const py::object address = checked(PyObject_CallMethodNoArgs(tensor, data_ptr));
+  field = static_cast<Element*>(PyLong_AsVoidPtr(address.ptr()));
+}
+
+inline void fill(Tokens& field, PyObject* tensor) {
+  static PyObject* const stride = interned("stride");
+  fill(field.data, tensor);
+  const py::object strides = checked(PyObject_CallMethodNoArgs(tensor, stride));
+  PyObject** by_axis = items(strides, 3);
+  field.batch_stride = integer(by_axis[0]);
+  field.token_stride = integer(by_axis[1]);
+  field.feature_stride = integer(by_axis[2]);
+}
+
+template <class Record>
+std::vector<const char*> field_names() {
+  std::vector<const char*> names;
+  Record{}.each_field([&](const char* name, auto&) { names.push_back(name); });
+  return names;
+}
+
+// From the named tuple of the same name. Python compares the two lists of names once, on loading.
+template <class Record>
+Record from_tuple(py::handle tuple) {
+  static const Index count = field_names<Record>().size();
+  PyObject** item = items(tuple, count);
+  Record record{};
+  record.each_field([&](const char*, auto& field) {
+    if (*item != Py_None) fill(field, *item);
+    ++item;
+  });
+  return record;
+}
+
+// Adds a record to the module's FIELDS, by which Python tells a build from other sources.
+template <class Record>
+void declare_record(py::module_& module, const char* name) {
+  module.attr("FIELDS")[name] = field_names<Record>();
+}
+
+}  // namespace sase
