@@ -29,7 +29,9 @@ def _backend_of(item):
 
 
 def pytest_itemcollected(item):
-    if _backend_of(item) == "sase_fast":  # the compile backend that goes on to Inductor
+    backend = _backend_of(item)
+    inductor = backend == "sase_fast"  # the compile backend that goes on to it
+    if inductor or (backend in ways.SMOKE_ONLY and not item.get_closest_marker("smoke")):
         item.add_marker("slow")
 
 

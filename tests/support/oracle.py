@@ -7,7 +7,7 @@ With precision="tf32", plain PyTorch rounds the operands of every product to TF3
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch.nn.functional import linear, pad
@@ -220,6 +220,13 @@ def _largest(t):
 
 def limits(case, device="cpu"):
     """The truth, and the largest error that the rule allows, by name."""
+    settings = torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision
+    with torch.random.fork_rng([] if device == "cpu" else [device]):
+        return _limits(case, device, settings)
+
+
+@lru_cache(maxsize=128)  # every backend is judged on the same cases
+def _limits(case, device, _settings):
     truth, between = plain(case, torch.float64, device)
     scales = {name: _largest(t) for name, t in (truth | _gradient_sizes(case, *between)).items()}
     scales["P"] = case.r
@@ -231,7 +238,8 @@ def limits(case, device="cpu"):
         for name, t in plain(other, case.dtype, device)[0].items():
             errors[name] = max(errors[name], _largest(t - exact[name]))
     floor = 1e-5 if single else torch.finfo(case.dtype).eps
-    return truth, {name: 2 * errors[name] + floor * scales[name] for name in truth}
+    allowed = {name: 2 * errors[name] + floor * scales[name] for name in truth}
+    return {name: t.detach() for name, t in truth.items()}, allowed
 
 
 def violations(got, truth, allowed):

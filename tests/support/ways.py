@@ -24,6 +24,8 @@ def on_both_routes(*names):
 CPP = on_both_routes(*INSTRUCTION_SETS)
 EVERY = ["reference", *CPP, *on_both_routes("triton")]
 KERNELS = on_both_routes("cpp", "triton")
+# On these, `make test` runs the tests that are marked "smoke", and `make test-slow` the others.
+SMOKE_ONLY = {*INSTRUCTION_SETS[:-1], *([] if GPU else ["triton"])}
 
 
 @dataclass

@@ -30,12 +30,14 @@ def test_flat_and_peaked_scores(backend, dtype, peak):
     ],
     ids=lambda change: "-".join(change),
 )
+@pytest.mark.smoke
 def test_each_option(backend, change):
     oracle.check(Case(**change), backend)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.smoke
 def test_all_options_at_once(backend, dtype, recompute):
     oracle.check(replace(EVERYTHING, dtype=dtype, recompute=recompute), backend)
 
@@ -76,6 +78,7 @@ def test_one_output_alone_in_the_loss(backend, output):
 
 @pytest.mark.parametrize("size", [{"batch": 0}, {"n": 0}], ids=["batch", "n"])
 @pytest.mark.parametrize("padding", ["none", "mask", "lengths", "packed"])
+@pytest.mark.smoke
 def test_nothing_to_pool(backend, size, padding):
     oracle.check(Case(**size, padding=padding, bias=True), backend)
 

@@ -19,6 +19,7 @@ def case_u(backend, last=(5, 6), dtype=torch.float32, repeats=1):
     return [backend.tensor(t, dtype=dtype, requires_grad=True) for t in data]
 
 
+@pytest.mark.smoke
 def test_softmax_axis_and_squared_penalty(backend):
     h = backend.tensor([[1.0, 0], [0, 1]])
     w2 = backend.tensor([[2 * math.log(3), 0], [0, 0]], requires_grad=True)
@@ -33,6 +34,7 @@ def test_softmax_axis_and_squared_penalty(backend):
 
 @pytest.mark.parametrize("last", [(5, 6), (nan, inf)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.smoke
 def test_padding_gets_no_weight(backend, last, dtype):
     h, w1, w2 = case_u(backend, last, dtype)
     mask = backend.tensor([[1, 1, 0]])

@@ -75,6 +75,7 @@ def test_each_way_in(way, allowed):
         assert set(allowed) == {precision == "tf32"}
 
 
+@pytest.mark.slow
 def test_the_compile_backend_takes_it_as_an_option(allowed):
     model, h = by_hand(StructuredSelfAttention(6, 5, 3)), torch.randn(2, 9, 6)
     options = {"precision": "tf32", "size_asserts": False}

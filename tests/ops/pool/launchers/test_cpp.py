@@ -118,6 +118,7 @@ def test_forked_dataloader_workers(backend, worker_threads):
     torch.testing.assert_close(list(loader), expected)
 
 
+@pytest.mark.smoke
 def test_tanh_and_sigmoid_to_a_few_ulp(backend):
     x = torch.cat([torch.logspace(-20, 2, 4000), torch.tensor([0, torch.inf])])
     h, one = torch.cat([x, -x])[:, None], torch.ones(1, 1)
@@ -129,6 +130,7 @@ def test_tanh_and_sigmoid_to_a_few_ulp(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.smoke
 def test_16_bit_values_widen_and_round_as_in_torch(backend, dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype)
     every = every.masked_fill(every.float().abs() < 1e-37, 0)  # float32 denormals are flushed

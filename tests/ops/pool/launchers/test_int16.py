@@ -59,6 +59,7 @@ def test_inputs_that_integers_cannot_hold(backend, name):
 
 
 @pytest.mark.parametrize("change", [hard_inputs.off_the_kink, hard_inputs.silent_huge_feature])
+@pytest.mark.smoke
 def test_relu(backend, change, int16_share):
     check(replace(WIDE, relu=True, bias=True, change=change), backend)
     assert int16_share() > 0.95
@@ -91,6 +92,7 @@ def test_sizes_that_span_blocks(backend, sizes, int16_share):
 
 @pytest.mark.parametrize("d", [1, 2, 3, 512])
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.smoke
 def test_the_largest_sums_do_not_overflow(backend, d, sign, int16_share):
     """Cauchy and Schwarz's bound is met where a token and a row of the weight are parallel."""
     h, w1 = torch.full((1, d), 0.5 * sign), torch.full((1, d), 1 / d)

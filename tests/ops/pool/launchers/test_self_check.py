@@ -184,6 +184,7 @@ def test_a_first_backward_under_vmap_is_no_alarm(kernel, auto):
 
 
 @fused
+@pytest.mark.smoke
 def test_later_calls_take_the_plain_route(kernel, auto, monkeypatch):
     from sase_fast._ops.pool import routes
 

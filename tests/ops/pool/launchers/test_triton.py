@@ -38,6 +38,7 @@ def test_unchecked_offsets_are_clamped(kernel, offsets):
 
 
 @fused
+@pytest.mark.smoke
 def test_the_tests_poison_the_workspaces(kernel, monkeypatch):
     from sase_fast.kernels.launch.start import Starter
 
@@ -94,6 +95,7 @@ def test_a_repeated_signature_is_played_back(kernel, padding, r, monkeypatch):
 
 
 @fused
+@pytest.mark.smoke
 def test_a_tensor_given_twice_is_not_mistaken_later(kernel):
     h, other, w1, w2 = (kernel.randn(*shape) for shape in [(3, 4), (3, 4), (4, 4), (2, 4)])
     for _ in range(3):
@@ -111,6 +113,7 @@ def tf32():
 
 @both_routes
 @pytest.mark.usefixtures("tf32")
+@pytest.mark.smoke
 def test_tf32_operands_are_rounded_to_nearest(kernel):
     """TF32 has 10 bits after the point. With equal scores, M is the mean of the rounded values."""
     h = kernel.tensor([1 + 3 / 4096, 1 + 1 / 4096, -1 - 3 / 4096, 3.0]).expand(1, 32, 4)
@@ -212,6 +215,7 @@ def test_cards_get_their_familys_thresholds(family, capabilities):
 
 
 @fused
+@pytest.mark.smoke
 def test_routes_follow_the_cards_thresholds(kernel, card, monkeypatch):
     from sase_fast._ops.pool import launchers
 

@@ -26,6 +26,7 @@ def cards(tmp_path, monkeypatch):
     card.card_of.cache_clear()
 
 
+@pytest.mark.slow
 def test_what_is_saved_is_what_later_runs_use(cards, monkeypatch, tmp_path):
     from sase_fast.kernels import tiles
 
