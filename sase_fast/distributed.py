@@ -6,12 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._ops.pool.in_parts import after_global_hooks, check_global_hooks, require_plain_module
+from ._ops.pool.call import look_up
+from ._ops.pool.in_parts import (
+    after_global_hooks,
+    check_global_hooks,
+    finished,
+    require_plain_module,
+)
 from ._ops.pool.module import StructuredSelfAttention
 from ._ops.pool.partial import Partial, shares, weighted
-from ._ops.pool.plan import run
-from ._ops.pool.prepare import prepare
-from ._ops.pool.results import finished
 
 __all__ = ["sequence_parallel_pool"]
 
@@ -92,8 +95,8 @@ def sequence_parallel_pool(
         if device.type == (home := next(module.parameters(), h).device).type:
             device = home  # the caller need not have made it the current one
         given, layers = module._inputs(h, mask)
-        x, plan = prepare(given, module._request(penalty=return_penalty, partial=True), layers)
-        own = Partial.of(run(plan, x, layers))
+        x, plan, run = look_up(given, module._request(penalty=return_penalty, partial=True), layers)
+        own = Partial.of(run(x, layers))
         check_global_hooks(module, given.h, own.m)
         part = own
     finally:
@@ -106,5 +109,4 @@ def sequence_parallel_pool(
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
     whole = Partial(m=m, max=peak, sum=total, gram=gram)
-    one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
-    return after_global_hooks(module, finished(whole, x.h.dtype, one_sequence))
+    return after_global_hooks(module, finished(whole, plan.dtype, plan.one_sequence))

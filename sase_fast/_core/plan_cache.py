@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from operator import mul
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -65,13 +65,18 @@ def signature(record: Any) -> Signature | None:
     return tuple(found) if readable else None
 
 
-class PlanCache(dict[Hashable, Value], Generic[Value]):
+class PlanCache(dict[Hashable, Any]):
     """Starts afresh when it is full. A plan compiles and measures nothing, and is soon made."""
 
-    MOST = 1024
+    MOST = 2048
 
     def keep(self, key: Hashable, value: Value) -> Value:
         if len(self) >= self.MOST:
             self.clear()
         self[key] = value
         return value
+
+
+# For every operation, forward and backward. It holds no tensor and no layer. Named tuples compare
+# as tuples, so keys of different kinds need a label.
+PLANS = PlanCache()

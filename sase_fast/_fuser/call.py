@@ -9,11 +9,10 @@ from torch import Tensor
 
 from .._core import torch_private
 from .._ops.pool import partial
+from .._ops.pool.call import look_up
 from .._ops.pool.partial import Partial
 from .._ops.pool.plain import without_autocast
-from .._ops.pool.plan import run
-from .._ops.pool.prepare import Request, prepare
-from .._ops.pool.types import NO_LAYERS, Inputs, Outputs, new_inputs
+from .._ops.pool.types import NO_LAYERS, Inputs, Outputs, Request, new_inputs
 from .masks import Masking
 
 Results = tuple[Tensor | None, Tensor | None, Tensor | None]  # M, A and S
@@ -37,8 +36,8 @@ def _with_gradient_in_its_layout(t: Tensor) -> Tensor:
 
 
 def _pooled(x: Inputs, request: Request) -> Outputs:
-    x, plan = prepare(x, request)
-    return run(plan, x, NO_LAYERS)
+    x, _, run = look_up(x, request)
+    return run(x, NO_LAYERS)
 
 
 def _zeros_by_token(like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from .._ops.pool.prepare import Request
+from .._ops.pool.types import Request
 from .arrange import Arranger
 from .axes import Axis, Seen
 from .call import Pooling

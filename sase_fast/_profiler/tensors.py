@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from .._ops.pool.call import look_up
 from .._ops.pool.plain import real_tokens
-from .._ops.pool.prepare import Request, prepare
 from .._ops.pool.shapes import IN_A_MODULE
-from .._ops.pool.types import Inputs
+from .._ops.pool.types import Inputs, Request
 from .formats import TensorFile
 from .workloads import Workload
 
@@ -131,7 +131,7 @@ def describe(given: dict[str, Tensor], base: Workload) -> tuple[Workload, dict[s
     w2 = weights.get("w2", h.new_empty(base.r, *w1.shape[:1]))
     mask = _mask(given["mask"], h) if "mask" in given else None
     x = Inputs(h=h, mask=mask, lengths=given.get("lengths"), **weights)
-    x, _ = prepare(x._replace(w1=w1, w2=w2), Request(backend="reference"))
+    x, _, _ = look_up(x._replace(w1=w1, w2=w2), Request(backend="reference"))
     mask = real_tokens(x)
     (batch, n, d), (r, units) = x.h.shape, w2.shape
     workload = replace(base, batch=batch, n=n, d=d, da=units, r=r, gated=base.gated or x.gated)

@@ -14,9 +14,8 @@ from torch.nn.functional import linear, pad
 
 from sase_fast._core import dropout
 from sase_fast._core.layers import Wrapped
-from sase_fast._ops.pool.prepare import Request
-from sase_fast._ops.pool.results import pooled
-from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Layers
+from sase_fast._ops.pool.call import pooled
+from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Layers, Request
 
 FLOATS = ("h", "w1", "w2", "b1", "b2", "wg", "bg", "values")
 LAYERS = {"ws1": ("w1", "b1"), "ws2": ("w2", "b2"), "gate": ("wg", "bg")}

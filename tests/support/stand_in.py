@@ -17,7 +17,7 @@ import triton
 from sase_fast.kernels.launch import card
 from triton.backends.nvidia import driver as nvidia
 
-from sase_fast._ops.pool import kernel, prepare
+from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool.launchers import triton as backend
 
 
@@ -71,5 +71,5 @@ def install(capability=90):
 
     os.environ["XDG_CACHE_HOME"] = _folder.name
     card.card_of.cache_clear()
-    for known in (prepare._for_any_size, prepare._for_one_size, kernel._checked, backend._usable):
+    for known in (PLANS, backend._usable):
         known.clear()

@@ -12,7 +12,7 @@ from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from . import flops, kernel, plain
 from .ops import POOL, POOL_BACKWARD, POOL_BACKWARD_TO, flags_of
-from .padding import with_own_padding
+from .padding import with_copies
 from .types import (
     DIFFERENTIABLE,
     M_ALONE,
@@ -42,7 +42,7 @@ def to_save(out: Outputs, hidden: bool = True) -> Outputs:
 
 def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
     ctx.options = options
-    ctx.save_for_backward(*with_own_padding(x), *to_save(out))
+    ctx.save_for_backward(*x, *to_save(out))
     ctx.set_materialize_grads(False)
 
 
@@ -129,7 +129,7 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     named, returned = POOL.named(inputs), Outputs(*output)
     ctx.flags = flags_of(named)
     out = returned.only(ctx.flags)
-    _save(ctx, pick(Inputs, named), pick(Options, named), out)
+    _save(ctx, with_copies(pick(Inputs, named)), pick(Options, named), out)
     unused = [t for t, kept in zip(returned, out, strict=True) if kept is None]
     ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
 
@@ -170,6 +170,8 @@ def through_op(x: Inputs, options: Options, flags: OutputFlags, kept: OutputFlag
 
 
 class _Direct(torch.autograd.Function):
+    """For a call that nothing observes, whose padding is its own. Returns the fields of Outputs."""
+
     NAMES = ("prepared", "flags", "kept", *Inputs._fields)
 
     @staticmethod
@@ -195,11 +197,4 @@ class _Direct(torch.autograd.Function):
         return _backward(ctx, _Direct.NAMES, Outputs._make(douts))
 
 
-_apply_direct = torch_private.bare_apply(_Direct)
-
-
-def direct(
-    prepared: kernel.PreparedKernel, x: Inputs, flags: OutputFlags, kept: OutputFlags
-) -> Outputs:
-    """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
-    return Outputs._make(_apply_direct(prepared, flags, kept, *x))
+apply_direct = torch_private.bare_apply(_Direct)

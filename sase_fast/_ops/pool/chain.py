@@ -19,7 +19,7 @@ from ..._core.records import Named, by_name, pick
 from ..._core.registration import LIBRARY, Op
 from . import autograd, kernel, plain
 from .ops import INPUTS, POOL, returned
-from .padding import with_own_padding
+from .padding import with_copies
 from .types import Inputs, Options, OutputFlags, Outputs, new_grad_outputs, new_outputs
 from .wide_gradient import WideGradient
 
@@ -183,7 +183,7 @@ def chained(
 ) -> Outputs:
     """M, A, P and S as the caller gets them. Without `prepared`, the kernel runs through its op."""
     with torch.no_grad() if prepared is None else torch_private.below_autograd():
-        x = with_own_padding(x)
+        x = with_copies(x) if prepared is None else x
         out = _by_op(x, options, kept) if prepared is None else kernel.forward(prepared, x, kept)
         copy_of = torch.clone if prepared is None else prepared.launch.copy_of
         given = _callers_form(out, x.h.dtype, flags, axes, copy_of)

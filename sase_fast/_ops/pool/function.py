@@ -7,9 +7,8 @@ from torch import Tensor
 from ..._core import checks, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged
 from . import padding
-from .prepare import new_request
-from .results import pooled
-from .types import new_inputs
+from .call import pooled
+from .types import new_inputs, new_request
 
 
 def attention_pool(

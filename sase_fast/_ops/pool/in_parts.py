@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..._core import torch_private
 from .module import StructuredSelfAttention
+from .partial import Partial, penalty
 
 _HINT = (
     "which pooling in parts cannot follow. Do that step yourself, on the tokens or the result, and "
@@ -73,3 +74,13 @@ def after_global_hooks(module: nn.Module, result: Any) -> Any:
         changed = hook(module, (), result)
         result = result if changed is None else changed
     return result
+
+
+def finished(whole: Partial, dtype: torch.dtype, one_sequence: bool) -> Any:
+    """What a merge gives the caller: M, or with a Gram matrix M and P."""
+    m = whole.m.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    m = m[0] if one_sequence else m
+    if whole.gram is None:
+        return m
+    p = penalty(whole.gram).to(torch.promote_types(dtype, torch.float32))
+    return m, p[0] if one_sequence else p

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.plan_cache import PlanCache, Signature, signature
+from ..._core.plan_cache import PLANS, Signature, signature
 from . import launchers, shapes
 from .launchers.protocol import Launch
 from .types import (
@@ -31,9 +31,6 @@ class PreparedKernel(NamedTuple):
     shapes: dict[str, shapes.Shape]  # of the outputs
 
 
-_checked: PlanCache[PreparedKernel] = PlanCache()
-
-
 def prepare(x: Inputs, options: Options, direct: bool) -> PreparedKernel:
     """For inputs that have passed a caller's checks."""
     launch = launchers.KERNELS[options.backend].launch_for(x, options, direct)
@@ -53,8 +50,8 @@ def for_forward(x: Inputs, options: Options, direct: bool) -> PreparedKernel | N
     """For inputs that nothing vouches for, such as a graph's. None if they are not readable."""
     if (described := signature(x)) is None or x.h.is_meta:
         return None
-    key = described, options, direct
-    return _checked.get(key) or _checked.keep(key, _check_and_prepare(x, options, direct))
+    key = "forward", described, options, direct
+    return PLANS.get(key) or PLANS.keep(key, _check_and_prepare(x, options, direct))
 
 
 def for_backward(
@@ -64,12 +61,12 @@ def for_backward(
     described: list[Signature | None] = [signature(x), signature(saved), signature(grad_outputs)]
     if None in described or x.h.is_meta:
         return None
-    key = *described, options
-    if (found := _checked.get(key)) is None:
+    key = "backward", *described, options
+    if (found := PLANS.get(key)) is None:
         found = _check_and_prepare(x, options, direct=False)
         hidden_layout = launchers.KERNELS[options.backend].hidden_layout(x)
         shapes.check_backward(x, saved, grad_outputs, *hidden_layout)
-        _checked.keep(key, found)
+        PLANS.keep(key, found)
     return found
 
 

@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import PackedSequence
 from ..._core import checks, layers, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged, unpack
 from . import padding
+from .call import pooled, route_of
 from .launchers import KERNELS
-from .prepare import Request, check_options, new_request, route_of
-from .results import pooled
+from .plan import check_options
 from .routes import Route
-from .types import NO_LAYERS, Inputs, Layers, new_inputs
+from .types import NO_LAYERS, Inputs, Layers, Request, new_inputs, new_request
 
 _DEFAULTS = {
     "activation": "tanh",

@@ -1,6 +1,6 @@
 """A pooling's mask, lengths or cu_seqlens, as the kernels take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch import Tensor
 from ..._core.padding import as_int64, checked_on_device, is_jagged, jagged_as_packed
 from .types import Inputs
 
-_PADDING = [Inputs._fields.index(name) for name in ("mask", "lengths", "cu_seqlens", "shift")]
+_BOUNDS = Inputs._fields.index("lengths"), Inputs._fields.index("cu_seqlens")
+PLACES = (Inputs._fields.index("mask"), *_BOUNDS, Inputs._fields.index("shift"))
 
 
 def with_op_dtypes(x: Inputs) -> Inputs:
@@ -40,10 +41,22 @@ def with_checked_bounds(x: Inputs, direct: bool) -> Inputs:
     return x
 
 
-def with_own_padding(x: Inputs, copy: Callable[[Tensor], Tensor] = torch.clone) -> Inputs:
-    """For backward to save: the caller may refill theirs, or have made it in inference mode."""
+def shared_with_caller(x: Inputs) -> list[int]:
+    """The places in `x` to copy for backward. The caller may refill such a tensor, or have made it
+    in inference mode. Bounds that came on the CPU were copied to be checked."""
+    places = []
+    for place in PLACES:
+        t = x[place]
+        if t is not None and not (place in _BOUNDS and t.is_cpu):
+            places.append(place)
+    return places
+
+
+def with_copies(
+    x: Inputs, places: Sequence[int] = PLACES, copy: Callable[[Tensor], Tensor] = torch.clone
+) -> Inputs:
     tensors = list(x)
-    for place in _PADDING:
+    for place in places:
         if (t := tensors[place]) is not None:
             tensors[place] = copy(t)
     return Inputs(*tensors)  # type: ignore[arg-type]

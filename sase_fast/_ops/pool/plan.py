@@ -1,84 +1,155 @@
-"""A call's plan, and running it on its route."""
+"""Planning a call: its checks, its route, and the function that runs it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from ..._core import torch_private
+from ..._core import checks, torch_private
+from ..._core.dropout import WHOLE
 from ..._core.padding import COPY
-from . import autograd, chain, flops, kernel, plain, routes
-from .padding import with_own_padding
-from .types import NO_LAYERS, Inputs, Layers, Options, OutputFlags, Outputs
+from . import autograd, chain, flops, kernel, launchers, padding, plain, routes, shapes
+from .types import NO_LAYERS, Inputs, Layers, Options, OutputFlags, Outputs, Request
+
+# Gives the outputs that were asked for. Once cast to h's dtype, they may be changed in place.
+Run = Callable[[Inputs, Layers], Outputs]
+
+
+def check_options(activation: str, backend: str, precision: str) -> None:
+    if activation not in ("tanh", "relu"):
+        raise ValueError(f"activation is {activation!r}, expected 'tanh' or 'relu'")
+    if backend not in launchers.NAMES:
+        raise ValueError(f"backend is {backend!r}, expected one of {launchers.NAMES}")
+    checks.known_precision(precision)
+
+
+def check_call(x: Inputs, request: Request, layers: Layers) -> None:
+    """All but what goes with each token or sequence."""
+    check_options(request.activation, request.backend, request.precision)
+    needs_w1 = layers.ws1 is None and not request.projected
+    required = {"h": True, "w1": needs_w1, "w2": layers.ws2 is None}
+    for name, value in zip(Inputs._fields, x, strict=True):
+        if value is not None or required.get(name, False):
+            checks.tensor(name, value)
+    shapes.check_h(x.h, packed=x.cu_seqlens is not None)
+    shapes.check_weights(x, from_module=request.from_module)
 
 
 class Plan(NamedTuple):
+    """All that holds for any B and n."""
+
     route: routes.Route
     options: Options
     flags: OutputFlags
     recompute: bool
     axes: int | None  # of the A and S that the caller gets; None if they get neither
-    # These two hold for the very inputs that were planned for, in a call that nothing observes.
-    prepared: kernel.PreparedKernel | None = None
-    kept: OutputFlags | None = None  # in training: `flags`, and what backward reads
+    dtype: torch.dtype  # of M, A and S
+    one_sequence: bool  # M and P have no batch axis
 
-    def for_other_inputs(self) -> "Plan":
-        return self._replace(prepared=None, kept=None)
+    def run(self, x: Inputs, layers: Layers) -> Outputs:
+        """The Run that assumes nothing of the inputs, the layers or who observes the call."""
+        if self.route.name == routes.PLAIN:
+            return plain.pool(x, self.options, self.flags, layers, callers_axes=self.axes)
+        if self.route.name == routes.SPLIT:
+            x = plain.split(x, self.options, layers)
+        training = x.needs_gradients()
+        if not torch_private.observed():
+            x = padding.with_copies(x, padding.shared_with_caller(x)) if training else x
+            if prepared := kernel.for_forward(x, _kernel_options(self), direct=True):
+                return _run_kernel(self, prepared, training)(x, layers)
+        return _through_ops(self, x, training)
 
-    def kernel_options(self) -> Options:
-        """On the split route PyTorch drops the input, as it makes the projection."""
-        split = self.route.name == routes.SPLIT
-        return self.options._replace(input_drop=0) if split else self.options
+
+def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
+    """`x` is as the caller gave it, or as autocast made it."""
+    check_call(x, request, layers)
+    tf32 = request.precision == "tf32"
+    route = routes.choose(request.backend, x, layers, tf32)
+    options = Options(
+        backend=route.backend,
+        relu=request.activation == "relu",
+        input_drop=round(request.input_dropout * WHOLE),
+        hidden_drop=round(request.hidden_dropout * WHOLE),
+        auto=request.backend == "auto",
+        tf32=tf32,
+    )
+    flags = OutputFlags(
+        statistics=request.partial,
+        gram=request.penalty and request.partial,
+        penalty=request.penalty and not request.partial,
+        attention=request.attention,
+        scores=request.scores,
+    )
+    return Plan(
+        route=route,
+        options=options,
+        flags=flags,
+        recompute=request.recompute,
+        axes=x.h.dim() if (request.attention or request.scores) and not request.partial else None,
+        dtype=x.h.dtype,
+        one_sequence=x.h.dim() == 2 and x.cu_seqlens is None,  # a packed h is a batch
+    )
 
 
-def _kept(plan: Plan, training: bool) -> OutputFlags:
-    return plan.flags.for_backward(hidden=training and not plan.recompute)
+def specialise(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run:
+    """A quicker Run, for calls that nothing observes and that have the signature of `given`.
 
-
-def with_kernel(plan: Plan, x: Inputs, layers: Layers) -> Plan:
-    """For checked and readable inputs, in a call that nothing observes."""
+    `x` is what became of `given` on its way to the kernel.
+    """
     if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
-        return plan
-    kept = _kept(plan, training=True) if x.needs_gradients() else None
-    if plan.route.name == routes.SPLIT:
+        return plan.run
+    training, split = x.needs_gradients(), plan.route.name == routes.SPLIT
+    if split:
         z = x.h.new_empty((*x.h.shape[:2], x.da))  # for its signature
         x = plain.with_projection(x, z, z if x.gated else None)
-    return plan._replace(prepared=kernel.prepare(x, plan.kernel_options(), direct=True), kept=kept)
+    run = _run_kernel(plan, kernel.prepare(x, _kernel_options(plan), direct=True), training)
+    if training and (shared := padding.shared_with_caller(given)):
+        run = _after_copying(shared, run)
+    return _after_projecting(plan.options, training, run) if split else run
 
 
-def _through_ops(plan: Plan, x: Inputs, options: Options, training: bool) -> Outputs:
+def _kernel_options(plan: Plan) -> Options:
+    """On the split route PyTorch drops the input, as it makes the projection."""
+    return plan.options._replace(input_drop=0) if plan.route.name == routes.SPLIT else plan.options
+
+
+def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> Run:
+    """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
+    flags, axes = plan.flags, plan.axes
+    if not training:
+        return lambda x, _: kernel.forward(prepared, x, flags)
+    kept = flags.for_backward(hidden=not plan.recompute)
+    if axes is None:
+        return lambda x, _: Outputs._make(autograd.apply_direct(prepared, flags, kept, *x))
+    return lambda x, _: chain.chained(prepared, x, prepared.options, flags, kept, axes)
+
+
+def _after_copying(places: list[int], run: Run) -> Run:
+    return lambda x, layers: run(padding.with_copies(x, places), layers)
+
+
+def _after_projecting(options: Options, training: bool, run: Run) -> Run:
+    def infer(x: Inputs, layers: Layers) -> Outputs:
+        with torch_private.below_autograd():
+            return run(plain.split_planned(x, options, training=False), layers)
+
+    def train(x: Inputs, layers: Layers) -> Outputs:
+        return run(plain.split_planned(x, options, training=True), layers)
+
+    return train if training else infer
+
+
+def _through_ops(plan: Plan, x: Inputs, training: bool) -> Outputs:
+    """For whatever observes the call, and for tensors that only the dispatcher can read."""
     flops.tell_counters()
+    options = _kernel_options(plan)
     compiling, exporting = torch.compiler.is_compiling(), torch_private.exporting()
     if training and compiling and not exporting:
-        x = with_own_padding(x, COPY.overload)
+        x = padding.with_copies(x, padding.shared_with_caller(x), COPY.overload)
     # An exported graph may be asked for gradients later, and vmap hides the need for them.
     transformed = torch_private.transforming() and torch.is_grad_enabled()
     chains = not compiling if transformed else training or exporting
     if plan.axes is not None and chains:
         return chain.through_op(x, options, plan.flags, plan.recompute, plan.axes)
-    return autograd.through_op(x, options, plan.flags, _kept(plan, training))
-
-
-def run(plan: Plan, x: Inputs, layers: Layers) -> Outputs:
-    """The outputs that the plan wants. Once cast to h's dtype, they may be changed in place."""
-    prepared, kept = plan.prepared, plan.kept
-    if prepared is None:
-        if plan.route.name == routes.PLAIN:
-            return plain.pool(x, plan.options, plan.flags, layers, callers_axes=plan.axes)
-        if plan.route.name == routes.SPLIT:
-            x = plain.split(x, plan.options, layers)
-        options, training = plan.kernel_options(), x.needs_gradients()
-        prepared = None if torch_private.observed() else kernel.for_forward(x, options, direct=True)
-        if prepared is None:
-            return _through_ops(plan, x, options, training)
-        kept = _kept(plan, training) if training else None
-    elif plan.route.name == routes.SPLIT:
-        if kept is None:
-            with torch_private.below_autograd():
-                x = plain.split_planned(x, plan.options, training=False)
-                return kernel.forward(prepared, x, plan.flags)
-        x = plain.split_planned(x, plan.options, training=True)
-    if kept is None:
-        return kernel.forward(prepared, x, plan.flags)
-    if plan.axes is not None:
-        return chain.chained(prepared, x, prepared.options, plan.flags, kept, plan.axes)
-    return autograd.direct(prepared, x, plan.flags, kept)
+    kept = plan.flags.for_backward(hidden=training and not plan.recompute)
+    return autograd.through_op(x, options, plan.flags, kept)

@@ -195,6 +195,20 @@ def output_shapes(x: Inputs) -> dict[str, Shape]:
     }
 
 
+def for_caller(
+    t: Tensor | None, dtype: torch.dtype, axes: int | None, copy: bool = False
+) -> Tensor:
+    """S or A with the caller's dtype and number of axes. Without `copy` it may reshape t itself.
+
+    It is never a view. In training a route calls this before it makes M, to depend on the result.
+    """
+    assert t is not None
+    squeeze = axes == 2 and t.dim() == 3
+    if copy or t.dtype != dtype:
+        return (t[0] if squeeze else t).to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return t.squeeze_(0) if squeeze else t
+
+
 def check_backward(
     x: Inputs,
     saved: Outputs,

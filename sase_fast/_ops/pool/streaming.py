@@ -9,12 +9,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..._core.layers import wrap
 from ..._core.padding import Bounds
-from .in_parts import after_global_hooks, check_global_hooks, require_plain_module
+from .call import look_up
+from .in_parts import after_global_hooks, check_global_hooks, finished, require_plain_module
 from .module import StructuredSelfAttention
 from .partial import Partial, merged
-from .plan import run
-from .prepare import prepare
-from .results import finished
 from .types import WEIGHTS, Inputs, Layers
 
 _Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # those of the result
@@ -62,15 +60,16 @@ class StreamingPool:
         given, layers = self._module._inputs(
             h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values
         )
-        x, plan = prepare(given, self._module._request(penalty=self._penalty, partial=True), layers)
+        x, plan, run = look_up(
+            given, self._module._request(penalty=self._penalty, partial=True), layers
+        )
         if x.h.itemsize == 2 and torch.is_grad_enabled():
             x, layers = self._summed_in_float32(x, layers, given.h)
-            plan = plan.for_other_inputs()
-        part = Partial.of(run(plan, x, layers))
+            run = plan.run  # the weights no longer have the signature that was planned for
+        part = Partial.of(run(x, layers))
         check_global_hooks(self._module, given.h, part.m)
-        one_sequence = given.h.dim() == 2 and x.cu_seqlens is None
-        shape = part.m.shape[1:] if one_sequence else part.m.shape
-        self._add("this chunk", [part], (tuple(shape), x.h.dtype, x.h.device))
+        shape = part.m.shape[1:] if plan.one_sequence else part.m.shape
+        self._add("this chunk", [part], (tuple(shape), plan.dtype, x.h.device))
 
     def merge(self, other: "StreamingPool") -> None:
         """Adds the tokens that ``other`` has seen, under the same weights, and leaves it be."""

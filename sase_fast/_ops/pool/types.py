@@ -64,7 +64,26 @@ class Inputs(NamedTuple):
         return self.w2.shape[1]
 
 
+class Request(NamedTuple):
+    """A call's arguments that are not tensors, in the caller's words. It is made on every call."""
+
+    backend: str = "auto"
+    activation: str = "tanh"
+    precision: str = "auto"
+    input_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    recompute: bool = False
+    attention: bool = False
+    penalty: bool = False
+    scores: bool = False
+    partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
+    projected: bool = False  # h is the projection already, as on the split route
+    from_module: bool = False  # errors then name its layers
+
+
 class Options(NamedTuple):
+    """What the kernels and the reference need of a Request. It is made once, with the plan."""
+
     backend: str  # "cpp", "triton" or "reference"
     relu: bool = False
     input_drop: int = 0  # rates in units of 2^-24
@@ -173,6 +192,7 @@ class Gradients(NamedTuple):
 
 DIFFERENTIABLE = tuple(name for name in Gradients._fields if name in Inputs._fields)
 new_inputs = by_keywords(Inputs)
+new_request = by_keywords(Request)
 new_outputs = by_keywords(Outputs)
 new_grad_outputs = by_keywords(GradOutputs)
 new_gradients = by_keywords(Gradients)

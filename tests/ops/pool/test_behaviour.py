@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import inf, nan
 
-from sase_fast._ops.pool.results import pooled
+from sase_fast._ops.pool.call import pooled
 
 
 def close(got, expected):

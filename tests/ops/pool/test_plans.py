@@ -1,6 +1,7 @@
 """A plan is made once for each signature, and never serves a call that it does not fit."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -8,38 +9,41 @@ import torch
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention, attention_pool
-from sase_fast._ops.pool import kernel as kernel_calls
-from sase_fast._ops.pool import prepare, shapes
+from sase_fast._core.plan_cache import PLANS
+from sase_fast._ops.pool import shapes
 from sase_fast._ops.pool.ops import POOL, POOL_BACKWARD
 from sase_fast._ops.pool.types import DIFFERENTIABLE, GradOutputs, Inputs, Options, Outputs
 
 
-@pytest.fixture
-def plans():
-    prepare._for_any_size.clear()
-    prepare._for_one_size.clear()
-    kernel_calls._checked.clear()
-    return prepare._for_one_size
+@pytest.fixture(autouse=True)
+def _no_plans_yet():
+    PLANS.clear()
 
 
-def test_each_signature_is_checked_and_planned_once(plans, monkeypatch):
+def test_a_size_that_comes_again_is_not_checked_again(monkeypatch):
     pool, checked, check = StructuredSelfAttention(6, 5, 3), [], shapes.check_weights
     monkeypatch.setattr(shapes, "check_weights", lambda *a, **k: checked.append(check(*a, **k)))
-    for batch, n in [(1, 1), (2, 7), (0, 4)] * 3:
-        pool(torch.randn(batch, n, 6), torch.rand(batch, n) < 0.5).sum().backward()
-    assert len(plans) == 3
-    assert len(checked) == 1 + 3  # the weights once, and what backward is given for each size
+
+    def checks_of_three_sizes():
+        checked.clear()
+        for batch, n in [(1, 1), (2, 7), (0, 4)]:
+            pool(torch.randn(batch, n, 6), torch.rand(batch, n) < 0.5).sum().backward()
+        return len(checked)
+
+    assert checks_of_three_sizes() == 1 + 3  # the weights once, and what each backward is given
+    assert checks_of_three_sizes() == 0
 
 
-def test_the_store_is_bounded(plans):
-    h, w = torch.ones(3, 2), torch.ones(2, 2)
-    for step in range(3 * plans.MOST):  # as a dropout schedule would
+def test_memory_does_not_grow_with_the_number_of_signatures():
+    h, w, held = torch.ones(3, 2), torch.ones(2, 2), []
+    for step in range(6000):  # as a dropout schedule would
         attention_pool(h, w, w, dropout_p=step / 10_000)
-    assert 0 < len(plans) <= plans.MOST
-    assert 0 < len(prepare._for_any_size) <= plans.MOST
+        if step % 100 == 0:
+            held.append(sys.getallocatedblocks())
+    assert max(held[30:]) - held[0] < 1.3 * (max(held[:30]) - held[0])
 
 
-def test_a_plan_keeps_no_tensor_and_no_layer(plans):
+def test_a_plan_keeps_no_tensor_and_no_layer():
     pool, h, mask = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6), torch.ones(2, 7).bool()
     pool(h, mask).sum().backward()
     pool.ws1.register_forward_hook(lambda *_: None)
@@ -47,7 +51,6 @@ def test_a_plan_keeps_no_tensor_and_no_layer(plans):
     alive = [weakref.ref(t) for t in (h, mask, flag, pool.ws1, *pool.parameters())]
     del pool, h, mask, flag
     gc.collect()
-    assert len(plans) == 2
     assert [ref() for ref in alive] == [None] * len(alive)
 
 
@@ -131,6 +134,19 @@ def test_a_short_call_runs_no_torch_operation_besides_allocating(monkeypatch):
         "resolve_neg",
     )
     assert ran <= {f"aten::{name}" for name in memory}
+
+
+@pytest.mark.parametrize("attention", [False, True])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_training_copies_lengths_once(monkeypatch, attention, hooked):
+    pool, h, lengths = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6), torch.tensor([7, 3])
+    if hooked:
+        pool.ws1.register_forward_hook(lambda *_: None)
+    monkeypatch.setattr("sase_fast._core.torch_private._profiling", lambda: False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        pool(h, lengths=lengths, return_attention=attention)
+    clones = [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"]
+    assert clones.count([2]) == 1
 
 
 def test_the_ops_take_every_field_by_its_name():

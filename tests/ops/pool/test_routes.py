@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from ways import Backend
 
 from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool, get_route
-from sase_fast._ops.pool import prepare
+from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool.launchers import cpp
 
 ALL = {"return_attention": True, "return_penalty": True}
@@ -20,8 +20,7 @@ ALL = {"return_attention": True, "return_penalty": True}
 @pytest.fixture(autouse=True)
 def _nothing_was_said_yet(monkeypatch):
     monkeypatch.setattr("sase_fast._core.warnings._warned", set())
-    prepare._for_any_size.clear()
-    prepare._for_one_size.clear()
+    PLANS.clear()
 
 
 def by_hand(pool, h, mask):

@@ -10,7 +10,7 @@ import ways
 from drawing import for_draws
 from oracle import EVERYTHING, Case
 
-from sase_fast._ops.pool import kernel, prepare
+from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool.launchers import cpp
 
 pytestmark = pytest.mark.parametrize("backend", ways.INSTRUCTION_SETS, indirect=True)
@@ -22,8 +22,9 @@ WIDE = Case(batch=3, n=100, d=512, da=96, r=6, dv=16, precision="tf32")
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(cpp, "always_int16", True)
-    for module, store in ((prepare, "_for_one_size"), (kernel, "_checked")):
-        monkeypatch.setattr(module, store, prepare.PlanCache())  # launches hold that setting
+    PLANS.clear()  # launches hold that setting
+    yield
+    PLANS.clear()
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sase_fast
-from sase_fast._ops.pool import kernel as calls
-from sase_fast._ops.pool import launchers, prepare
+from sase_fast._core.plan_cache import PLANS
+from sase_fast._ops.pool import launchers
 from sase_fast._ops.pool.launchers import probe, self_check
 
 triton = pytest.importorskip("triton")
@@ -30,11 +30,9 @@ def auto(kernel, monkeypatch):
     monkeypatch.setattr(self_check, "_passed", set())
     monkeypatch.setattr(self_check, "failures", {})
     monkeypatch.setattr("sase_fast._core.warnings._warned", set())
-    for store in (prepare._for_any_size, prepare._for_one_size, calls._checked):
-        store.clear()
+    PLANS.clear()
     yield replace(kernel, name="auto")
-    for store in (prepare._for_any_size, prepare._for_one_size, calls._checked):
-        store.clear()
+    PLANS.clear()
 
 
 @pytest.fixture

@@ -1,0 +1,132 @@
+"""One call: look up its plan, run it, and shape the results."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private
+from ..._core.dropout import draw_seeds
+from ..._core.plan_cache import PLANS, Signature, require_allocated, signature
+from . import padding, routes, shapes
+from .launchers import self_check
+from .plain import autocast_dtype
+from .plan import Plan, Run, check_call, check_options, make_plan, specialise
+from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
+
+_weights_of = attrgetter(*WEIGHTS)
+
+
+def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
+    """M, or a tuple of M and those of A, P and S that were asked for."""
+    x, plan, run = look_up(given, request, layers)
+    out = run(x, layers)
+
+    m = out.m
+    if m.dtype != plan.dtype:  # asking is quicker than an idle call
+        m = m.to(plan.dtype)
+    if plan.one_sequence:
+        m = m[0]
+    if not (request.attention or request.penalty or request.scores):
+        return m
+    results = [m]
+    if request.attention:
+        results.append(shapes.for_caller(out.attention, plan.dtype, plan.axes))
+    if request.penalty:
+        assert out.penalty is not None
+        results.append(out.penalty[0] if plan.one_sequence else out.penalty)
+    if request.scores:
+        results.append(shapes.for_caller(out.scores, plan.dtype, plan.axes))
+    return tuple(results)
+
+
+def look_up(
+    given: Inputs, request: Request, layers: Layers = NO_LAYERS
+) -> tuple[Inputs, Plan, Run]:
+    """The inputs as a kernel takes them, their plan, and the function to run on them.
+
+    `given` holds whatever the caller gave. It is checked and planned once for each signature.
+    """
+    observed, casting = torch_private.observed(), torch_private.any_autocast()
+    if (observed or casting) and not (torch.compiler.is_compiling() or torch_private.jit_tracing()):
+        require_allocated(given)
+    if casting:
+        given = _autocast(given)
+    if observed or given.h is None or (described := signature(given)) is None:
+        plan = make_plan(given, request, layers)
+        return _completed(given, plan.options, direct=False, checked=False), plan, plan.run
+
+    key = (
+        described,
+        request,
+        None if layers is NO_LAYERS else tuple([layer and layer.cause for layer in layers]),
+        torch.is_grad_enabled(),
+        torch_private.forward_mode(),
+        routes.forced,
+        len(self_check.failures),
+    )
+    try:
+        found = PLANS.get(key)
+    except TypeError:  # an option that cannot be hashed
+        check_options(request.activation, request.backend, request.precision)
+        raise
+    if found is not None:
+        plan, run, as_given = found
+        x = given if as_given else _completed(given, plan.options, direct=True, checked=True)
+        return x, plan, run
+
+    any_size = "any size", _any_size(given, described), key[1:]
+    plan = PLANS.get(any_size) or PLANS.keep(any_size, make_plan(given, request, layers))
+    x = _completed(given, plan.options, direct=True, checked=False)
+    run = specialise(plan, given, x, layers)
+    PLANS.keep(key, (plan, run, x is given))
+    return x, plan, run
+
+
+def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
+    """With the call's errors, but without its warnings and its random draws."""
+    x = _autocast(given)
+    check_call(x, request, layers)
+    route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
+    _completed(x, Options(route.backend), direct=True, checked=False)
+    return route
+
+
+def _any_size(x: Inputs, described: Signature) -> Signature:
+    """The part of x's signature that the weights' checks and the route rest on: not B or n."""
+    h, weights = x.h, _weights_of(Inputs._make(described))
+    features = h.dim() and (h.shape[-1], h.stride(-1) == 1)
+    padding = x.mask is None, x.lengths is None, x.cu_seqlens is None
+    return weights, h.dtype, h.device, h.dim(), features, padding
+
+
+def _autocast(x: Inputs) -> Inputs:
+    if not isinstance(x.h, Tensor) or (dtype := autocast_dtype(x.h)) is None:
+        return x
+    floats = {name: getattr(x, name) for name in DIFFERENTIABLE}
+    cast = {
+        name: t.to(dtype)
+        for name, t in floats.items()
+        if isinstance(t, Tensor) and t.is_floating_point() and t.itemsize < 8
+    }
+    return x._replace(**cast)
+
+
+def _batched(x: Inputs) -> Inputs:
+    values, mask = (None if t is None else t[None] for t in (x.values, x.mask))
+    return x._replace(h=x.h[None], values=values, mask=mask)
+
+
+def _completed(x: Inputs, options: Options, *, direct: bool, checked: bool) -> Inputs:
+    """What has to be done afresh on every call."""
+    if x.padded:
+        x = padding.with_op_dtypes(x)
+    if not checked:
+        shapes.check_tokens(x)
+    x = padding.with_checked_bounds(x, direct)
+    if x.h.dim() == 2:
+        x = _batched(x)
+    if options.input_drop or options.hidden_drop:
+        x = x._replace(seeds=draw_seeds(x.h.device))
+    return x
