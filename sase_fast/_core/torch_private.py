@@ -15,10 +15,12 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as _module
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.module_tracker import ModuleTracker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 REAL_TYPES = (Tensor, nn.Parameter)
 # What torch's own tracers put in a plain tensor's place, as against a user's subclass.
@@ -49,11 +51,40 @@ def observed() -> bool:
     return (
         is_compiling()
         or _dispatch_modes() > 0
-        or _function_modes()
+        or (_function_modes() and not only_default_device())
         or transforming()
         or _tracing()
         or _profiling()
     )
+
+
+# A default device is a function mode, which takes each attribute of a tensor through Python.
+count_function_modes = torch._C._len_torch_function_stack
+_mode_at = torch._C._get_function_stack_at
+_pop_mode = torch._C._pop_torch_function_stack
+_push_mode = torch._C._push_on_torch_function_stack
+
+
+def only_default_device() -> bool:
+    """Whether the one function mode is that of set_default_device or `with torch.device(...)`."""
+    return not is_compiling() and count_function_modes() == 1 and type(_mode_at(0)) is DeviceContext
+
+
+def without_default_device(function: Callable[..., Result], *args: Any) -> Result:
+    """If `only_default_device`. The function also gets `restoring`, to wrap a user's code in."""
+    mode = _pop_mode()
+
+    def restoring(theirs: Callable[[Tensor], Tensor], t: Tensor) -> Tensor:
+        _push_mode(mode)
+        try:
+            return theirs(t)
+        finally:
+            _pop_mode()
+
+    try:
+        return function(*args, restoring)
+    finally:
+        _push_mode(mode)
 
 
 def allows_tf32() -> bool:

@@ -1,5 +1,6 @@
 """One call: look up its plan, run it, and shape the results."""
 
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,8 @@ _weights_of = attrgetter(*WEIGHTS)
 
 def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
     """M, or a tuple of M and those of A, P and S that were asked for."""
+    if torch_private.count_function_modes() and torch_private.only_default_device():
+        return torch_private.without_default_device(_pooled_restoring, given, request, layers)
     x, plan, run = look_up(given, request, layers)
     out = run(x, layers)
 
@@ -39,6 +42,15 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
     if request.scores:
         results.append(shapes.for_caller(out.scores, plan.dtype, plan.axes))
     return tuple(results)
+
+
+def _pooled_restoring(given: Inputs, request: Request, layers: Layers, restoring: Any) -> Any:
+    """Our own allocations all name their device. The user's layers may rely on the default."""
+    if layers is not NO_LAYERS:
+        layers = Layers._make(
+            layer and layer._replace(call=partial(restoring, layer.call)) for layer in layers
+        )
+    return pooled(given, request, layers)
 
 
 def look_up(

@@ -84,7 +84,8 @@ class StreamingPool:
         """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
         require_plain_module(self._module)
         if self._form is None:
-            weight = next(self._module.parameters(), torch.empty(0))  # quantised layers have none
+            # Quantised layers have no parameters.
+            weight = next(self._module.parameters(), torch.empty(0, device="cpu"))
             nothing = weight.new_empty(0, self._module.ws1.in_features)
             return self._module(nothing, return_penalty=self._penalty)
         shape, dtype, _ = self._form
