@@ -9,8 +9,8 @@ from torch import Tensor
 from ._ops.pool.call import look_up
 from ._ops.pool.in_parts import (
     after_global_hooks,
-    check_global_hooks,
     finished,
+    pool_part,
     require_plain_module,
 )
 from ._ops.pool.module import StructuredSelfAttention
@@ -96,9 +96,7 @@ def sequence_parallel_pool(
             device = home  # the caller need not have made it the current one
         given, layers = module._inputs(h, mask)
         x, plan, run = look_up(given, module._request(penalty=return_penalty, partial=True), layers)
-        own = Partial.of(run(x, layers))
-        check_global_hooks(module, given.h, own.m)
-        part = own
+        part = pool_part(module, given.h, x, run, layers)
     finally:
         _agree(part, device, group)
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ..._core import torch_private
 from .module import StructuredSelfAttention
 from .partial import Partial, penalty
+from .plan import Run
+from .types import Inputs, Layers
 
 _HINT = (
     "which pooling in parts cannot follow. Do that step yourself, on the tokens or the result, and "
@@ -40,31 +42,49 @@ def require_plain_module(module: object) -> None:
         _refuse("has a hook")
 
 
-def _require_idle(module: nn.Module, kind: str, *arguments: tuple[Tensor]) -> None:
+def _require_idle(module: nn.Module, kind: str, *arguments: Tensor | None) -> None:
     """Global hooks are mostly meant for other layers. Those of this kind may only look."""
     for hook in torch_private.global_hooks_of_users().get(kind, ()):
-        given = [(t.detach().clone(),) for (t,) in arguments]
-        result = hook(module, *given)
+        copies = [None if t is None else t.detach().clone() for t in arguments]
+        result = hook(module, *[(t,) for t in copies])
         results = () if result is None else result if isinstance(result, tuple) else (result,)
-        pairs = zip(given, arguments, strict=True)
-        same = all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for (a,), (b,) in pairs)
-        if not same or any(t is not given[0][0] for t in results):
+        changed_in_place = any(
+            not torch.allclose(copy, t, rtol=0, atol=0, equal_nan=True)
+            for copy, t in zip(copies, arguments, strict=True)
+            if copy is not None and t is not None
+        )
+        if changed_in_place or any(t is not copies[0] for t in results):
             _refuse(f"is changed by a global {kind}")
 
 
-def check_global_hooks(module: nn.Module, h: Tensor, m: Tensor) -> None:
-    """For one part and its M."""
+def pool_part(module: nn.Module, h: Tensor, x: Inputs, run: Run, layers: Layers) -> Partial:
+    """Runs one part. Global hooks see its tokens `h`, and its own gradients of them and of M."""
     if not torch_private.has_global_hooks():
-        return
+        return Partial.of(run(x, layers))
+    _require_idle(module, "forward pre-hook", h)
+    shape, dtype, has_dh = h.shape, h.dtype, x.h.requires_grad and torch.is_grad_enabled()
+    arrived: list[Tensor] = []  # dM, until dh is there too
 
-    def in_backward(dm: Tensor | None) -> None:
-        if dm is not None:
-            _require_idle(module, "backward pre-hook", (dm,))
-            _require_idle(module, "backward hook", (h,), (dm,))  # h stands for its gradient
+    def on_dm(dm: Tensor | None) -> None:
+        if dm is None:
+            return
+        _require_idle(module, "backward pre-hook", dm)
+        if has_dh:
+            arrived[:] = [dm]
+        else:
+            _require_idle(module, "backward hook", None, dm)
 
-    _require_idle(module, "forward pre-hook", (h,))
-    if m.requires_grad:
-        m.register_hook(in_backward)
+    def on_dh(dh: Tensor | None) -> None:
+        dh = None if dh is None else dh.reshape(shape).to(dtype)
+        _require_idle(module, "backward hook", dh, arrived.pop() if arrived else None)
+
+    if has_dh:  # through a view, which no other use of h sends a gradient to
+        x = x._replace(h=x.h.view_as(x.h))
+        x.h.register_hook(on_dh)
+    part = Partial.of(run(x, layers))
+    if part.m.requires_grad:
+        part.m.register_hook(on_dm)
+    return part
 
 
 def after_global_hooks(module: nn.Module, result: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..._core.layers import wrap
 from ..._core.padding import Bounds
 from .call import look_up
-from .in_parts import after_global_hooks, check_global_hooks, finished, require_plain_module
+from .in_parts import after_global_hooks, finished, pool_part, require_plain_module
 from .module import StructuredSelfAttention
 from .partial import Partial, merged
 from .types import WEIGHTS, Inputs, Layers
@@ -66,8 +66,7 @@ class StreamingPool:
         if x.h.itemsize == 2 and torch.is_grad_enabled():
             x, layers = self._summed_in_float32(x, layers, given.h)
             run = plan.run  # the weights no longer have the signature that was planned for
-        part = Partial.of(run(x, layers))
-        check_global_hooks(self._module, given.h, part.m)
+        part = pool_part(self._module, given.h, x, run, layers)
         shape = part.m.shape[1:] if plan.one_sequence else part.m.shape
         self._add("this chunk", [part], (tuple(shape), plan.dtype, x.h.device))
 

@@ -194,6 +194,31 @@ def test_so_is_a_global_hook_that_changes_it(kind, hook):
 
 
 @pytest.mark.filterwarnings("ignore:sase-fast is using plain")
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("shape", [(2, 9, 6), (9, 6)])
+@pytest.mark.parametrize("trains_h", [True, False])
+def test_a_global_backward_hook_gets_the_gradient_of_each_chunk(shape, trains_h):
+    pool, h, seen = StructuredSelfAttention(6, 5, 3), torch.randn(shape), []
+    (expected,) = torch.autograd.grad(pool(h.requires_grad_()).square().sum(), h)
+    chunks = h.requires_grad_(trains_h).split([4, 5], -2)
+
+    def hook(module, dh, dm):
+        if module is pool:
+            seen.append(dh[0])
+            assert dm[0].shape[-2:] == (3, 6)
+
+    with torch.nn.modules.module.register_module_full_backward_hook(hook):
+        stream = StreamingPool(pool)
+        for chunk in chunks:
+            stream.update(chunk)
+        (stream.result().square().sum() + chunks[0].sum()).backward()  # another use of a chunk
+    if trains_h:
+        assert_close(torch.cat(sorted(seen, key=torch.numel), -2), expected)
+    else:
+        assert seen == [None, None]
+
+
+@pytest.mark.filterwarnings("ignore:sase-fast is using plain")
 def test_a_global_forward_hook_gets_the_whole_result():
     pool, h, seen = StructuredSelfAttention(6, 5, 3), torch.randn(2, 9, 6), []
 
