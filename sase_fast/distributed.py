@@ -1,6 +1,6 @@
 """Sequence parallelism: each rank pools its own tokens, and only partial results travel."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
@@ -70,6 +70,33 @@ def _agree(part: Partial | None, device: torch.device, group: Any) -> None:
             raise ValueError(f"{name} is {values} by rank, expected the same on every rank")
 
 
+@overload
+def sequence_parallel_pool(
+    module: StructuredSelfAttention,
+    h: Tensor,
+    mask: Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    return_penalty: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def sequence_parallel_pool(
+    module: StructuredSelfAttention,
+    h: Tensor,
+    mask: Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    return_penalty: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sequence_parallel_pool(
+    module: StructuredSelfAttention,
+    h: Tensor,
+    mask: Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    return_penalty: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def sequence_parallel_pool(
     module: StructuredSelfAttention,
     h: Tensor,

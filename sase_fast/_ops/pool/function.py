@@ -1,8 +1,9 @@
 """The public function."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..._core import checks, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged
@@ -11,6 +12,87 @@ from .call import pooled
 from .types import new_inputs, new_request
 
 
+class _Keywords(TypedDict, total=False):
+    """Those that do not change the type of the result."""
+
+    mask: Tensor | None
+    lengths: Bounds | None
+    cu_seqlens: Bounds | None
+    values: Tensor | None
+    gate_weight: Tensor | None
+    gate_bias: Tensor | None
+    activation: str
+    dropout_p: float
+    recompute: bool
+    backend: str
+    precision: str
+
+
+@overload
+def attention_pool(
+    h: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    return_attention: Literal[False] = False,
+    return_penalty: Literal[False] = False,
+    return_scores: Literal[False] = False,
+    **others: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def attention_pool(
+    h: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    return_attention: Literal[True],
+    return_penalty: bool = False,
+    return_scores: bool = False,
+    **others: Unpack[_Keywords],
+) -> tuple[Tensor, ...]: ...
+@overload
+def attention_pool(
+    h: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    return_attention: bool = False,
+    return_penalty: Literal[True],
+    return_scores: bool = False,
+    **others: Unpack[_Keywords],
+) -> tuple[Tensor, ...]: ...
+@overload
+def attention_pool(
+    h: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    return_attention: bool = False,
+    return_penalty: bool = False,
+    return_scores: Literal[True],
+    **others: Unpack[_Keywords],
+) -> tuple[Tensor, ...]: ...
+@overload
+def attention_pool(
+    h: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    return_attention: bool = False,
+    return_penalty: bool = False,
+    return_scores: bool = False,
+    **others: Unpack[_Keywords],
+) -> Tensor | tuple[Tensor, ...]: ...
 def attention_pool(
     h: Tensor,
     w1: Tensor,

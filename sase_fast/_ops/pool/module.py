@@ -1,11 +1,12 @@
 """The public module."""
 
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from typing_extensions import Unpack
 
 from ..._core import checks, layers, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged, unpack
@@ -24,6 +25,14 @@ _DEFAULTS = {
     "backend": "auto",
     "precision": "auto",
 }
+
+
+class _Keywords(TypedDict, total=False):
+    """Those of `forward` that do not change the type of the result."""
+
+    lengths: Bounds | None
+    cu_seqlens: Bounds | None
+    values: Tensor | PackedSequence | None
 
 
 class StructuredSelfAttention(nn.Module):
@@ -108,6 +117,61 @@ class StructuredSelfAttention(nn.Module):
         for layer in self.children():
             layers.reset(layer)
 
+    @overload
+    def forward(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        return_attention: Literal[False] = False,
+        return_penalty: Literal[False] = False,
+        return_scores: Literal[False] = False,
+        **others: Unpack[_Keywords],
+    ) -> Tensor: ...
+    @overload
+    def forward(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        return_attention: Literal[True],
+        return_penalty: bool = False,
+        return_scores: bool = False,
+        **others: Unpack[_Keywords],
+    ) -> tuple[Tensor, ...]: ...
+    @overload
+    def forward(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        return_attention: bool = False,
+        return_penalty: Literal[True],
+        return_scores: bool = False,
+        **others: Unpack[_Keywords],
+    ) -> tuple[Tensor, ...]: ...
+    @overload
+    def forward(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        return_attention: bool = False,
+        return_penalty: bool = False,
+        return_scores: Literal[True],
+        **others: Unpack[_Keywords],
+    ) -> tuple[Tensor, ...]: ...
+    @overload
+    def forward(
+        self,
+        h: Tensor | PackedSequence,
+        mask: Tensor | None = None,
+        *,
+        return_attention: bool = False,
+        return_penalty: bool = False,
+        return_scores: bool = False,
+        **others: Unpack[_Keywords],
+    ) -> Tensor | tuple[Tensor, ...]: ...
     def forward(
         self,
         h: Tensor | PackedSequence,
@@ -130,6 +194,9 @@ class StructuredSelfAttention(nn.Module):
             attention=return_attention, penalty=return_penalty, scores=return_scores
         )
         return pooled(x, request, wrapped)
+
+    if TYPE_CHECKING:  # nn.Module's own returns Any
+        __call__ = forward
 
     def _recorded(self, arguments: dict[str, Any]) -> Any:
         """A node cannot name a module that is the root of its graph, so it names the layers."""

@@ -1,11 +1,12 @@
 """Pooling a sequence chunk by chunk."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Generic, Literal, cast, overload
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from typing_extensions import TypeVar
 
 from ..._core.layers import wrap
 from ..._core.padding import Bounds
@@ -15,6 +16,7 @@ from .module import StructuredSelfAttention
 from .partial import Partial, merged
 from .types import WEIGHTS, Inputs, Layers
 
+Result = TypeVar("Result", default=Any)
 _Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # those of the result
 
 # Small partial results wait and merge together, as a merge costs as much as thousands of tokens.
@@ -25,12 +27,33 @@ def _describe(form: _Form) -> str:
     return f"{form[1]} {list(form[0])} on {form[2]}"
 
 
-class StreamingPool:
+class StreamingPool(Generic[Result]):
     """Gives what ``module`` would for all the chunks joined along their tokens.
 
     Chunks come in any size and order. With gradients off, memory does not grow with their number.
     """
 
+    @overload
+    def __init__(
+        self: "StreamingPool[Tensor]",
+        module: StructuredSelfAttention,
+        *,
+        return_penalty: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "StreamingPool[tuple[Tensor, Tensor]]",
+        module: StructuredSelfAttention,
+        *,
+        return_penalty: Literal[True],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "StreamingPool[Tensor | tuple[Tensor, Tensor]]",
+        module: StructuredSelfAttention,
+        *,
+        return_penalty: bool,
+    ) -> None: ...
     def __init__(self, module: StructuredSelfAttention, *, return_penalty: bool = False) -> None:
         require_plain_module(module)
         self._module, self._penalty = module, bool(return_penalty)
@@ -70,7 +93,7 @@ class StreamingPool:
         shape = part.m.shape[1:] if plan.one_sequence else part.m.shape
         self._add("this chunk", [part], (tuple(shape), plan.dtype, x.h.device))
 
-    def merge(self, other: "StreamingPool") -> None:
+    def merge(self, other: "StreamingPool[Result]") -> None:
         """Adds the tokens that ``other`` has seen, under the same weights, and leaves it be."""
         if not isinstance(other, StreamingPool):
             raise TypeError(f"other is a {type(other).__name__}, expected a StreamingPool")
@@ -79,17 +102,17 @@ class StreamingPool:
         if other._form is not None:
             self._add("other", list(other._parts), other._form)
 
-    def result(self) -> Any:
+    def result(self) -> Result:
         """M, or M and the penalty, so far. Before any chunk: an empty unbatched sequence's."""
         require_plain_module(self._module)
         if self._form is None:
             # Quantised layers have no parameters.
             weight = next(self._module.parameters(), torch.empty(0, device="cpu"))
             nothing = weight.new_empty(0, self._module.ws1.in_features)
-            return self._module(nothing, return_penalty=self._penalty)
+            return cast(Result, self._module(nothing, return_penalty=self._penalty))
         shape, dtype, _ = self._form
         result = finished(merged(self._parts), dtype, one_sequence=len(shape) == 2)
-        return after_global_hooks(self._module, result)
+        return cast(Result, after_global_hooks(self._module, result))
 
     def _through_sink(self, name: str, weight: Tensor) -> Tensor:
         """Its present values in float32, with the gradient sent to one float32 sum for all chunks.
