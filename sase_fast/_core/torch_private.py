@@ -107,6 +107,39 @@ def forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def functionalizing() -> bool:
+    """Whether torch.func.functionalize is running, which refuses an autograd.Function."""
+    kind = torch._C._functorch.TransformType.Functionalize
+    return any(each.key() == kind for each in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def _copy_on_its_level(t: Tensor) -> Tensor:
+    """It keeps the history that t has under the outer transforms, whatever is done to t later."""
+    with torch.enable_grad():
+        copy = t.clone()
+    while torch._C._functorch.maybe_get_level(copy) > torch._C._functorch.maybe_get_level(t):
+        copy = torch._C._functorch.get_unwrapped(copy)
+    return copy
+
+
+def _without_memory(t: Tensor) -> Tensor:
+    return t.new_empty_strided(t.shape, (0,) * t.dim()) if type(t) is Tensor else t
+
+
+def forget_saved_values(output: Tensor) -> None:
+    """For an output that its node saved last. Backward will get its history, and any values.
+
+    A saved tensor with hooks is not checked for changes in place. The public saved_tensors_hooks
+    would displace checkpointing's for the node's other tensors, and torch.func refuses it.
+    """
+    wrapped = is_transformed(output)
+    node: Any = output.grad_fn
+    if node is not None and (saved := node._raw_saved_tensors[-1]).unpack_hook is None:
+        saved.register_hooks(_copy_on_its_level if wrapped else _without_memory, lambda t: t)
+    if wrapped:  # each transform has a node of its own
+        forget_saved_values(torch._C._functorch.get_unwrapped(output))
+
+
 def owner_of_memory(t: object) -> Tensor | None:
     """The tensor inside any transform's wrappers, unless it keeps its numbers in its own way."""
     while isinstance(t, Tensor) and is_transformed(t):

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._core import torch_private
 from ..._core.records import Named, by_name, pick
 from ..._core.registration import LIBRARY, Op
-from . import autograd, kernel, plain
+from . import autograd, kernel, partial, plain, softmax
 from .ops import INPUTS, POOL, returned
 from .padding import with_copies
 from .types import Inputs, Options, OutputFlags, Outputs, new_grad_outputs, new_outputs
@@ -45,6 +45,22 @@ class _Link(NamedTuple):
         grad = grad if grad.dim() == 3 else grad[None].contiguous()
         return {"dscores": grad.float()} if self.name == "scores" else {"dattention": grad}
 
+    def through_softmax(
+        self, grad: Tensor | None, returned: Tensor, x: Inputs, saved: Outputs
+    ) -> dict[str, Tensor]:
+        """The same, but a backward that may be differentiated gets dS for dA."""
+        arrived = self.arrived(grad)
+        if "dattention" not in arrived or not torch.is_grad_enabled():
+            return arrived
+        assert saved.scores is not None
+        assert saved.max is not None
+        assert saved.sum is not None
+        a, da = (
+            partial.attention(saved.scores, saved.max, saved.sum, x.cu_seqlens),
+            arrived["dattention"],
+        )
+        return {"dscores": softmax.backward(a, da, x.cu_seqlens, returned, self.gradient)}
+
 
 class _Step(NamedTuple):
     """What a node stands for. It starts at the inputs or a link, and ends at a link or M and P."""
@@ -66,9 +82,11 @@ class _Step(NamedTuple):
         like: Tensor = self.saved[_PLACES[name if name == "scores" else "h"]]  # for the dtype
         return like.new_empty_strided(shape, (0, 0, 0))
 
-    def save(self, ctx: Any, *more: Tensor) -> None:
+    def save(self, ctx: Any, result: Tensor, *more: Tensor) -> None:
+        """A node that makes A saves it last, for the softmax's backward."""
         ctx.step = self[:3]  # a node that held its results would never be freed
-        ctx.save_for_backward(*self.saved, *more)
+        makes_a = self.end is not None and self.end.name == "attention"
+        ctx.save_for_backward(*self.saved, *more, result if makes_a else None)
         ctx.set_materialize_grads(False)
 
 
@@ -84,14 +102,15 @@ class _Scorer(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        inputs[0].save(ctx)
+        inputs[0].save(ctx, output[0])
 
     @staticmethod
     def backward(ctx: Any, dresult: Tensor | None, dm: Tensor | None) -> Any:
-        (x, saved), (options, _, end) = autograd.records(ctx.saved_tensors), ctx.step
+        *tensors, a = ctx.saved_tensors
+        (x, saved), (options, _, end) = autograd.records(tensors), ctx.step
         dm = torch.zeros_like(saved.m) if dm is None else dm
         needs = dict(zip(_Scorer.NAMES, ctx.needs_input_grad, strict=True))
-        grad_outputs = new_grad_outputs(dm=dm, **end.arrived(dresult))
+        grad_outputs = new_grad_outputs(dm=dm, **end.through_softmax(dresult, a, x, saved))
         return autograd.input_gradients(x, options, saved, grad_outputs, needs)
 
 
@@ -111,25 +130,25 @@ class _Later(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.batched = inputs[1].dim() == 3
-        inputs[0].save(ctx, output[2])
+        inputs[0].save(ctx, output[0], output[2])
 
     @staticmethod
     def backward(
         ctx: Any, dresult: Tensor | None, dpenalty: Tensor | None, dstand_in: Tensor | None
     ) -> Any:
-        *tensors, stand_in = ctx.saved_tensors
+        *tensors, stand_in, a = ctx.saved_tensors
         (x, saved), (options, start, end) = autograd.records(tensors), ctx.step
         dm, pooled = dresult if end is None else None, "h" if x.values is None else "values"
         grad_outputs = new_grad_outputs(
             dm=torch.zeros_like(saved.m) if dm is None else dm,
             dpenalty=dpenalty,
-            **({} if end is None else end.arrived(dresult)),
+            **({} if end is None else end.through_softmax(dresult, a, x, saved)),
         )
         grads: dict[str, Tensor] = {}
-        if autograd.needs_reference(x, grad_outputs):
-            with torch.enable_grad():
-                free = {start.name: stand_in.clone()}
-            free[start.name].detach().zero_()
+        if grad_outputs.dscores is not None:
+            grads = {"scores": grad_outputs.dscores}
+        elif autograd.needs_reference(x, grad_outputs):
+            free = {start.name: softmax.zeros_for(stand_in)}
             free |= {pooled: x.pooled} if ctx.needs_input_grad[3] else {}
             grads, dm = plain.gradients_after_scorer(x, saved, grad_outputs, free), None
         elif ctx.needs_input_grad[1]:
@@ -138,6 +157,8 @@ class _Later(torch.autograd.Function):
         if (dstart := grads.get(start.name)) is not None:
             dstart = dstart if dstand_in is None else dstart + dstand_in
             dstart = start.gradient.send(dstart if ctx.batched else dstart[0], x.h.dtype)
+        if torch.compiler.is_dynamo_compiling() and ctx.needs_input_grad[3] and pooled not in grads:
+            grads[pooled] = torch.zeros_like(x.pooled)  # compiled autograd cannot add None
         return None, dstart, dm, grads.get(pooled)
 
 
@@ -200,6 +221,8 @@ def chained(
         before, link = link, _Link("attention", WideGradient())
         step = _Step(options, before, link, saved, (given.attention, None))
         results["attention"] = later(step, results["scores"], None, None)[0]
+    if flags.attention:
+        torch_private.forget_saved_values(results["attention"] if flags.scores else first)
     step = _Step(options, link, None, saved, (given.m, given.penalty))
     m, penalty, _ = later(step, results[link.name], placeholder, x.pooled)
     return new_outputs(m=m, penalty=penalty, **results)

@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from ..._core import torch_private
 from ..._core.dropout import dropout
 from ..._core.layers import Wrapped
-from . import partial, reference
+from . import partial, reference, softmax
 from .types import (
     NO_LAYERS,
     DropoutSite,
@@ -148,18 +148,26 @@ def _by_sequence(t: Tensor, places: _Padded | None, fill: float) -> Tensor:
     return torch.where(places.mask[:, :, None], t[0].t()[places.rows], fill).transpose(1, 2)
 
 
-def _handed_over(t: Tensor, dtype: torch.dtype, axes: int) -> tuple[Tensor, Tensor | None]:
+def _handed_over(
+    t: Tensor, x: Inputs, axes: int, softmax_of: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """S or A as the caller gets it, and zeros of t's shape whose gradient goes to that tensor.
 
     What follows is made from t.detach() plus the zeros: t's digits, and the caller's graph.
     """
-    shaped = t[0] if axes == 2 else t
-    given = shaped.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    if not (given.requires_grad or torch_private.transforming()) or torch_private.exporting_onnx():
-        return given, None
-    wide = given.to(t.dtype)
-    if wide is not given and not torch_private.observed():
-        WideGradient().across(given, wide)
+    trains = (
+        t.requires_grad or torch_private.transforming()
+    ) and not torch_private.exporting_onnx()
+    if not trains:
+        return softmax.callers_copy(t, x.h.dtype, axes), None
+    gradient = WideGradient()
+    if softmax_of is not None and softmax.can_attach(t):
+        given = softmax.attach(softmax_of, t, x.cu_seqlens, gradient, x.h.dtype, axes)
+    else:
+        given = softmax.callers_copy(t, x.h.dtype, axes)
+        if given.dtype != t.dtype:
+            gradient.receive_in_cast(given)
+    wide = gradient.widen(given, t.dtype)
     return given, (wide - wide.detach()).reshape(t.shape)
 
 
@@ -181,16 +189,16 @@ def _from_scores(
         places = _padded_places(s.shape[2], cu_seqlens)
         values = _zeroed(values[0, places.rows], places.mask)
 
-    softmax, attention = reference.softmax(_by_sequence(s, places, -torch.inf), maximum), None
+    parts, attention = reference.softmax(_by_sequence(s, places, -torch.inf), maximum), None
     if flags.attention or through is not None:
-        attention = partial.attention(s, softmax.max, softmax.sum, cu_seqlens)
+        attention = partial.attention(s, parts.max, parts.sum, cu_seqlens)
         attention, zeros = (attention, None) if through is None else through(attention)
         if zeros is not None:  # E = A ℓ
-            total = softmax.sum.detach()
-            e = softmax.e.detach() + _by_sequence(zeros, places, 0) * total[:, :, None]
-            softmax = softmax._replace(e=e, sum=total)
+            total = parts.sum.detach()
+            e = parts.e.detach() + _by_sequence(zeros, places, 0) * total[:, :, None]
+            parts = parts._replace(e=e, sum=total)
     with without_autocast(values):
-        whole = reference.pool(softmax, values, flags.gram or flags.penalty)
+        whole = reference.pool(parts, values, flags.gram or flags.penalty)
     return Outputs(
         m=whole.m,
         max=whole.max,
@@ -233,13 +241,13 @@ def pool(
     if flags.scores and callers_axes is None:
         scores = s.clone(memory_format=torch.contiguous_format)
     elif flags.scores and callers_axes is not None:
-        scores, zeros = _handed_over(s, x.h.dtype, callers_axes)
+        scores, zeros = _handed_over(s, x, callers_axes)
         if zeros is not None:  # −inf − (−inf) is no zero
             s = torch.where(zeros == 0, s.detach() + zeros, s)
 
     def through(a: Tensor) -> tuple[Tensor, Tensor | None]:
         if callers_axes is not None:
-            return _handed_over(a, x.h.dtype, callers_axes)
+            return _handed_over(a, x, callers_axes, softmax_of=s)
         return a.contiguous(), torch.zeros_like(a) if options.detached else None
 
     cuts = flags.attention or options.detached

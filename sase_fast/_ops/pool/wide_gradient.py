@@ -5,6 +5,7 @@ subtracts its mean, and float16 can overflow. So the rounded one is shown, and t
 used, unless a hook or another use of A has changed it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -17,35 +18,48 @@ class WideGradient:
     """Shared by the autograd nodes after and before one such tensor."""
 
     def __init__(self) -> None:
-        self._sent: tuple[Tensor, Tensor] | None = None  # in float32, and rounded
+        self._sent: dict[object, tuple[Tensor, Tensor]] = {}  # by sender: in float32, and rounded
 
-    def send(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+    def send(self, wide: Tensor, dtype: torch.dtype, sender: object = None) -> Tensor:
+        """In a second derivative, the softmax's backward is a sender too."""
         if wide.dtype == dtype:
             return wide
-        self._sent = wide, (rounded := wide.to(dtype))
+        self._sent[sender] = wide, (rounded := wide.to(dtype))
         return rounded
 
     def receive(self, arrived: Tensor) -> Tensor:
-        sent, self._sent = self._sent, None
-        if sent is None or arrived is not sent[1]:
+        sent, self._sent = self._sent.values(), {}
+        for wide, rounded in sent:
+            if arrived is rounded:
+                again = wide.to(arrived.dtype)  # a hook may also have changed it in place
+                if arrived.is_cpu and not observed():  # where reading the answer stops nothing
+                    return wide if torch.equal(arrived, again) else arrived
+                return torch.where(arrived == again, wide, arrived)
+        if len(sent) < 2 or torch.is_grad_enabled():  # equal values may have other histories
             return arrived
-        wide = sent[0]
-        again = wide.to(arrived.dtype)  # a hook may also have changed it in place
-        if arrived.is_cpu and not observed():  # where reading the answer stops nothing
-            return wide if torch.equal(arrived, again) else arrived
-        return torch.where(arrived == again, wide, arrived)
+        # Autograd has added them up. Zeros and overflows alone would not show a hook's factor.
+        total = functools.reduce(torch.add, (wide for wide, _ in sent))
+        again = functools.reduce(torch.add, (wide.to(arrived.dtype) for wide, _ in sent))
+        same = torch.isclose(arrived, again, rtol=0, atol=0, equal_nan=True).all()
+        return torch.where(same & arrived.nan_to_num(0, 0, 0).any(), total, arrived)
 
-    def across(self, narrow: Tensor, widened: Tensor) -> None:
-        """For two casts of PyTorch's own: the one that made `narrow`, and one that took it."""
+    def widen(self, narrow: Tensor, dtype: torch.dtype, share: bool = False) -> Tensor:
+        """A cast whose backward sends: the gradient of M and P, or another `share`."""
+        wide, narrow_dtype = narrow.to(dtype), narrow.dtype  # a hook must not hold the tensor
+        sender = object() if share else None
 
         def send(_: Any, grads: Any) -> tuple[Tensor] | None:
-            return None if grads[0] is None else (self.send(grads[0], dtype),)
+            return None if grads[0] is None else (self.send(grads[0], narrow_dtype, sender),)
+
+        if wide is not narrow and not observed() and wide.grad_fn is not None:
+            wide.grad_fn.register_hook(send)
+        return wide
+
+    def receive_in_cast(self, narrow: Tensor) -> None:
+        """Where a cast of PyTorch's own made the tensor."""
 
         def receive(_: Any, grads: Any) -> tuple[Tensor] | None:
             return None if grads[0] is None else (self.receive(grads[0]).float(),)
 
-        assert narrow.grad_fn is not None
-        assert widened.grad_fn is not None
-        dtype = narrow.dtype  # a hook that held the tensor would never be freed
-        widened.grad_fn.register_hook(send)
-        narrow.grad_fn.register_hook(receive)
+        if not observed() and narrow.grad_fn is not None:
+            narrow.grad_fn.register_hook(receive)

@@ -1,5 +1,7 @@
 """A returned A or S has the place in the autograd graph that it has in hand-written code."""
 
+import contextlib
+import functools
 import gc
 import io
 import weakref
@@ -7,7 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import fx
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, save_on_cpu
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -74,6 +76,18 @@ def _trained_on(loss, t, leaves):
     return [grad, *torch.autograd.grad((grad * t.exp()).square().sum(), leaves)]
 
 
+def _in_a_penalty(order):
+    """The last backward also reaches A through the softmax's own backward."""
+
+    def ask(loss, t, leaves):
+        for _ in range(order - 1):
+            (slope,) = torch.autograd.grad(loss, leaves[0], create_graph=True)
+            loss = slope.float().norm()
+        return _hooked(lambda grad: grad / 2)(loss, t, leaves)
+
+    return ask
+
+
 ASKING = {
     "retain_grad": _retained,
     "grad": lambda loss, t, leaves: torch.autograd.grad(loss, t),
@@ -83,6 +97,8 @@ ASKING = {
     "hook in place": _hooked(lambda grad: grad.mul_(3)),
     "two steps": _in_two_steps,
     "second derivative": _trained_on,
+    "gradient penalty": _in_a_penalty(order=2),
+    "third derivative": _in_a_penalty(order=3),
 }
 
 
@@ -104,6 +120,13 @@ def test_a_hook_on_every_route(backend, form, outputs):
     pool = backend.module(6, 5, 3, bias=True, gated=True, recompute=outputs == "MAP")
     for name in set(outputs) & set("AS"):
         assert_as_by_hand(pool, pool, outputs, name, "hook", form, backend.device)
+
+
+@pytest.mark.parametrize("outputs", ["MA", "MAPS"])
+@pytest.mark.parametrize("form", ["batch", "packed"])
+def test_a_gradient_penalty_on_every_kernel(kernel, form, outputs):
+    pool = kernel.module(6, 5, 3, bias=True, gated=True)
+    assert_as_by_hand(pool, pool, outputs, "A", "gradient penalty", form, kernel.device)
 
 
 @pytest.mark.parametrize("asking", ASKING)
@@ -172,6 +195,9 @@ def test_under_the_rest_of_pytorch(name, wrapper):
     call = WRAPPERS[wrapper](pool)
     for asked in "AS":
         assert_as_by_hand(pool, call, "MAPS", asked, "hook")
+    # A graph of ATen operations has no place for a backward of ours.
+    if name == "auto" or not wrapper.startswith(("exported", "one graph")):
+        assert_as_by_hand(pool, call, "MAPS", "A", "gradient penalty")
 
 
 @pytest.mark.slow
@@ -203,14 +229,28 @@ def test_a_hook_inside_one_compiled_graph_or_a_transform(name):
     assert_close(torch.autograd.grad(torch.compile(loss, backend="aot_eager")(h), h)[0], expected)
 
 
-def test_a_graph_of_atens_operations_keeps_the_inputs_gradients():
-    pool, (h, mask) = StructuredSelfAttention(6, 5, 3, bias=True, gated=True), example()
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_a_graph_of_atens_operations_keeps_the_inputs_gradients(name):
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name)
+    h, mask = example()
 
     def loss(h):
         out = ours(pool, h, mask, "MAPS")
         return loss_of(out, "MP") + out["A"].square().sum()
 
     assert_close(*(torch.autograd.grad(f(h), h) for f in (make_fx(loss)(h), loss)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_under_compiled_autograd(name):
+    torch.compiler.reset()
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name)
+    h, mask = example()
+    loss = loss_of(ours(pool, h, mask, "MAPS"), "MP")
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close(h.grad, torch.autograd.grad(loss_of(by_hand(pool, h, mask), "MP"), h)[0])
 
 
 def test_the_values_gradient_depends_on_a(kernel):
@@ -220,6 +260,64 @@ def test_the_values_gradient_depends_on_a(kernel):
         (slope,) = torch.autograd.grad(out["M"].sin().sum(), values, create_graph=True)
         found.append(torch.autograd.grad(slope.square().sum(), [out["A"], h, values]))
     assert_close(*found)
+
+
+@pytest.mark.parametrize("outputs", ["MA", "MAS"])
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_a_penalty_on_the_gradient_of_a_alone(name, outputs):
+    """M is gone by then, and 0 · log 0 gives A a gradient of NaN on padding."""
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name)
+    (h, mask), found = example(), []
+    a, expected = ours(pool, h, mask, outputs)["A"], by_hand(pool, h, mask)["A"]
+    for t, inside in [(a, a), (expected, expected.masked_fill(~mask[:, None], 1))]:
+        t.register_hook(lambda grad: grad / 2)
+        (slope,) = torch.autograd.grad(torch.xlogy(inside, inside).sum(), h, create_graph=True)
+        grad, *others = torch.autograd.grad(slope.square().sum(), [t, h, *pool.parameters()])
+        found.append([grad.mT[mask], *others])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("transform", ["none", "grad", "vmap", "save_on_cpu"])
+@pytest.mark.parametrize("outputs", ["MA", "MAS"])
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_a_penalty_after_a_is_changed_in_place(name, outputs, transform):
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name)
+    (h, mask), found = example(), []
+
+    def loss(h, mask, hand_written):
+        out = by_hand(pool, h, mask) if hand_written else ours(pool, h, mask, outputs)
+        if transform != "vmap":  # where a tensor takes no hook
+            out["A"].register_hook(lambda grad: grad / 2)
+        doubled = out["A"] * 2 if hand_written else out["A"].mul_(2)
+        return loss_of(out, "M") + doubled.square().sum()
+
+    for hand_written in (False, True):
+        call = functools.partial(loss, hand_written=hand_written)
+        if transform == "grad":
+            slope = torch.func.grad(call)(h, mask)
+        else:
+            with save_on_cpu() if transform == "save_on_cpu" else contextlib.nullcontext():
+                mapped = transform == "vmap"
+                total = torch.vmap(call)(h[:, None], mask[:, None]) if mapped else call(h, mask)
+            (slope,) = torch.autograd.grad(total.sum(), h, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), [h, *pool.parameters()]))
+    assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("outputs", ["MA", "MAS"])
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_a_penalty_reaches_an_a_that_left_a_transform(name, outputs):
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name)
+    (h, mask), found = example(), []
+
+    def loss(h, call):
+        out = call(pool, h, mask)
+        return loss_of(out, "M"), out["A"]
+
+    for call in (functools.partial(ours, outputs=outputs), by_hand):
+        slope, a = torch.func.grad(loss, has_aux=True)(h, call)
+        found.append(ASKING["hook"](slope.square().sum(), a, [h, *pool.parameters()]))
+    assert_close(*found, rtol=1e-4, atol=1e-5)
 
 
 def test_a_frozen_scorer_returns_constants(backend):
@@ -276,6 +374,35 @@ def test_returning_them_costs_16_bit_gradients_no_accuracy(route, outputs, dtype
     assert (grads[0] - grads[1]).float().norm() < 1e-3 * grads[1].float().norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_a_gradient_penalty_in_16_bits(name, dtype):
+    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name).to(dtype).float()
+    h, mask = example()
+    h, ask = h.to(dtype), ASKING["gradient penalty"]
+    out = by_hand(pool, wide := h.float(), mask)
+    expected = ask(loss_of(out, "MP"), out["A"], [wide, pool.ws1.weight])
+    for outputs in ("MAP", "MAPS"):
+        out = ours(pool.to(dtype), h, mask, outputs)
+        got = ask(loss_of(out, "MP"), out["A"], [h, pool.ws1.weight])
+        for one, other in zip(got, expected, strict=True):
+            assert (one - other).norm() < 8 * torch.finfo(dtype).eps * other.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("outputs", ["MA", "MAS"])
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_returning_them_costs_a_16_bit_penalty_no_accuracy(name, outputs, dtype):
+    """A's gradient has two shares here, each nearly the same for all tokens."""
+    pool = StructuredSelfAttention(256, 32, 4, dtype=dtype, backend=name)
+    h, grads = torch.randn(2, 200, 256).to(dtype).requires_grad_(), []
+    values = h.detach() + 8
+    for m in (ours(pool, h, None, outputs, values=values)["M"], pool(h, values=values)):
+        (slope,) = torch.autograd.grad(m.float().sum(), h, create_graph=True)
+        grads += torch.autograd.grad(slope.float().square().sum(), pool.ws2.weight)
+    assert (grads[0] - grads[1]).float().norm() < torch.finfo(dtype).eps * grads[1].float().norm()
+
+
 @pytest.mark.parametrize("name", ["auto", "reference"])
 def test_the_graph_is_freed_without_the_garbage_collector(name):
     pool = StructuredSelfAttention(6, 5, 3, backend=name, dtype=torch.bfloat16)
@@ -284,6 +411,7 @@ def test_the_graph_is_freed_without_the_garbage_collector(name):
         h = example()[0].detach().bfloat16().requires_grad_()
         out, alive = ours(pool, h, None, "MAPS"), weakref.ref(h)
         torch.autograd.grad(loss_of(out, "MP"), out["A"], retain_graph=True)
+        torch.autograd.grad(loss_of(out, "MP"), h, create_graph=True)
         del h, out
         assert alive() is None
     finally:
