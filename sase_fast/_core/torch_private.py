@@ -1,49 +1,102 @@
 """Every private torch name that the core uses, each with its reason.
 
-A new torch may move any of these; `make test-torch` shows whether it has.
+A new torch may move any of these. Most have a slower public stand-in. Without one of the others,
+no kernel runs. `make test-torch` shows whether a torch has them all.
 """
 
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.func import debug_unwrap
 from torch.nn.modules import module as _module
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.module_tracker import ModuleTracker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
+missing: dict[str, bool] = {}  # the names that this torch lacks, and whether the kernels need them
+
+
+def _find(path: str, otherwise: Any = None, needed: bool = False) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        missing[path.replace(":", ".")] = needed
+        return otherwise
+
+
+def _all_found(*paths: str, needed: bool = False) -> bool:
+    return None not in [_find(path, needed=needed) for path in paths]
+
+
+def _yes() -> bool:
+    """For a question whose yes only leads to a slower way."""
+    return True
+
+
+def why_no_kernel() -> str | None:
+    if not any(missing.values()):
+        return None
+    names = ", ".join([name for name, needed in missing.items() if needed])
+    return f"this torch has no {names}; upgrade sase-fast, or use an earlier torch"
+
+
 REAL_TYPES = (Tensor, nn.Parameter)
 # What torch's own tracers put in a plain tensor's place, as against a user's subclass.
-PLAIN_TYPES = (*REAL_TYPES, FakeTensor, FunctionalTensor)
+PLAIN_TYPES = (
+    *REAL_TYPES,
+    _find("torch._subclasses:FakeTensor", Tensor),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor", Tensor),
+)
 
-# Whether a tensor comes from a torch.func transform, which may have ended since.
-is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # Autograd gives some gradients of zero as a tensor with no memory behind it.
-is_lazy_zero = Tensor._is_zerotensor
+is_lazy_zero: Callable[[Tensor], bool] = _find(
+    "torch:Tensor._is_zerotensor", lambda _: False, needed=True
+)
 # One call, where the public is_autocast_enabled needs the device's name first.
-any_autocast = torch._C._is_any_autocast_enabled
+any_autocast: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled", _yes)
 # A torch.func transform cannot use the derivative that is registered with an op.
-transforming = torch._C._are_functorch_transforms_active
+transforming: Callable[[], bool] = _find(
+    "torch:_C._are_functorch_transforms_active", _yes, needed=True
+)
+# Whether arguments may be proxies. make_fx sets the same flag, and passes tensors.
+fx_tracing: Callable[[], bool] = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", _yes)
 # Tells torch.export a fact about a number that was read from a tensor.
-assume = torch._check
+assume: Callable[[Any], None] = _find("torch:_check", lambda _: None)
 # Unlike no_grad, it also spares the records of views, and unlike inference_mode marks no tensor.
-below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+below_autograd: Callable[[], AbstractContextManager[Any]] = _find(
+    "torch:_C._AutoDispatchBelowADInplaceOrView", torch.no_grad
+)
+# torch.compiler.disable, which imports Dynamo only at the first call.
+_disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_tracing = torch._C._is_tracing
-_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
-_profiling = torch._C._autograd._profiler_enabled
+_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", _yes)
+_dispatch_stack = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+_function_modes = _find("torch:_C._is_torch_function_mode_enabled", _yes)
+_profiling = _find("torch:_C._autograd._profiler_enabled", _yes)
+_tracing: Callable[[], bool] = _find(
+    "torch:_C._is_tracing", getattr(torch.jit, "is_tracing", lambda: False)
+)
+_precision: Callable[[str, str], str] = _find(
+    "torch:_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
+)
+_forward_ad: Any = (
+    torch.autograd.forward_ad
+    if _all_found("torch.autograd.forward_ad:_current_level", needed=True)
+    else SimpleNamespace(_current_level=0)
+)
+
+
+def is_transformed(t: Tensor) -> bool:
+    """Whether a tensor comes from a torch.func transform, which may have ended since."""
+    return debug_unwrap(t, recurse=False) is not t
 
 
 def observed() -> bool:
@@ -59,15 +112,19 @@ def observed() -> bool:
 
 
 # A default device is a function mode, which takes each attribute of a tensor through Python.
-count_function_modes = torch._C._len_torch_function_stack
-_mode_at = torch._C._get_function_stack_at
-_pop_mode = torch._C._pop_torch_function_stack
-_push_mode = torch._C._push_on_torch_function_stack
+_device_mode = _find("torch.utils._device:DeviceContext")
+_mode_at = _find("torch:_C._get_function_stack_at")
+_pop_mode = _find("torch:_C._pop_torch_function_stack")
+_push_mode = _find("torch:_C._push_on_torch_function_stack")
+count_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack", lambda: 0)
+_SEES_MODES = None not in (_device_mode, _mode_at, _pop_mode, _push_mode)
 
 
 def only_default_device() -> bool:
     """Whether the one function mode is that of set_default_device or `with torch.device(...)`."""
-    return not is_compiling() and count_function_modes() == 1 and type(_mode_at(0)) is DeviceContext
+    if is_compiling() or not _SEES_MODES or count_function_modes() != 1:
+        return False
+    return type(_mode_at(0)) is _device_mode
 
 
 def without_default_device(function: Callable[..., Result], *args: Any) -> Result:
@@ -97,28 +154,30 @@ def jit_tracing() -> bool:
     return not is_compiling() and _tracing()
 
 
-def fx_tracing() -> bool:
-    """Whether arguments may be proxies. make_fx sets the same flag, and passes tensors."""
-    return not is_compiling() and is_fx_symbolic_tracing()
-
-
 def forward_mode() -> bool:
     """Whether tensors may carry tangents. Asking each tensor would take microseconds."""
-    return forward_ad._current_level >= 0
+    return _forward_ad._current_level >= 0  # type: ignore[no-any-return]
+
+
+_functionalize = _find("torch:_C._functorch.TransformType.Functionalize")
+_transforms = _find("torch:_C._functorch.get_interpreter_stack")
+_level_of = _find("torch:_C._functorch.maybe_get_level", needed=True)
+_SEES_SAVED = _all_found("torch:_C._FunctionBase._raw_saved_tensors", needed=True) and _level_of
 
 
 def functionalizing() -> bool:
     """Whether torch.func.functionalize is running, which refuses an autograd.Function."""
-    kind = torch._C._functorch.TransformType.Functionalize
-    return any(each.key() == kind for each in torch._C._functorch.get_interpreter_stack() or ())
+    if _functionalize is None or _transforms is None or not _SEES_SAVED:
+        return True  # so that no node of ours is attached
+    return any(each.key() == _functionalize for each in _transforms() or ())
 
 
 def _copy_on_its_level(t: Tensor) -> Tensor:
     """It keeps the history that t has under the outer transforms, whatever is done to t later."""
     with torch.enable_grad():
         copy = t.clone()
-    while torch._C._functorch.maybe_get_level(copy) > torch._C._functorch.maybe_get_level(t):
-        copy = torch._C._functorch.get_unwrapped(copy)
+    while _level_of(copy) > _level_of(t):
+        copy = debug_unwrap(copy, recurse=False)
     return copy
 
 
@@ -132,27 +191,36 @@ def forget_saved_values(output: Tensor) -> None:
     A saved tensor with hooks is not checked for changes in place. The public saved_tensors_hooks
     would displace checkpointing's for the node's other tensors, and torch.func refuses it.
     """
+    if not _SEES_SAVED:  # backward then refuses an output that was changed in place
+        return
     wrapped = is_transformed(output)
     node: Any = output.grad_fn
     if node is not None and (saved := node._raw_saved_tensors[-1]).unpack_hook is None:
         saved.register_hooks(_copy_on_its_level if wrapped else _without_memory, lambda t: t)
     if wrapped:  # each transform has a node of its own
-        forget_saved_values(torch._C._functorch.get_unwrapped(output))
+        forget_saved_values(debug_unwrap(output, recurse=False))
 
 
 def owner_of_memory(t: object) -> Tensor | None:
     """The tensor inside any transform's wrappers, unless it keeps its numbers in its own way."""
-    while isinstance(t, Tensor) and is_transformed(t):
-        t = torch._C._functorch.get_unwrapped(t)
+    t = debug_unwrap(t) if isinstance(t, Tensor) else t
     if not isinstance(t, Tensor) or type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     lazy = nn.parameter.is_lazy(t)
-    return t if not lazy and torch._C._has_storage(t) and not t.is_nested else None
+    return t if not lazy and _has_storage(t) and not t.is_nested else None
+
+
+_has_storage = _find(
+    "torch:_C._has_storage", lambda t: t.layout == torch.strided and (t.is_cpu or t.is_cuda)
+)
 
 
 def ragged_axis(nested: Any) -> int:
     """Under torch.compile the shape does not tell a ragged size from a dynamic one."""
-    return nested._ragged_idx  # type: ignore[no-any-return]
+    try:
+        return nested._ragged_idx  # type: ignore[no-any-return]
+    except AttributeError:
+        return [isinstance(size, torch.SymInt) for size in nested.shape].index(True)
 
 
 def parts_of_jagged(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -164,13 +232,13 @@ def formulas_of_flop_counters() -> list[dict[Any, Any]]:
     """Each FlopCounterMode copies the registered formulas when it is made."""
     if is_compiling() or _dispatch_modes() == 0:
         return []
-    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    counters = [getattr(mode, "counter", None) for mode in _dispatch_stack()]
     return [c.flop_registry for c in counters if c is not None and hasattr(c, "flop_registry")]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply`, without the Python that looks through every argument for torch.func's sake."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -194,10 +262,13 @@ def may_break_graph() -> bool:
     """Whether Dynamo is tracing this, and would take a graph break here without an error."""
     if (tracer := sys.modules.get("torch._dynamo.symbolic_convert")) is None:
         return False
-    if (frame := getattr(tracer.tls, "current_tx", None)) is None:
-        return False
-    strict = frame.one_graph or frame.export or torch._dynamo.utils._get_error_on_graph_break()
-    return not strict and frame.output.current_tracer.parent is None  # or it is in cond or the like
+    try:
+        if (frame := getattr(tracer.tls, "current_tx", None)) is None:
+            return False
+        strict = frame.one_graph or frame.export or torch._dynamo.utils._get_error_on_graph_break()
+        return not strict and frame.output.current_tracer.parent is None  # or it is in a cond
+    except AttributeError:  # a break that is refused raises, and one left out would go unnoticed
+        return True
 
 
 def compile_backends() -> dict[str, Any] | None:
@@ -206,16 +277,28 @@ def compile_backends() -> dict[str, Any] | None:
 
 
 def uncompiled(function: Function) -> Function:
-    """torch.compiler.disable, which imports Dynamo only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+    return _disable_dynamo(function)  # type: ignore[no-any-return]
 
 
 def vmap_through(library: torch.library.Library, name: str, body: Callable[..., Any]) -> None:
     """Lets vmap look inside an op that is made of other ops. No public call does this."""
-    library.impl(name, body, "FuncTorchBatchedDecomposition")
+    with suppress(RuntimeError):  # it has no such key, and vmap then loops over the op
+        library.impl(name, body, "FuncTorchBatchedDecomposition")
 
 
-# A module has no public way to tell of its hooks.
+# A module has no public way to tell of its hooks. If they cannot be seen, every layer is called.
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+missing |= {
+    f"nn.Module.{name}": True
+    for name in (*_HOOKS, "_modules", "_parameters")
+    if name not in vars(nn.Module())
+}
+SEES_HOOKS = _all_found(
+    *(f"{_module.__name__}:_global{name}" for name in (*_HOOKS, "_forward_hooks_with_kwargs")),
+    needed=True,
+) and not any(name.startswith("nn.Module.") for name in missing)
+
+
 def pre_hooks(layer: nn.Module) -> Iterable[Callable[..., Any]]:
     return layer._forward_pre_hooks.values()
 
@@ -225,7 +308,7 @@ def has_later_hooks(layer: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return bool(
+    return not SEES_HOOKS or bool(
         _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks
@@ -257,14 +340,17 @@ def _without_kwargs(hook: Callable[..., Any]) -> Callable[..., Any]:
 # nn.Module finds these only after Python's own look-up has failed, which takes most of a
 # microsecond. Six of those would be a third of a short call. A subclass may look elsewhere.
 def child(module: nn.Module, exact_type: type, name: str) -> Any:
-    if type(module) is exact_type and name not in module.__dict__ and name in module._modules:
+    exact = type(module) is exact_type and SEES_HOOKS
+    if exact and name not in module.__dict__ and name in module._modules:
         return module._modules[name]
     return getattr(module, name)
 
 
 def parameters_if_bare(layer: nn.Module) -> dict[str, Any] | None:
     """Those of an nn.Linear that nothing has been done to, as most layers are."""
-    if type(layer) is not nn.Linear or layer._forward_pre_hooks or has_later_hooks(layer):
+    if type(layer) is not nn.Linear or layer._forward_pre_hooks or layer._forward_hooks:
+        return None
+    if layer._backward_hooks or layer._backward_pre_hooks:
         return None
     own, parameters = layer.__dict__, layer._parameters
     changed = "forward" in own or "weight" in own or "bias" in own

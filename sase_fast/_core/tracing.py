@@ -19,9 +19,7 @@ def recorded(function: Callable[..., Any], arguments: dict[str, Any], *others: o
 
 def must_leave_the_graph(attention: object, scores: object) -> bool:
     """A compiled graph is one autograd node, so M could not depend on an A or S that it returns."""
-    if (attention is False and scores is False) or not torch.compiler.is_compiling():
-        return False
-    return torch.is_grad_enabled() and torch_private.may_break_graph() and bool(attention or scores)
+    return bool(attention or scores) and torch.is_grad_enabled() and torch_private.may_break_graph()
 
 
 @torch_private.uncompiled

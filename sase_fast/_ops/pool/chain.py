@@ -258,6 +258,8 @@ def _with_nodes(*args: Any) -> Any:
     named = CHAINED.named(args)
     x, flags = pick(Inputs, named), pick(OutputFlags, named)
     if not x.needs_gradients():
+        if torch_private.below_autograd is torch.no_grad:  # under which the op would come back here
+            return _without_nodes(named)
         with torch_private.below_autograd():
             return CHAINED.overload(*args)
     kept = flags.for_backward(hidden=not named["recompute"])

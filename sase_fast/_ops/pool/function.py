@@ -2,11 +2,13 @@
 
 from typing import Any, Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..._core import checks, torch_private, tracing
+from ..._core import checks, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged
+from ..._core.torch_private import fx_tracing
 from . import padding
 from .call import pooled
 from .types import new_inputs, new_request
@@ -138,12 +140,10 @@ def attention_pool(
     Returns:
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
     """
-    if tracing.must_leave_the_graph(return_attention, return_scores):
-        return tracing.between_graphs(attention_pool, dict(locals()))
-    if (
-        torch_private.fx_tracing()
-        and (node := tracing.recorded(attention_pool, dict(locals()))) is not None
-    ):
+    if torch.compiler.is_compiling():
+        if tracing.must_leave_the_graph(return_attention, return_scores):
+            return tracing.between_graphs(attention_pool, dict(locals()))
+    elif fx_tracing() and (node := tracing.recorded(attention_pool, dict(locals()))) is not None:
         return node
     if type(dropout_p) is not float or dropout_p != 0:
         checks.probability("dropout_p", dropout_p)

@@ -38,6 +38,8 @@ def require_plain_module(module: object) -> None:
         _refuse(f"is a {kind.__name__} with a forward of its own")
     if "forward" in vars(module) and not _only_moves_tensors(module):
         _refuse("has a replaced forward")
+    if not torch_private.SEES_HOOKS:
+        raise RuntimeError(f"pooling in parts must see hooks, but {torch_private.why_no_kernel()}")
     if torch_private.pre_hooks(module) or torch_private.has_later_hooks(module):
         _refuse("has a hook")
 

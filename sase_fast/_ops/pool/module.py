@@ -185,9 +185,10 @@ class StructuredSelfAttention(nn.Module):
         return_scores: bool = False,
     ) -> Any:
         """M, or a tuple of M and the attention, penalty and scores that were asked for."""
-        if tracing.must_leave_the_graph(return_attention, return_scores):
-            return tracing.between_graphs(StructuredSelfAttention.forward, dict(locals()))
-        if torch_private.fx_tracing() and (node := self._recorded(dict(locals()))) is not None:
+        if torch.compiler.is_compiling():
+            if tracing.must_leave_the_graph(return_attention, return_scores):
+                return tracing.between_graphs(StructuredSelfAttention.forward, dict(locals()))
+        elif torch_private.fx_tracing() and (node := self._recorded(dict(locals()))) is not None:
             return node
         x, wrapped = self._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
         request = self._request(
@@ -242,7 +243,8 @@ class StructuredSelfAttention(nn.Module):
             h, values, cu_seqlens = flat.h, flat.values, flat.cu_seqlens
 
         hooked = ws2_hooked = torch_private.has_global_hooks()
-        if hooked and self.backend in KERNELS:  # FlopCounterMode counts the kernel without them
+        if hooked and self.backend in KERNELS and torch_private.SEES_HOOKS:
+            # FlopCounterMode counts the kernel without its hooks.
             ws2_hooked = bool(torch_private.global_hooks_of_users())
         child, exact = torch_private.child, StructuredSelfAttention
         ws1 = layers.read("ws1", child(self, exact, "ws1"), h, hooked)

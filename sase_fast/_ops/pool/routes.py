@@ -63,6 +63,8 @@ def _obstacle(kernel: str, device: torch.device) -> tuple[str, bool] | None:
 def _unsupported(kernel: str, x: Inputs, layers: Layers) -> Unsupported | None:
     if x.h.dtype == torch.float64:
         return Unsupported("h is float64, expected float32 or 16 bits", TypeError)
+    if (lack := torch_private.why_no_kernel()) is not None:
+        return Unsupported(lack, RuntimeError, fixable=True)
     if torch_private.forward_mode():
         return Unsupported("it has no forward-mode derivative", NotImplementedError)
     if not x.h.is_meta and (obstacle := _obstacle(kernel, x.h.device)) is not None:
