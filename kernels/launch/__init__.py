@@ -65,7 +65,7 @@ class Launch:
         """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
         setup = self.setup
-        flags = setup.tf32, self.options.detached
+        flags = setup.tf32, self.options.dm_to_values_only
         return setup.card.index, setup.layer, drops, flags, *setup.kinds.values()
 
     def forget_calls(self) -> None:

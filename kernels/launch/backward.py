@@ -30,7 +30,7 @@ def _given(call: Call, saved: Outputs, grad_outputs: GradOutputs, needs_hidden: 
         "maximum": dense(saved.max),
         "total": dense(saved.sum),
         "gram": dense(saved.gram),
-        "dm": None if call.detached else dense(grad_outputs.dm),
+        "dm": None if call.dm_to_values_only else dense(grad_outputs.dm),
         "dsum": dense(grad_outputs.dsum),
         "dgram": dense(grad_outputs.dgram),
         "dscores": dense(grad_outputs.dscores),

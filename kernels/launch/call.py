@@ -64,7 +64,8 @@ class Call:
         self.x, self.layer, self.card, self.recorder = x, layer, card, recorder
         self.kinds, self.processors = setup.kinds, setup.processors
         self.batch, self.n, _ = x.h.shape
-        self.sequences, self.tf32, self.detached = x.sequences, setup.tf32, options.detached
+        self.sequences, self.tf32 = x.sequences, setup.tf32
+        self.dm_to_values_only = options.dm_to_values_only
         self.t_is_hidden = not layer.gated and not options.hidden_drop
         dtype = x.h.dtype
         h, h_batch, h_token = keys = token_rows(x.h)

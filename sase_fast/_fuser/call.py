@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._core import torch_private
+from .._core.autocast import without_autocast
 from .._ops.pool import partial
 from .._ops.pool.call import look_up
 from .._ops.pool.partial import Partial
-from .._ops.pool.plain import without_autocast
 from .._ops.pool.types import NO_LAYERS, Inputs, Outputs, Request, new_inputs
 from .masks import Masking
 

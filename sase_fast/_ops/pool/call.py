@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._core.autocast import autocast_dtype
 from ..._core.dropout import draw_seeds
 from ..._core.plan_cache import PLANS, Signature, require_allocated, signature
 from . import padding, routes, shapes
 from .launchers import self_check
-from .plain import autocast_dtype
 from .plan import Plan, Run, check_call, check_options, make_plan, specialise
 from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
 

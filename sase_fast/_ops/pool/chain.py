@@ -20,6 +20,7 @@ from ..._core.registration import LIBRARY, Op
 from . import autograd, kernel, partial, plain, softmax
 from .ops import INPUTS, POOL, returned
 from .padding import with_copies
+from .shapes import for_caller
 from .types import Inputs, Options, OutputFlags, Outputs, new_grad_outputs, new_outputs
 from .wide_gradient import WideGradient
 
@@ -27,8 +28,8 @@ _PLACES = {name: place for place, name in enumerate(Inputs._fields + Outputs._fi
 
 
 @functools.lru_cache(maxsize=64)
-def _detached(options: Options) -> Options:
-    return options._replace(detached=True)
+def _with_dm_to_values_only(options: Options) -> Options:
+    return options._replace(dm_to_values_only=True)
 
 
 class _Link(NamedTuple):
@@ -37,7 +38,7 @@ class _Link(NamedTuple):
     name: str  # "scores" or "attention"
     gradient: WideGradient
 
-    def arrived(self, grad: Tensor | None) -> dict[str, Tensor]:
+    def grad_output(self, grad: Tensor | None) -> dict[str, Tensor]:
         """As a field of GradOutputs: [B, r, n], and dense, or a GPU's launches are not replayed."""
         if grad is None:
             return {}
@@ -49,16 +50,14 @@ class _Link(NamedTuple):
         self, grad: Tensor | None, returned: Tensor, x: Inputs, saved: Outputs
     ) -> dict[str, Tensor]:
         """The same, but a backward that may be differentiated gets dS for dA."""
-        arrived = self.arrived(grad)
-        if "dattention" not in arrived or not torch.is_grad_enabled():
-            return arrived
+        found = self.grad_output(grad)
+        if "dattention" not in found or not torch.is_grad_enabled():
+            return found
         assert saved.scores is not None
         assert saved.max is not None
         assert saved.sum is not None
-        a, da = (
-            partial.attention(saved.scores, saved.max, saved.sum, x.cu_seqlens),
-            arrived["dattention"],
-        )
+        a = partial.attention(saved.scores, saved.max, saved.sum, x.cu_seqlens)
+        da = found["dattention"]
         return {"dscores": softmax.backward(a, da, x.cu_seqlens, returned, self.gradient)}
 
 
@@ -84,7 +83,8 @@ class _Step(NamedTuple):
 
     def save(self, ctx: Any, result: Tensor, *more: Tensor) -> None:
         """A node that makes A saves it last, for the softmax's backward."""
-        ctx.step = self[:3]  # a node that held its results would never be freed
+        # Not the step itself: a node that held its results would never be freed.
+        ctx.options, ctx.start, ctx.end = self.options, self.start, self.end
         makes_a = self.end is not None and self.end.name == "attention"
         ctx.save_for_backward(*self.saved, *more, result if makes_a else None)
         ctx.set_materialize_grads(False)
@@ -107,11 +107,11 @@ class _Scorer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dresult: Tensor | None, dm: Tensor | None) -> Any:
         *tensors, a = ctx.saved_tensors
-        (x, saved), (options, _, end) = autograd.records(tensors), ctx.step
+        x, saved = autograd.records(tensors)
         dm = torch.zeros_like(saved.m) if dm is None else dm
         needs = dict(zip(_Scorer.NAMES, ctx.needs_input_grad, strict=True))
-        grad_outputs = new_grad_outputs(dm=dm, **end.through_softmax(dresult, a, x, saved))
-        return autograd.input_gradients(x, options, saved, grad_outputs, needs)
+        grad_outputs = new_grad_outputs(dm=dm, **ctx.end.through_softmax(dresult, a, x, saved))
+        return autograd.input_gradients(x, ctx.options, saved, grad_outputs, needs)
 
 
 class _Later(torch.autograd.Function):
@@ -137,7 +137,8 @@ class _Later(torch.autograd.Function):
         ctx: Any, dresult: Tensor | None, dpenalty: Tensor | None, dstand_in: Tensor | None
     ) -> Any:
         *tensors, stand_in, a = ctx.saved_tensors
-        (x, saved), (options, start, end) = autograd.records(tensors), ctx.step
+        x, saved = autograd.records(tensors)
+        options, start, end = ctx.options, ctx.start, ctx.end
         dm, pooled = dresult if end is None else None, "h" if x.values is None else "values"
         grad_outputs = new_grad_outputs(
             dm=torch.zeros_like(saved.m) if dm is None else dm,
@@ -152,7 +153,7 @@ class _Later(torch.autograd.Function):
             free |= {pooled: x.pooled} if ctx.needs_input_grad[3] else {}
             grads, dm = plain.gradients_after_scorer(x, saved, grad_outputs, free), None
         elif ctx.needs_input_grad[1]:
-            options = _detached(options) if dm is None else options
+            options = _with_dm_to_values_only(options) if dm is None else options
             grads = autograd.through_kernel(x, options, saved, grad_outputs, [start.name])
         if (dstart := grads.get(start.name)) is not None:
             dstart = dstart if dstand_in is None else dstart + dstand_in
@@ -165,7 +166,7 @@ class _Later(torch.autograd.Function):
 _BARE_APPLY = torch_private.bare_apply(_Scorer), torch_private.bare_apply(_Later)
 
 
-def _callers_form(
+def _results(
     out: Outputs,
     dtype: torch.dtype,
     flags: OutputFlags,
@@ -174,14 +175,14 @@ def _callers_form(
 ) -> Outputs:
     """Before the nodes, as M would not depend on a later view or cast. Backward reads M and S."""
     own = copy_of if dtype == torch.float32 else lambda t: t.to(dtype)
-    scores = own(out.scores) if flags.scores and out.scores is not None else None
+    scores = None
+    if flags.scores and out.scores is not None:
+        scores = for_caller(own(out.scores), dtype, axes)
+    attention = for_caller(out.attention, dtype, axes) if flags.attention else None
     # Beside A, backward needs only the shape of M. `.data` has a version counter of its own.
     shares_m = flags.attention and dtype == torch.float32 and not torch_private.observed()
     m = out.m.data if shares_m else own(out.m)
-    for t in (out.attention, scores) if axes == 2 else ():
-        if t is not None:
-            t.squeeze_(0)
-    return new_outputs(m=m, scores=scores, attention=out.attention, penalty=out.penalty)
+    return new_outputs(m=m, scores=scores, attention=attention, penalty=out.penalty)
 
 
 def _only_values_train(x: Inputs) -> bool:
@@ -207,12 +208,12 @@ def chained(
         x = with_copies(x) if prepared is None else x
         out = _by_op(x, options, kept) if prepared is None else kernel.forward(prepared, x, kept)
         copy_of = torch.clone if prepared is None else prepared.launch.copy_of
-        given = _callers_form(out, x.h.dtype, flags, axes, copy_of)
+        given = _results(out, x.h.dtype, flags, axes, copy_of)
 
     scorer, later = (_Scorer.apply, _Later.apply) if torch_private.transforming() else _BARE_APPLY
     link = _Link("scores" if flags.scores else "attention", WideGradient())
     saved, result = (*x, *autograd.to_save(out)), getattr(given, link.name)
-    step = _Step(_detached(options), None, link, saved, (result,))
+    step = _Step(_with_dm_to_values_only(options), None, link, saved, (result,))
     first, placeholder = scorer(step, *x)
     frozen, saved = _only_values_train(x), (*x, *autograd.to_save(out, hidden=False))
     results = {link.name: first.detach() if frozen else first}
@@ -250,7 +251,7 @@ def through_op(
 def _without_nodes(named: Named) -> tuple[Tensor, ...]:
     x, flags = pick(Inputs, named), pick(OutputFlags, named)
     out = _by_op(x, pick(Options, named), flags)
-    out = _callers_form(out, x.h.dtype, flags, named["axes"], lambda t: t)
+    out = _results(out, x.h.dtype, flags, named["axes"], lambda t: t)
     return returned(x, [out.m, out.attention, out.penalty, out.scores])
 
 

@@ -31,7 +31,7 @@ def _backward(*args: Any, **_: Any) -> int:
     if "h" in needed and x.w1 is not None:
         projections += 2 if x.gated else 1
     scorings = dt + ("w2" in needed)
-    poolings = (ds and not named.get("detached")) + (
+    poolings = (ds and not named.get("dm_to_values_only")) + (
         ("h" if x.values is None else "values") in needed
     )
     grams = 2 if ds and (named["dgram"] is not None or named["dpenalty"] is not None) else 0
@@ -42,7 +42,7 @@ def _backward(*args: Any, **_: Any) -> int:
 def _backward_to(*args: Any, **_: Any) -> int:
     named = POOL_BACKWARD_TO.named(args)
     x = pick(Inputs, named)
-    pooling = 0 if named["detached"] else x.pooled.shape[2]
+    pooling = 0 if named["dm_to_values_only"] else x.pooled.shape[2]
     grams = 0 if named["dpenalty"] is None else 2 * x.r
     return 2 * x.h.shape[0] * x.h.shape[1] * x.r * (pooling + grams)
 

@@ -30,12 +30,14 @@ POOL = Op(
 # Returns the gradients of DIFFERENTIABLE. Those that `needed` does not mark have shape [0].
 POOL_BACKWARD = Op(
     "pool_v2_backward",
-    f"{_BACKWARD_INPUTS}, bool[] needed, bool tf32=False, bool detached=False",
+    f"{_BACKWARD_INPUTS}, bool[] needed, bool tf32=False, bool dm_to_values_only=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 # Returns the gradient of the "scores" or of the "attention".
 POOL_BACKWARD_TO = Op(
-    "pool_v2_backward_to", f"{_BACKWARD_INPUTS}, str target, bool tf32, bool detached", "Tensor"
+    "pool_v2_backward_to",
+    f"{_BACKWARD_INPUTS}, str target, bool tf32, bool dm_to_values_only",
+    "Tensor",
 )
 
 

@@ -4,7 +4,6 @@ It gives the reference wide sums, dropout, padding and the layers that have to b
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +11,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..._core import torch_private
+from ..._core.autocast import autocast_dtype, without_autocast
 from ..._core.dropout import dropout
 from ..._core.layers import Wrapped
 from . import partial, reference, softmax
+from .shapes import for_caller
 from .types import (
     NO_LAYERS,
     DropoutSite,
@@ -29,32 +30,23 @@ from .types import (
 from .wide_gradient import WideGradient
 
 
-def autocast_dtype(h: Tensor) -> torch.dtype | None:
-    if not torch_private.any_autocast() or h.is_meta:
-        return None
-    kind = h.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-
-def without_autocast(h: Tensor) -> AbstractContextManager[Any]:
-    if autocast_dtype(h) is None:
-        return nullcontext()
-    return torch.autocast(h.device.type, enabled=False)
-
-
-def _layer(
-    wrapped: Wrapped | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype
-) -> Callable[[Tensor], Tensor]:
-    """Keeps its input's dtype. A wrapped layer runs in `dtype`, as it would in the user's model."""
-
-    def apply(t: Tensor) -> Tensor:
-        if wrapped is not None:
-            return wrapped.call(t.to(dtype)).to(t.dtype)
-        assert weight is not None
-        with without_autocast(t):
-            return linear(t, weight.to(t.dtype), None if bias is None else bias.to(t.dtype))
-
-    return apply
+def _linear(
+    t: Tensor,
+    wrapped: Wrapped | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Keeps t's dtype. A wrapped layer runs in `dtype`, as it would in the user's model."""
+    if wrapped is not None:
+        return wrapped.call(t.to(dtype)).to(t.dtype)
+    assert weight is not None
+    if weight.dtype != t.dtype or (bias is not None and bias.dtype != t.dtype):
+        weight, bias = weight.to(t.dtype), None if bias is None else bias.to(t.dtype)
+    if not torch_private.any_autocast() or autocast_dtype(t) == t.dtype:  # leaving it is slow
+        return linear(t, weight, bias).contiguous()  # as a prepared kernel expects
+    with without_autocast(t):
+        return linear(t, weight, bias).contiguous()
 
 
 def _dropper(x: Inputs, options: Options) -> reference.Drop:
@@ -81,11 +73,11 @@ def _project(
     h: Tensor, x: Inputs, options: Options, layers: Layers
 ) -> tuple[Tensor, Tensor | None]:
     """h w1ᵀ + b1, and the gate's like. `h` is x's, with its padding zeroed."""
-    keys = _dropper(x, options)(h, DropoutSite.INPUT)
-    z = _layer(layers.ws1, x.w1, x.b1, x.h.dtype)(keys)
+    keys = _dropper(x, options)(h, DropoutSite.INPUT) if options.input_drop else h
+    z = _linear(keys, layers.ws1, x.w1, x.b1, x.h.dtype)
     if layers.gate is None and x.gate_weight is None:
         return z, None
-    return z, _layer(layers.gate, x.gate_weight, x.gate_bias, x.h.dtype)(keys)
+    return z, _linear(keys, layers.gate, x.gate_weight, x.gate_bias, x.h.dtype)
 
 
 def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
@@ -104,21 +96,10 @@ def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
     )
 
 
-def split(x: Inputs, options: Options, layers: Layers) -> Inputs:
-    """For any layers, and for a call that may be observed."""
-    return with_projection(x, *_project(_zeroed(x.h, real_tokens(x)), x, options, layers))
-
-
-def split_planned(x: Inputs, options: Options, training: bool) -> Inputs:
-    """The same for weights of h's dtype, in a direct call. The projections are contiguous."""
-    # The kernel does not read padding, so a NaN there could only reach a weight's gradient.
-    keys = _zeroed(x.h, real_tokens(x)) if training and x.padded else x.h
-    if options.input_drop:
-        keys = _dropper(x, options)(keys, DropoutSite.INPUT)
-    assert x.w1 is not None
-    z = linear(keys, x.w1, x.b1).contiguous()
-    gate = None if x.gate_weight is None else linear(keys, x.gate_weight, x.gate_bias).contiguous()
-    return with_projection(x, z, gate)
+def split(x: Inputs, options: Options, layers: Layers, zero_padding: bool = True) -> Inputs:
+    """The kernel does not read padding. A NaN there reaches only a weight's gradient or a layer."""
+    h = _zeroed(x.h, real_tokens(x)) if zero_padding and x.padded else x.h
+    return with_projection(x, *_project(h, x, options, layers))
 
 
 class _Padded(NamedTuple):
@@ -148,23 +129,21 @@ def _by_sequence(t: Tensor, places: _Padded | None, fill: float) -> Tensor:
     return torch.where(places.mask[:, :, None], t[0].t()[places.rows], fill).transpose(1, 2)
 
 
-def _handed_over(
+def _returned(
     t: Tensor, x: Inputs, axes: int, softmax_of: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """S or A as the caller gets it, and zeros of t's shape whose gradient goes to that tensor.
 
     What follows is made from t.detach() plus the zeros: t's digits, and the caller's graph.
     """
-    trains = (
-        t.requires_grad or torch_private.transforming()
-    ) and not torch_private.exporting_onnx()
-    if not trains:
-        return softmax.callers_copy(t, x.h.dtype, axes), None
+    may_train = t.requires_grad or torch_private.transforming()
+    if not may_train or torch_private.exporting_onnx():
+        return for_caller(t, x.h.dtype, axes, copy=True), None
     gradient = WideGradient()
     if softmax_of is not None and softmax.can_attach(t):
         given = softmax.attach(softmax_of, t, x.cu_seqlens, gradient, x.h.dtype, axes)
     else:
-        given = softmax.callers_copy(t, x.h.dtype, axes)
+        given = for_caller(t, x.h.dtype, axes, copy=True)
         if given.dtype != t.dtype:
             gradient.receive_in_cast(given)
     wide = gradient.widen(given, t.dtype)
@@ -230,7 +209,9 @@ def pool(
     else:
         z, gate = _project(h, x, options, layers)
 
-    ws2 = _layer(layers.ws2, x.w2, x.b2, x.h.dtype)
+    def ws2(t: Tensor) -> Tensor:
+        return _linear(t, layers.ws2, x.w2, x.b2, x.h.dtype)
+
     s = reference.scores(z, gate, options.relu, _dropper(x, options), ws2)
     if x.shift is not None:
         s = (s + x.shift[:, None, :]).to(x.shift.dtype).to(s.dtype)
@@ -241,16 +222,16 @@ def pool(
     if flags.scores and callers_axes is None:
         scores = s.clone(memory_format=torch.contiguous_format)
     elif flags.scores and callers_axes is not None:
-        scores, zeros = _handed_over(s, x, callers_axes)
+        scores, zeros = _returned(s, x, callers_axes)
         if zeros is not None:  # −inf − (−inf) is no zero
             s = torch.where(zeros == 0, s.detach() + zeros, s)
 
     def through(a: Tensor) -> tuple[Tensor, Tensor | None]:
         if callers_axes is not None:
-            return _handed_over(a, x, callers_axes, softmax_of=s)
-        return a.contiguous(), torch.zeros_like(a) if options.detached else None
+            return _returned(a, x, callers_axes, softmax_of=s)
+        return a.contiguous(), torch.zeros_like(a) if options.dm_to_values_only else None
 
-    cuts = flags.attention or options.detached
+    cuts = flags.attention or options.dm_to_values_only
     out = _from_scores(s, values, x.cu_seqlens, flags, maximum, through if cuts else None)
     return out._replace(scores=scores)
 

@@ -131,10 +131,10 @@ def _after_copying(places: list[int], run: Run) -> Run:
 def _after_projecting(options: Options, training: bool, run: Run) -> Run:
     def infer(x: Inputs, layers: Layers) -> Outputs:
         with torch_private.below_autograd():
-            return run(plain.split_planned(x, options, training=False), layers)
+            return run(plain.split(x, options, layers, zero_padding=False), layers)
 
     def train(x: Inputs, layers: Layers) -> Outputs:
-        return run(plain.split_planned(x, options, training=True), layers)
+        return run(plain.split(x, options, layers), layers)
 
     return train if training else infer
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._core import torch_private
 from . import partial
+from .shapes import for_caller
 from .wide_gradient import WideGradient
 
 
@@ -37,11 +38,6 @@ def backward(
     return a * (da - sums.index_select(2, owner))
 
 
-def callers_copy(t: Tensor, dtype: torch.dtype, axes: int) -> Tensor:
-    """S or A [B, r, n], in the form in which the caller gets it."""
-    return (t[0] if axes == 2 else t).to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-
 class _Softmax(torch.autograd.Function):
     """From S to the caller's copy of A. Its values, `a`, are already made."""
 
@@ -49,7 +45,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def forward(s: Tensor, a: Tensor, cu_seqlens: Any, gradient: Any, dtype: Any, axes: int) -> Any:
-        return callers_copy(a, dtype, axes)
+        return for_caller(a, dtype, axes, copy=True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

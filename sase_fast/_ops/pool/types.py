@@ -90,7 +90,8 @@ class Options(NamedTuple):
     hidden_drop: int = 0
     auto: bool = False  # the caller named no backend, so PyTorch may stand in for the kernel
     tf32: bool = False  # a kernel's products need only be as accurate as TF32's
-    detached: bool = False  # M = A.detach() h: backward takes dM to the values, and not to A
+    # Backward of M = A.detach() h. Another autograd node has taken dM to A.
+    dm_to_values_only: bool = False
 
 
 class DropoutSite(IntEnum):

@@ -151,7 +151,7 @@ def test_training_copies_lengths_once(monkeypatch, attention, hooked):
 
 def test_the_ops_take_every_field_by_its_name():
     inputs = {*Inputs._fields, *Options._fields}
-    assert set(POOL.names) > inputs - {"detached"}
+    assert set(POOL.names) > inputs - {"dm_to_values_only"}
     assert set(POOL_BACKWARD.names) > inputs | set(GradOutputs._fields)
     assert len(POOL.overload._schema.returns) == len(Outputs._fields)
     assert len(POOL_BACKWARD.overload._schema.returns) == len(DIFFERENTIABLE)

@@ -126,7 +126,7 @@ class _Launch:
             relu=options.relu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
-            detached=options.detached,
+            detached=options.dm_to_values_only,
             tf32=options.tf32,
             always_int16=always_int16,
             hidden_is_seen=not direct,

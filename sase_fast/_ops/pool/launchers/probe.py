@@ -211,7 +211,7 @@ def backward_fault(
         name: call.draw(t, shape[name.removeprefix("d")], spread.get(name, 1.0))
         for name, t in _present(grad_outputs).items()
     }
-    if call.options.detached and (grads.scores is not None or grads.attention is not None):
+    if call.options.dm_to_values_only and (grads.scores is not None or grads.attention is not None):
         drawn["dm"].zero_()  # as in such a call
     small, truth = GradOutputs(**drawn), None
     for small_launch, out in call.outputs(saved):
