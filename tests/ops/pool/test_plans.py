@@ -115,9 +115,8 @@ def test_a_short_call_runs_no_torch_operation_besides_allocating(monkeypatch):
     """The kernel finishes A and P, works out δ, and takes lengths as they are."""
     pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6, requires_grad=True)
     lengths, dm, dp = torch.tensor([7, 3]), torch.ones(2, 3, 6), torch.ones(2)
-    monkeypatch.setattr(
-        "sase_fast._core.torch_private._profiling", lambda: False
-    )  # as if nobody watched
+    # As if nobody watched.
+    monkeypatch.setattr("sase_fast._core.torch_private._profiling", lambda: False)
     with torch.profiler.profile() as profile:
         m, _, p = pool(h, lengths=lengths, return_attention=True, return_penalty=True)
         torch.autograd.grad([m, p], [h, *pool.parameters()], [dm, dp])
