@@ -10,53 +10,53 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from . import _torch
-from .tape import Value
+from . import torch_private
+from .aten_trace import Value
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "clone", "alias"}
 PRODUCTS = {"mm", "addmm", "bmm", "mv", "addmv", "convolution", "sum"}
 
 
-class Miss(Exception):
+class NoMatch(Exception):
     """Why a softmax is left alone."""
 
 
 def symbolic(size: Any) -> Any:
-    return _torch.expression(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return torch_private.expression(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 @dataclass(eq=False)
 class Axis:
     size: Any
-    halves: tuple["Axis", ...] = ()  # outer and inner, once a view has cut it
+    factors: tuple["Axis", ...] = ()  # outer and inner, once a view has cut it
 
 
 Layout = list[list[Axis]]  # each dimension's axes, outermost first; none for a size of 1
 
 
-def leaves(axes: Iterable[Axis]) -> list[Axis]:
-    return [leaf for axis in axes for leaf in (leaves(axis.halves) if axis.halves else [axis])]
+def flat_axes(axes: Iterable[Axis]) -> list[Axis]:
+    return [leaf for axis in axes for leaf in (flat_axes(axis.factors) if axis.factors else [axis])]
 
 
-def fresh(size: Any) -> list[Axis]:
+def new_axes(size: Any) -> list[Axis]:
     return [] if symbolic(size) == 1 else [Axis(symbolic(size))]
 
 
-class Seen(NamedTuple):
-    """A value, and the meaning of its dimensions."""
+class Labeled(NamedTuple):
+    """A value, with the axes that make up each of its dimensions."""
 
     value: Value
     layout: Layout
 
     @property
     def axes(self) -> list[Axis]:
-        return leaves(axis for dimension in self.layout for axis in dimension)
+        return flat_axes(axis for dimension in self.layout for axis in dimension)
 
-    def operand(self, value: Value) -> "Seen":
+    def operand(self, value: Value) -> "Labeled":
         """An input that is broadcast to this shape."""
         own = self.layout[len(self.layout) - len(value.shape) :]
         pairs = zip(value.shape, own, strict=True)
-        return Seen(value, [[] if symbolic(size) == 1 else axes for size, axes in pairs])
+        return Labeled(value, [[] if symbolic(size) == 1 else axes for size, axes in pairs])
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -73,10 +73,10 @@ def _regrouped(axes: list[Axis], shape: tuple[Any, ...]) -> Layout:
                 layout[-1].append(axes.pop(0))
                 size = rest
             elif axes and (inner := _quotient(axes[0].size, size)) is not None:
-                axes[0].halves = Axis(size), Axis(inner)
-                axes[:1] = axes[0].halves
+                axes[0].factors = Axis(size), Axis(inner)
+                axes[:1] = axes[0].factors
             else:
-                raise Miss("a reshape mixes axes up, where a transpose may have been meant")
+                raise NoMatch("a reshape mixes axes up, where a transpose may have been meant")
     return layout
 
 
@@ -114,24 +114,24 @@ def view_source(value: Value) -> Value | None:
     return source if same else None
 
 
-def before_view(seen: Seen) -> Seen | None:
-    value = seen.value
+def before_view(labeled: Labeled) -> Labeled | None:
+    value = labeled.value
     if (source := view_source(value)) is None:
         return None
     if value.op in ("expand", "repeat", "cat"):
-        return seen.operand(source)
+        return labeled.operand(source)
     if value.op in ("permute", "transpose", "t"):
-        order = _order(value, len(seen.layout))
-        return Seen(source, [seen.layout[order.index(i)] for i in range(len(order))])
-    return Seen(source, _regrouped(seen.axes, source.shape))
+        order = _order(value, len(labeled.layout))
+        return Labeled(source, [labeled.layout[order.index(i)] for i in range(len(order))])
+    return Labeled(source, _regrouped(labeled.axes, source.shape))
 
 
-def back_through_views(seen: Seen | None) -> Iterator[Seen]:
+def back_through_views(labeled: Labeled | None) -> Iterator[Labeled]:
     """`seen` itself, then each thing that it is a view or a cast of."""
-    while seen is not None:
-        yield seen
-        value = seen.value
-        seen = seen.operand(value.args["self"]) if is_cast(value) else before_view(seen)
+    while labeled is not None:
+        yield labeled
+        value = labeled.value
+        labeled = labeled.operand(value.args["self"]) if is_cast(value) else before_view(labeled)
 
 
 def origin(value: Value) -> Value:
@@ -141,49 +141,59 @@ def origin(value: Value) -> Value:
     return value
 
 
-def before_sum(seen: Seen) -> tuple[Seen, list[Axis]]:
+def before_sum(labeled: Labeled) -> tuple[Labeled, list[Axis]]:
     """The terms of a sum or a maximum, and the axes that it takes away."""
-    a = seen.value.args
+    a = labeled.value.args
     shape = a["self"].shape
     given = [a["dim"]] if isinstance(a.get("dim"), int) else a.get("dim") or range(len(shape))
     dims = {dim % max(len(shape), 1) for dim in given}
-    kept = iter(axes for i, axes in enumerate(seen.layout) if not (a.get("keepdim") and i in dims))
-    layout = [fresh(size) if i in dims else next(kept) for i, size in enumerate(shape)]
-    return Seen(a["self"], layout), [a for i, axes in enumerate(layout) if i in dims for a in axes]
+    kept = iter(
+        axes for i, axes in enumerate(labeled.layout) if not (a.get("keepdim") and i in dims)
+    )
+    layout = [new_axes(size) if i in dims else next(kept) for i, size in enumerate(shape)]
+    return Labeled(a["self"], layout), [
+        a for i, axes in enumerate(layout) if i in dims for a in axes
+    ]
 
 
 class Product(NamedTuple):
-    left: Seen
-    right: Seen
+    left: Labeled
+    right: Labeled
     summed: list[Axis]
-    bias: Seen | None = None
+    bias: Labeled | None = None
     inner: tuple[Value, ...] = ()  # of a product written as a multiplication and a sum
 
 
-def as_product(seen: Seen) -> Product | None:
-    value, out = seen
+def as_product(labeled: Labeled) -> Product | None:
+    value, out = labeled
     a = value.args
     if value.op not in PRODUCTS or a.get("alpha", 1) != 1 or a.get("beta", 1) != 1:
         return None
     if value.op == "sum":
-        given, summed = before_sum(seen)
+        given, summed = before_sum(labeled)
         *_, terms = chain = list(back_through_views(given))
         if terms.value.op != "mul" or len(terms.value.inputs) != 2:
             return None
         left, right = map(terms.operand, terms.value.inputs)
         return Product(left, right, summed, inner=tuple(link.value for link in chain))
     if value.op == "convolution":
-        x, w, k = a["input"], a["weight"], fresh(a["weight"].shape[1])
+        x, w, k = a["input"], a["weight"], new_axes(a["weight"].shape[1])
         ones = {*w.shape[2:], *a["stride"], a["groups"]}
         if ones != {1} or any(a["padding"]) or a["transposed"]:
             return None
-        bias = a["bias"] and Seen(a["bias"], [out[1]])
+        bias = a["bias"] and Labeled(a["bias"], [out[1]])
         return Product(
-            Seen(x, [out[0], k, *out[2:]]), Seen(w, [out[1], k, *[[]] * len(out[2:])]), k, bias
+            Labeled(x, [out[0], k, *out[2:]]),
+            Labeled(w, [out[1], k, *[[]] * len(out[2:])]),
+            k,
+            bias,
         )
     *added, x, y = value.inputs
-    k = fresh(x.shape[-1])
+    k = new_axes(x.shape[-1])
     layouts = ([*out, k], [k]) if len(y.shape) == 1 else ([*out[:-1], k], [*out[:-2], k, out[-1]])
     return Product(
-        Seen(x, layouts[0]), Seen(y, layouts[1]), k, seen.operand(added[0]) if added else None
+        Labeled(x, layouts[0]),
+        Labeled(y, layouts[1]),
+        k,
+        labeled.operand(added[0]) if added else None,
     )

@@ -8,13 +8,13 @@ from typing import Any
 from torch import fx
 
 from .._core import checks
-from . import _torch, pieces, softmax
-from .axes import Miss
+from . import partition, softmax, torch_private
+from .aten_trace import AtenTrace, Value
+from .axes import NoMatch
+from .eager_layers import with_eager_layers
 from .erase import erase_replaced
 from .match import NO_VALUES, Match, weighted_sums
-from .recurrent import resumes_after_recurrent_layers
 from .rewrite import Rewrite
-from .tape import Tape, Value
 
 
 @dataclass(frozen=True)
@@ -36,46 +36,46 @@ class Pooler:  # pickles name this module
         return f"{self.file}:{self.line}: {verdict}\n    {self.source}"
 
 
-def verdicts(tape: Tape) -> Iterator[tuple[Value, Rewrite | str]]:
+def verdicts(trace: AtenTrace) -> Iterator[tuple[Value, Rewrite | str]]:
     """Each softmax, with its rewrite or the reason that it has none."""
     taken: set[fx.Node] = set()
     # Dynamo has run such a step on its examples, which then no longer show what has a gradient.
-    changed = {id(t) for node in tape.changers for t in tape.observers[node]}
-    inputs = [value for node, value in tape.result.items() if node.op == "placeholder"]
+    changed = {id(t) for node in trace.autograd_mutators for t in trace.observers[node]}
+    inputs = [value for node, value in trace.result.items() if node.op == "placeholder"]
     unreliable = any(id(value.tensor) in changed for value in inputs)
-    for value in filter(softmax.may_be_one, tape.values):
+    for value in filter(softmax.is_candidate, trace.values):
         reasons = []
         for product in weighted_sums(value):
             try:
                 if unreliable:
-                    raise Miss("an input of the captured graph is detached or hooked in it")
-                rewrite = Rewrite(Match(tape, value, product))
+                    raise NoMatch("an input of the captured graph is detached or hooked in it")
+                rewrite = Rewrite(Match(trace, value, product))
                 if taken & rewrite.stage.keys():
-                    raise Miss("it shares its scores with a pooling that is fused")
+                    raise NoMatch("it shares its scores with a pooling that is fused")
                 taken |= rewrite.stage.keys()
                 yield value, rewrite
                 break
-            except Miss as miss:
-                reasons.append(str(miss))
+            except NoMatch as no_match:
+                reasons.append(str(no_match))
         else:
             reasons.sort(key=NO_VALUES.__eq__)  # the penalty's product says least
             yield value, [*reasons, "its result does not go straight into a weighted sum"][0]
 
 
-def rewrites_of(tape: Tape) -> list[Rewrite]:
-    return [found for _, found in verdicts(tape) if isinstance(found, Rewrite)]
+def rewrites_of(trace: AtenTrace) -> list[Rewrite]:
+    return [found for _, found in verdicts(trace) if isinstance(found, Rewrite)]
 
 
 def fuse(module: fx.GraphModule, precision: str = "auto") -> None:
-    """Edits the graph, and those of its checkpointed parts."""
-    for tape in Tape.of(module):
-        graph, rewrites = tape.module.graph, rewrites_of(tape)
+    """Edits the graph, and those of its checkpointed subgraphs."""
+    for trace in AtenTrace.with_subgraphs(module):
+        graph, rewrites = trace.module.graph, rewrites_of(trace)
         replaced: dict[fx.Node, fx.Node] = {}
         for rewrite in rewrites:
             rewrite.apply(graph, replaced, precision)
-        erase_replaced(graph, tape, rewrites)
+        erase_replaced(graph, trace, rewrites)
         graph.lint()
-        tape.module.recompile()
+        trace.module.recompile()
 
 
 def _precision(options: dict[str, Any]) -> str:
@@ -84,7 +84,7 @@ def _precision(options: dict[str, Any]) -> str:
     return precision
 
 
-@resumes_after_recurrent_layers
+@with_eager_layers
 def compile_graph(
     module: fx.GraphModule,
     inputs: list[Any],
@@ -95,10 +95,12 @@ def compile_graph(
     """``torch.compile(model, backend="sase_fast")``. All options but "precision" are Inductor's."""
     options = dict(options or {})
     fuse(module, _precision(options))
-    return pieces.compiled(module, inputs, partial(_torch.inductor, mode=mode, options=options))
+    return partition.compiled(
+        module, inputs, partial(torch_private.inductor, mode=mode, options=options)
+    )
 
 
-@resumes_after_recurrent_layers
+@with_eager_layers
 def run_graph(
     module: fx.GraphModule,
     inputs: list[Any],
@@ -113,4 +115,4 @@ def run_graph(
         given = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
         raise ValueError(f'got {given}, which is for Inductor; it needs backend="sase_fast"')
     fuse(module, precision)
-    return _torch.as_eager(module)
+    return torch_private.as_eager(module)

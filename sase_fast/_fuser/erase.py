@@ -5,31 +5,31 @@ from collections.abc import Sequence
 from torch import fx
 
 from . import masks
-from .arrange import Arranger
+from .aten_trace import AtenTrace
 from .axes import view_source
 from .rewrite import Rewrite, asks_for_size, reads
-from .tape import Tape
+from .views import ViewBuilder
 
 
-def _has_no_effect(tape: Tape, node: fx.Node) -> bool:
+def _has_no_effect(trace: AtenTrace, node: fx.Node) -> bool:
     """Of those that only helped a replaced node: sizes, views, fills and masks."""
-    if not node.op.startswith("call") or node in tape.writers:
+    if not node.op.startswith("call") or node in trace.writers:
         return False
-    if (value := tape.result.get(node)) is None:
+    if (value := trace.result.get(node)) is None:
         return asks_for_size(node)
     return value.op in masks.SIMPLE_STEPS or view_source(value) is not None
 
 
-def erase_replaced(graph: fx.Graph, tape: Tape, rewrites: Sequence[Rewrite]) -> None:
+def erase_replaced(graph: fx.Graph, trace: AtenTrace, rewrites: Sequence[Rewrite]) -> None:
     old = {node for rewrite in rewrites for node in rewrite.stage}
     shared = {node for rewrite in rewrites for node in rewrite.shared}
     freed: set[fx.Node] = set()
-    for node in reversed(tape.nodes):
-        if node in old and node.users and not any(reads(tape, user, node) for user in node.users):
+    for node in reversed(trace.nodes):
+        if node in old and node.users and not any(reads(trace, user, node) for user in node.users):
             with graph.inserting_before(node):  # its shape or dtype is still asked for
-                stand_in = Arranger(graph, tape.sizes).unfilled(tape.result[node])
+                stand_in = ViewBuilder(graph, trace.sizes).empty_like(trace.result[node])
             node.replace_all_uses_with(stand_in.node)
-        spare = node in old or node in shared or (node in freed and _has_no_effect(tape, node))
+        spare = node in old or node in shared or (node in freed and _has_no_effect(trace, node))
         if spare and not node.users:
             freed.update(node.all_input_nodes)
             graph.erase_node(node)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _torch
-from .axes import Axis, Miss, Seen, back_through_views, view_source
-from .tape import Value
-from .tidy import MASKS as MASKS
+from . import torch_private
+from .aten_trace import Value
+from .axes import Axis, Labeled, NoMatch, back_through_views, view_source
+from .normalize import MAX_MASK_FILL
 
 _FILLS = {
     "scalar_tensor": "s",
@@ -37,7 +37,7 @@ class Masking(NamedTuple):
 
 
 class Mask(NamedTuple):
-    tensor: Seen
+    tensor: Labeled
     masking: Masking
 
 
@@ -58,13 +58,13 @@ def constant(x: Any) -> float | None:
     if not isinstance(x, Value):
         # Reading a symbolic number pins it. That suits a float attribute, and never a size.
         if isinstance(x, torch.SymFloat):
-            symbols = _torch.expression(x).free_symbols
+            symbols = torch_private.expression(x).free_symbols
             return None if any(symbol.is_integer for symbol in symbols) else float(x)
         return float(x) if isinstance(x, int | float) else None
     dtype = x.tensor.dtype
     if x.requires_grad or dtype.is_complex or (number := _number_given_to(x)) is None:
         return None
-    stored = _torch.as_stored(number, dtype)
+    stored = torch_private.as_stored(number, dtype)
     overflows = not dtype.is_floating_point and not abs(stored - number) < 1
     return None if overflows else stored
 
@@ -76,26 +76,26 @@ def _holds_large_constant(value: Value, depth: int = 8) -> bool:
     if not depth or (value.op not in {*_POINTWISE, "slice", "select"} and not view_source(value)):
         return False
     numbers = [constant(x) for x in value.args.values()] if value.op in _POINTWISE else []
-    if any(number is not None and abs(number) >= -MASKS for number in numbers):
+    if any(number is not None and abs(number) >= -MAX_MASK_FILL for number in numbers):
         return True
     return any(_holds_large_constant(source, depth - 1) for source in value.inputs)
 
 
-def varying(seen: Seen, depth: int = 8) -> set[Axis]:
+def varying(labeled: Labeled, depth: int = 8) -> set[Axis]:
     """The axes along which it may change: a mask is often repeated for each hop."""
     try:
-        *_, seen = back_through_views(seen)
-    except Miss:
-        return set(seen.axes)
-    if seen.value.op not in _POINTWISE or not depth:
-        return set() if constant(seen.value) is not None else set(seen.axes)
-    found = [varying(seen.operand(source), depth - 1) for source in seen.value.inputs]
-    return {axis for axes in found for axis in Seen(seen.value, [list(axes)]).axes}
+        *_, labeled = back_through_views(labeled)
+    except NoMatch:
+        return set(labeled.axes)
+    if labeled.value.op not in _POINTWISE or not depth:
+        return set() if constant(labeled.value) is not None else set(labeled.axes)
+    found = [varying(labeled.operand(source), depth - 1) for source in labeled.value.inputs]
+    return {axis for axes in found for axis in Labeled(labeled.value, [list(axes)]).axes}
 
 
 def _before_negation(mask: Mask) -> Mask:
     """~real would only have to be negated again."""
-    with suppress(Miss):
+    with suppress(NoMatch):
         *_, source = back_through_views(mask.tensor)
         if source.value.op == "bitwise_not" and (given := source.value.args["self"]).node:
             flipped = not mask.masking.flipped
@@ -103,9 +103,9 @@ def _before_negation(mask: Mask) -> Mask:
     return mask
 
 
-def split(seen: Seen) -> tuple[Seen, Mask] | None:
+def read_mask(labeled: Labeled) -> tuple[Labeled, Mask] | None:
     """The scores and the mask, if this is the step that masks."""
-    value, a = seen.value, seen.value.args
+    value, a = labeled.value, labeled.value.args
     if value.op in ("masked_fill", "where"):
         flipped = value.op == "where" and constant(a["self"]) is None
         if value.op == "masked_fill":
@@ -113,28 +113,30 @@ def split(seen: Seen) -> tuple[Seen, Mask] | None:
         else:
             where, (scores, fill) = a["condition"], (a["self"], a["other"])[:: 1 if flipped else -1]
         if (number := constant(fill)) is None:
-            raise Miss("the fill is not a constant")
-        if not number <= MASKS:
-            raise Miss(f"a fill of {number:g} does not mask; that takes {MASKS:g} or less")
-        stored = _torch.as_stored(number, value.tensor.dtype)
+            raise NoMatch("the fill is not a constant")
+        if not number <= MAX_MASK_FILL:
+            raise NoMatch(
+                f"a fill of {number:g} does not mask; that takes {MAX_MASK_FILL:g} or less"
+            )
+        stored = torch_private.as_stored(number, value.tensor.dtype)
         if math.isinf(stored) and not math.isinf(number):
-            raise Miss(f"a fill of {number:g} overflows {value.tensor.dtype}")
-        mask = Mask(seen.operand(where), Masking(value.tensor.dtype, stored, flipped))
-        return seen.operand(scores), _before_negation(mask)
+            raise NoMatch(f"a fill of {number:g} overflows {value.tensor.dtype}")
+        mask = Mask(labeled.operand(where), Masking(value.tensor.dtype, stored, flipped))
+        return labeled.operand(scores), _before_negation(mask)
     if value.op in ("add", "sub") and len(value.inputs) == 2 and a["alpha"] == 1:
         for scores, added in [value.inputs, value.inputs[::-1]][: 2 if value.op == "add" else 1]:
             if _holds_large_constant(added):
                 if added.requires_grad:
-                    raise Miss("the additive mask needs a gradient")
+                    raise NoMatch("the additive mask needs a gradient")
                 masking = Masking(value.tensor.dtype, flipped=value.op == "sub")
-                return seen.operand(scores), Mask(seen.operand(added), masking)
+                return labeled.operand(scores), Mask(labeled.operand(added), masking)
     return None
 
 
-def multiplied(factor: Seen) -> Mask:
+def multiplied(factor: Labeled) -> Mask:
     """What a hand-written softmax multiplies its exponentials by."""
     if factor.value.requires_grad:
-        raise Miss("the multiplied mask needs a gradient")
+        raise NoMatch("the multiplied mask needs a gradient")
     *_, source = back_through_views(factor)
     if source.value.op == "_to_copy":
         given = source.operand(source.value.args["self"])

@@ -7,16 +7,16 @@ from typing import Any
 from torch import fx
 
 from .._ops.pool.types import Request
-from .arrange import Arranger
-from .axes import Axis, Seen
-from .call import Pooling
+from .axes import Axis, Labeled
+from .fused_call import FusedCall
 from .match import Match
+from .views import ViewBuilder
 
 
-def operands(match: Match, scorer_alone: bool) -> dict[str, Seen]:
+def operands(match: Match, scorer_alone: bool) -> dict[str, Labeled]:
     """By the op's names."""
     first, gate, mask = match.first, match.gate, match.mask
-    found: dict[str, Seen | None]
+    found: dict[str, Labeled | None]
     if match.split:
         found = {"h": match.root(first.output), "gate": gate and match.root(gate.output)}
     else:
@@ -25,19 +25,21 @@ def operands(match: Match, scorer_alone: bool) -> dict[str, Seen]:
     found |= {"w2": match.w2, "b2": match.b2, "mask": mask and mask.tensor}
     if not scorer_alone and (match.split or not _pools_h(match)):
         found["values"] = match.values
-    return {name: seen for name, seen in found.items() if seen}
+    return {name: labeled for name, labeled in found.items() if labeled}
 
 
-def _pools_h(k: Match) -> bool:
-    def roles(seen: Seen, features: list[Axis]) -> list[Any]:
-        return [features.index(axis) if axis in features else axis for axis in seen.axes]
+def _pools_h(match: Match) -> bool:
+    def roles(labeled: Labeled, features: list[Axis]) -> list[Any]:
+        return [features.index(axis) if axis in features else axis for axis in labeled.axes]
 
-    same = k.values.value is k.h.value and roles(k.values, k.dv) == roles(k.h, k.d)
-    return same and [axis.size for axis in k.dv] == [axis.size for axis in k.d]
+    same = match.values.value is match.h.value and roles(match.values, match.dv) == roles(
+        match.h, match.d
+    )
+    return same and [axis.size for axis in match.dv] == [axis.size for axis in match.d]
 
 
-def _pooling(match: Match, results: dict[str, Seen], precision: str) -> Pooling:
-    dtypes = {name: seen.value.tensor.dtype for name, seen in results.items()}
+def _pooling(match: Match, results: dict[str, Labeled], precision: str) -> FusedCall:
+    dtypes = {name: labeled.value.tensor.dtype for name, labeled in results.items()}
     wide_a = dtypes.get("attention", match.dtype) != match.dtype  # the kernel's has h's dtype
     request = Request(
         activation="relu" if match.relu else "tanh",
@@ -49,7 +51,7 @@ def _pooling(match: Match, results: dict[str, Seen], precision: str) -> Pooling:
         partial=True,
         projected=match.split,
     )
-    return Pooling(
+    return FusedCall(
         request=request,
         masking=match.mask and match.mask.masking,
         m_dtype=dtypes.get("sum"),
@@ -59,35 +61,49 @@ def _pooling(match: Match, results: dict[str, Seen], precision: str) -> Pooling:
 
 
 def write(
-    k: Match,
-    arrange: Arranger,
+    match: Match,
+    views: ViewBuilder,
     replaced: dict[fx.Node, fx.Node],
-    given: dict[str, Seen],
+    given: dict[str, Labeled],
     copied: Collection[str],
-    results: dict[str, Seen],
+    results: dict[str, Labeled],
     precision: str,
 ) -> dict[fx.Node, fx.Node]:
     """Maps the nodes of the results to new ones, as `replaced` does for earlier calls."""
-    tokens, t = [k.batch, k.n], {}
-    groups = {"h": [*tokens, k.da if k.split else k.d], "gate": [*tokens, k.da]}
-    groups |= {"values": [*tokens, k.dv], "mask": tokens, "w2": [k.r, k.da], "b2": [k.r]}
-    groups |= {"w1": [k.da, k.d], "gate_weight": [k.da, k.d], "b1": [k.da], "gate_bias": [k.da]}
-    for name, seen in given.items():
-        assert seen.value.node is not None
-        t[name] = arrange.take(replaced.get(seen.value.node, seen.value.node), seen, groups[name])
-        if name in ("w2", "b2") and "sum" in results and k.scale != 1:
-            t[name] = (t[name] * k.scale).to(k.dtype)
-        elif name != "mask" and seen.value.tensor.dtype != k.dtype:
-            t[name] = t[name].to(k.dtype)
+    tokens, t = [match.batch, match.n], {}
+    groups = {"h": [*tokens, match.da if match.split else match.d], "gate": [*tokens, match.da]}
+    groups |= {
+        "values": [*tokens, match.dv],
+        "mask": tokens,
+        "w2": [match.r, match.da],
+        "b2": [match.r],
+    }
+    groups |= {
+        "w1": [match.da, match.d],
+        "gate_weight": [match.da, match.d],
+        "b1": [match.da],
+        "gate_bias": [match.da],
+    }
+    for name, labeled in given.items():
+        assert labeled.value.node is not None
+        t[name] = views.to_operand(
+            replaced.get(labeled.value.node, labeled.value.node), labeled, groups[name]
+        )
+        if name in ("w2", "b2") and "sum" in results and match.scale != 1:
+            t[name] = (t[name] * match.scale).to(match.dtype)
+        elif name != "mask" and labeled.value.tensor.dtype != match.dtype:
+            t[name] = t[name].to(match.dtype)
         elif name != "mask" and name in copied:  # the op copies its mask anyway
             t[name] = t[name].clone()
 
-    made, new = arrange.call(_pooling(k, results, precision).function(), **t), {}
-    for place, (name, last) in enumerate({"sum": k.dv, "attention": k.n, "scores": k.n}.items()):
+    made, new = views.call(_pooling(match, results, precision).function(), **t), {}
+    for place, (name, last) in enumerate(
+        {"sum": match.dv, "attention": match.n, "scores": match.n}.items()
+    ):
         if name in results:
-            seen = results[name]
-            assert seen.value.node is not None
-            leaves = bool(k.tape.given_to(seen.value))
-            result = arrange.give(made[place], [k.batch, k.r, last], seen, leaves)
-            new[seen.value.node] = result.node
+            labeled = results[name]
+            assert labeled.value.node is not None
+            observed = bool(match.trace.observers_of(labeled.value))
+            result = views.to_result(made[place], [match.batch, match.r, last], labeled, observed)
+            new[labeled.value.node] = result.node
     return new

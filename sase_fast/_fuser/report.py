@@ -11,14 +11,14 @@ import sympy
 import torch
 from torch import fx
 
-from . import _torch
+from . import torch_private
+from .aten_trace import AtenTrace, Value
 from .axes import PRODUCTS
 from .backend import Pooler, verdicts
-from .recurrent import resumes, resumes_after_recurrent_layers
-from .restore import call_afresh, modules_of, own_compilations, unchanged
+from .eager_detect import ACTIVATIONS, Detection, PoolingDetector
+from .eager_layers import has_eager_layers, with_eager_layers
+from .restore import call_with_copied_containers, empty_compile_cache, modules_of, restoring_state
 from .rewrite import Rewrite
-from .sightings import ACTIVATIONS, Sighting, Watcher
-from .tape import Tape, Value
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 _ALREADY_COMPILED = (
@@ -56,11 +56,18 @@ def _left_alone(place: _Place, reason: str) -> Pooler:
 
 
 def _fused(place: _Place, rewrite: Rewrite) -> Pooler:
-    k = rewrite.match
-    groups = {"B": k.batch, "n": k.n, "d": k.d, "da": k.da, "r": k.r, "dv": k.dv}
+    match = rewrite.match
+    groups = {
+        "B": match.batch,
+        "n": match.n,
+        "d": match.d,
+        "da": match.da,
+        "r": match.r,
+        "dv": match.dv,
+    }
     hints = {
-        symbol: _torch.example_size(node.meta["example_value"])
-        for symbol, node in rewrite.tape.sizes.items()
+        symbol: torch_private.example_size(node.meta["example_value"])
+        for symbol, node in rewrite.trace.sizes.items()
     }
     sizes = {
         name: int(sympy.Mul(*(axis.size for axis in axes)).subs(hints))
@@ -77,18 +84,20 @@ def _is_pooled(softmax: Value) -> bool:
     return any(value.op in {*PRODUCTS, "mul"} and set(value.inputs) - later for value in later)
 
 
-def _meets_a_checkpoint(tape: Tape, softmax: Value, later: bool) -> bool:
+def _meets_a_checkpoint(trace: AtenTrace, softmax: Value, later: bool) -> bool:
     """Among the nodes that take its result, or else those that lead to it."""
-    seen: set[fx.Node] = set()
-    level = {tape.nodes[softmax.step]}
-    while level := {n for x in level for n in (x.users if later else x.all_input_nodes)} - seen:
-        seen |= level
-    return any(_torch.checkpointed_part(tape.module, node) is not None for node in seen)
+    visited: set[fx.Node] = set()
+    level = {trace.nodes[softmax.step]}
+    while level := {n for x in level for n in (x.users if later else x.all_input_nodes)} - visited:
+        visited |= level
+    return any(
+        torch_private.checkpointed_subgraph(trace.module, node) is not None for node in visited
+    )
 
 
-def _why_uncaptured(sighting: Sighting) -> str | None:
-    for frame in reversed(sighting.stack):
-        for file, function, line, cause in _torch.abandoned_functions():
+def _why_uncaptured(detection: Detection) -> str | None:
+    for frame in reversed(detection.stack):
+        for file, function, line, cause in torch_private.skipped_frames():
             if file == frame.filename and function == frame.name:
                 what = "the recurrent layer" if "recurrent layer" in cause else "the graph break"
                 return (
@@ -100,33 +109,33 @@ def _why_uncaptured(sighting: Sighting) -> str | None:
 
 
 class _Report:
-    def __init__(self, sightings: list[Sighting]) -> None:
-        self.sighted = {_users_place(s.stack): s for s in sightings if s.pools}
+    def __init__(self, detections: list[Detection]) -> None:
+        self.detected = {_users_place(s.stack): s for s in detections if s.pools}
         self.found: list[Pooler] = []
 
     def add(self, module: fx.GraphModule) -> None:
-        for tape in Tape.of(module):
-            for softmax, verdict in verdicts(tape):
-                trace = tape.nodes[softmax.step].meta.get("stack_trace") or ""
-                place = _users_place(re.findall(r'File "(.*)", line (\d+), in ', trace))
+        for trace in AtenTrace.with_subgraphs(module):
+            for softmax, verdict in verdicts(trace):
+                stack = trace.nodes[softmax.step].meta.get("stack_trace") or ""
+                place = _users_place(re.findall(r'File "(.*)", line (\d+), in ', stack))
                 if isinstance(verdict, Rewrite):
                     self.found.append(_fused(place, verdict))
-                elif place in self.sighted and self.sighted[place].usual:
-                    cut = self._why_cut(module, tape, softmax, self.sighted[place])
+                elif place in self.detected and self.detected[place].usual:
+                    cut = self._why_cut(module, trace, softmax, self.detected[place])
                     self.found.append(_left_alone(place, cut or verdict))
 
     def _why_cut(
-        self, module: fx.GraphModule, tape: Tape, softmax: Value, sighting: Sighting
+        self, module: fx.GraphModule, trace: AtenTrace, softmax: Value, detection: Detection
     ) -> str | None:
         """The eager run had an activation before it and a product after it. This graph may not."""
-        has_start = softmax.follows(ACTIVATIONS)
+        has_start = softmax.depends_on(ACTIVATIONS)
         if has_start and _is_pooled(softmax):
             return None
-        if tape.module is not module or _meets_a_checkpoint(tape, softmax, later=has_start):
+        if trace.module is not module or _meets_a_checkpoint(trace, softmax, later=has_start):
             return _CHECKPOINTED
-        earlier, own = _torch.graph_breaks_around(module)
+        earlier, own = torch_private.graph_breaks_around(module)
         if (stack := own if has_start else earlier) is None:
-            return _why_uncaptured(sighting)
+            return _why_uncaptured(detection)
         return (
             f"a graph break at {_users_place(stack)} cuts it in two; "
             "remove that step, or move it before the first layer or after the weighted sum"
@@ -140,32 +149,34 @@ class _Report:
         )
         return self.found + [
             _left_alone(
-                place, (_why_uncaptured(sighting) or elsewhere) if sighting.usual else _UNUSUAL
+                place, (_why_uncaptured(detection) or elsewhere) if detection.usual else _UNUSUAL
             )
-            for place, sighting in self.sighted.items()
+            for place, detection in self.detected.items()
             if place not in judged
         ]
 
 
 def poolers_of(model: Any, inputs: Any, keywords: dict[str, Any]) -> list[Pooler]:
     """As if no part of the model were compiled yet."""
-    with _torch.not_compiled_in_place(modules_of(model, inputs, keywords)):
+    with torch_private.not_compiled_in_place(modules_of(model, inputs, keywords)):
         with (
-            unchanged(model, inputs, keywords),
+            restoring_state(model, inputs, keywords),
             torch.compiler.set_stance("force_eager"),
-            Watcher() as watcher,
+            PoolingDetector() as detector,
         ):
-            call_afresh(model, inputs, keywords)
-        report = _Report(watcher.sightings)
+            call_with_copied_containers(model, inputs, keywords)
+        report = _Report(detector.detections)
 
-        @resumes_after_recurrent_layers
+        @with_eager_layers
         def inspect(module: fx.GraphModule, _: list[Any]) -> Any:
             report.add(module)
-            return _torch.as_eager(module)
+            return torch_private.as_eager(module)
 
-        with unchanged(model, inputs, keywords), own_compilations():
-            _torch.forget_graph_breaks()
-            call_afresh(torch.compile(model, backend=inspect, dynamic=False), inputs, keywords)
+        with restoring_state(model, inputs, keywords), empty_compile_cache():
+            torch_private.forget_graph_breaks()
+            call_with_copied_containers(
+                torch.compile(model, backend=inspect, dynamic=False), inputs, keywords
+            )
             return report.poolers()
 
 
@@ -175,9 +186,9 @@ def find_poolers(model: Any, *example_inputs: Any, **keywords: Any) -> list[Pool
     It runs the model twice, and restores its weights, its buffers and the random state. It also
     empties torch.compile's in-memory cache, so that its tracing counts against no recompile limit.
     """
-    found = poolers_of(_torch.unwrapped(model), example_inputs, keywords)
-    backends = _torch.backends_in_place(_torch.unwrapped(model))
-    if not backends or any(map(resumes, backends)):
+    found = poolers_of(torch_private.unwrapped(model), example_inputs, keywords)
+    backends = torch_private.backends_in_place(torch_private.unwrapped(model))
+    if not backends or any(map(has_eager_layers, backends)):
         return found
     return [
         replace(p, fused=False, sizes={}, reason=_ALREADY_COMPILED, scorer_alone=None)

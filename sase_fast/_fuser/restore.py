@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from . import _torch
+from . import torch_private
 
 
-def call_afresh(model: Any, inputs: Any, keywords: dict[str, Any]) -> Any:
+def call_with_copied_containers(model: Any, inputs: Any, keywords: dict[str, Any]) -> Any:
     """In new lists and dicts, as the model may change those that it gets."""
-    inputs, keywords = _torch.tree_map_only(Tensor, lambda t: t, (inputs, keywords))
+    inputs, keywords = torch_private.tree_map_only(Tensor, lambda t: t, (inputs, keywords))
     return model(*inputs, **keywords)
 
 
 def modules_of(model: Any, *inputs: Any) -> list[nn.Module]:
     """Outermost first. Those of a function or another object are the ones that it names itself."""
-    owners = [model, getattr(model, "__self__", None), *_torch.tree_leaves(inputs)]
+    owners = [model, getattr(model, "__self__", None), *torch_private.tree_leaves(inputs)]
     owners += [value for owner in owners[:2] for value in getattr(owner, "__dict__", {}).values()]
     if isinstance(model, partial):
         owners += modules_of(model.func, model.args, model.keywords)
@@ -60,11 +60,11 @@ def _is_dense(t: Any) -> bool:
 
 
 @contextmanager
-def unchanged(model: Any, *inputs: Any) -> Iterator[None]:
+def restoring_state(model: Any, *inputs: Any) -> Iterator[None]:
     """Restores the modules' attributes, weights and buffers, the inputs, and the random state."""
     with ExitStack() as undo:
         undo.enter_context(_same_random_state())
-        held = _torch.tree_leaves(inputs)
+        held = torch_private.tree_leaves(inputs)
         for module in modules_of(model, *inputs):
             undo.callback(setattr, module, "training", module.training)
             if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
@@ -85,7 +85,7 @@ def unchanged(model: Any, *inputs: Any) -> Iterator[None]:
 
 
 @contextmanager
-def own_compilations() -> Iterator[None]:
+def empty_compile_cache() -> Iterator[None]:
     """Empties torch.compile's in-memory cache, so that these count against no recompile limit."""
     torch.compiler.reset()
     try:

@@ -3,29 +3,29 @@
 from typing import NamedTuple
 
 from . import masks
-from .axes import Axis, Miss, Seen, back_through_views, before_sum, leaves, origin
-from .tape import Value
+from .aten_trace import Value
+from .axes import Axis, Labeled, NoMatch, back_through_views, before_sum, flat_axes, origin
 
 _FORM = "a hand-written softmax is fused only as e / (e.sum() + a constant), for e = exp(s) * mask"
 
 
 class Softmax(NamedTuple):
-    scores: Seen
+    scores: Labeled
     tokens: list[Axis]
     inner: tuple[Value, ...] = ()  # the steps of a hand-written one
-    factor: Seen | None = None  # what its exponentials are multiplied by
+    factor: Labeled | None = None  # what its exponentials are multiplied by
     stable: bool = True  # it cannot overflow or underflow, and its sum is 1
     shifted: bool = False  # a maximum is subtracted by hand
 
 
-def may_be_one(value: Value) -> bool:
+def is_candidate(value: Value) -> bool:
     if value.op != "div" or len(value.inputs) != 2:
         return value.op == "_softmax"
     terms, total = map(origin, value.inputs)
-    return total.follows({"exp"}, 12) and (terms.op == "exp" or terms.follows({"exp"}, 8))
+    return total.depends_on({"exp"}, 12) and (terms.op == "exp" or terms.depends_on({"exp"}, 8))
 
 
-def read_softmax(a: Seen) -> Softmax:
+def read_softmax(a: Labeled) -> Softmax:
     if a.value.op == "_softmax":
         tokens = a.layout[a.value.args["dim"]] if a.layout else []
         return Softmax(a.operand(a.value.args["self"]), tokens)
@@ -36,21 +36,21 @@ class _Handwritten:
     def __init__(self) -> None:
         self.inner: list[Value] = []
 
-    def _source(self, seen: Seen) -> Seen:
-        chain = list(back_through_views(seen))
+    def _source(self, labeled: Labeled) -> Labeled:
+        chain = list(back_through_views(labeled))
         self.inner += [link.value for link in chain]
         return chain[-1]
 
-    def read(self, a: Seen) -> Softmax:
+    def read(self, a: Labeled) -> Softmax:
         if len(a.value.inputs) != 2 or a.value.args.get("rounding_mode"):
-            raise Miss(_FORM)
+            raise NoMatch(_FORM)
         terms, total = (self._source(a.operand(value)) for value in a.value.inputs)
         floor: float | None = 0.0
         if total.value.op == "add" and total.value.args["alpha"] == 1:
             floor = masks.constant(total.value.args["other"])
             total = self._source(total.operand(total.value.args["self"]))
         if total.value.op != "sum" or floor is None or not 0 <= floor < 1e30:
-            raise Miss(_FORM)
+            raise NoMatch(_FORM)
         tokens = self._summed_axes(terms, total)
         exp, factor = self._exponentials(terms)
         shifted = exp.operand(exp.value.args["self"])
@@ -58,29 +58,31 @@ class _Handwritten:
         stable = own_maximum and not factor
         return Softmax(scores, tokens, tuple(self.inner), factor, stable, scores is not shifted)
 
-    def _summed_axes(self, terms: Seen, total: Seen) -> list[Axis]:
+    def _summed_axes(self, terms: Labeled, total: Labeled) -> list[Axis]:
         """Those of `terms`, if `total` is their own sum, and lies along their other axes."""
         given, summed = before_sum(total)
         given, found = self._source(given), []
         if given.value is not terms.value or len(given.axes) != len(terms.axes):
-            raise Miss(_FORM)
+            raise NoMatch(_FORM)
         for mine, theirs in zip(terms.axes, given.axes, strict=True):
-            if theirs in leaves(summed) and theirs.size == mine.size:
+            if theirs in flat_axes(summed) and theirs.size == mine.size:
                 found.append(mine)
             elif theirs is not mine:
-                raise Miss("the exponentials are divided by the sums of other sequences or hops")
+                raise NoMatch("the exponentials are divided by the sums of other sequences or hops")
         return found
 
-    def _exponentials(self, terms: Seen) -> tuple[Seen, Seen | None]:
+    def _exponentials(self, terms: Labeled) -> tuple[Labeled, Labeled | None]:
         factor = None
         if terms.value.op == "mul" and len(terms.value.inputs) == 2:
             pair = sorted(terms.value.inputs, key=lambda value: origin(value).op == "exp")
             factor, terms = terms.operand(pair[0]), self._source(terms.operand(pair[1]))
         if terms.value.op != "exp":
-            raise Miss(_FORM)
+            raise NoMatch(_FORM)
         return terms, factor
 
-    def _without_maximum(self, scores: Seen, tokens: list[Axis], floor: float) -> tuple[Seen, bool]:
+    def _without_maximum(
+        self, scores: Labeled, tokens: list[Axis], floor: float
+    ) -> tuple[Labeled, bool]:
         """The scores before a maximum is subtracted, and whether that is each hop's own."""
         value = scores.value
         if value.op != "sub" or len(value.inputs) != 2:
@@ -88,12 +90,12 @@ class _Handwritten:
         maximum = scores.operand(value.args["other"])
         if origin(maximum.value).op not in ("max", "amax") or value.args["alpha"] != 1:
             return scores, False
-        if floor or set(maximum.axes) & set(leaves(tokens)):
-            raise Miss("the maximum that is subtracted does not cancel, so this is no softmax")
+        if floor or set(maximum.axes) & set(flat_axes(tokens)):
+            raise NoMatch("the maximum that is subtracted does not cancel, so this is no softmax")
         self.inner.append(value)
         maximum, scores = self._source(maximum), scores.operand(value.args["self"])
         try:
             *_, source = back_through_views(scores)
-            return scores, self._summed_axes(source, maximum) == leaves(tokens)
-        except Miss:
+            return scores, self._summed_axes(source, maximum) == flat_axes(tokens)
+        except NoMatch:
             return scores, False

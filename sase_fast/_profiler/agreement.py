@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._fuser.tidy import MASKS
+from .._fuser.normalize import MAX_MASK_FILL
 
 
 class Limits(NamedTuple):
@@ -56,7 +56,7 @@ def _gap_and_size(got: Tensor | None, eager: Tensor | None, order: float) -> tup
         return math.inf, 1.0
     wide = torch.promote_types(eager.dtype, torch.float32)
     got, eager = got.to_dense().to(wide), eager.to_dense().to(wide)
-    counted = ~((got == eager) & (eager.abs() >= -MASKS / 2) | got.isnan() & eager.isnan())
+    counted = ~((got == eager) & (eager.abs() >= -MAX_MASK_FILL / 2) | got.isnan() & eager.isnan())
     if not counted.any():
         return 0.0, 0.0
     gap, size = (float(t[counted].norm(order)) for t in (got - eager, eager))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core.torch_private import allows_tf32
-from .._fuser import Pooler, _torch
-from .._fuser.clock import PoolingClock
+from .._fuser import Pooler, torch_private
 from .._fuser.report import poolers_of
-from .._fuser.restore import own_compilations
+from .._fuser.restore import empty_compile_cache
+from .._fuser.timing_backend import PoolingTimer
 from . import agreement
 from .model_step import ModelStep
 from .timing import Contest, readable
@@ -62,32 +62,32 @@ class Comparison:
         return "\n".join([*lines, *map(str, self.poolers)])
 
 
-class _Pooling(NamedTuple):
+class _PoolingTime(NamedTuple):
     share: float
     dtypes: set[torch.dtype]
 
 
-def _time_the_pooling(step: ModelStep, device: torch.device) -> _Pooling:
+def _time_the_pooling(step: ModelStep, device: torch.device) -> _PoolingTime:
     """Both times come from the same runs, so the machine's drift cancels."""
     wait = Contest(device).wait
     shares: list[float] = []
-    clock = PoolingClock(wait)
-    with own_compilations(), step.leaving_no_trace():
-        clocked = torch.compile(step.model, backend=clock.backend())
-        step.run(clocked, first=True)
+    pooling_timer = PoolingTimer(wait)
+    with empty_compile_cache(), step.isolated():
+        timed = torch.compile(step.model, backend=pooling_timer.backend())
+        step.run(timed, first=True)
         began = time.perf_counter()
         while len(shares) < LEAST_ROUNDS or time.perf_counter() < began + 0.3:
             wait()
-            clock.seconds, start = 0.0, time.perf_counter()
-            step.run(clocked)
+            pooling_timer.seconds, start = 0.0, time.perf_counter()
+            step.run(timed)
             wait()
-            shares.append(clock.seconds / (time.perf_counter() - start))
-    return _Pooling(statistics.median(shares), clock.dtypes)
+            shares.append(pooling_timer.seconds / (time.perf_counter() - start))
+    return _PoolingTime(statistics.median(shares), pooling_timer.dtypes)
 
 
 def _check(step: ModelStep, backend: str, rounded: bool) -> tuple[bool, dict[str, float]]:
     """Without dropout, as the kernel makes other draws than torch does."""
-    with own_compilations(), _torch.without_dropout():
+    with empty_compile_cache(), torch_private.without_dropout():
         with torch.compiler.set_stance("force_eager"):
             eager_outputs, eager_gradients = step.results(step.model)
         outputs, gradients = step.results(torch.compile(step.model, backend=backend))
@@ -101,9 +101,9 @@ def _check(step: ModelStep, backend: str, rounded: bool) -> tuple[bool, dict[str
     return agrees, dict(sorted((of_outputs | of_gradients).items(), key=lambda item: -item[1]))
 
 
-def _race(step: ModelStep, backend: str, device: torch.device) -> Contest:
+def _time_both(step: ModelStep, backend: str, device: torch.device) -> Contest:
     contest = Contest(device)
-    with own_compilations(), step.leaving_no_trace():
+    with empty_compile_cache(), step.isolated():
         forwards = {"eager": step.model, "fused": torch.compile(step.model, backend=backend)}
         for name, forward in forwards.items():
             step.run(forward, first=True)
@@ -128,15 +128,15 @@ def compare(
         raise ValueError(f"backend is {backend!r}, expected one of: {', '.join(BACKENDS)}")
     if not callable(model):
         raise TypeError(f"model is a {type(model).__name__}, expected a module or a function")
-    step = ModelStep(_torch.unwrapped(model), inputs, kwargs, train)
+    step = ModelStep(torch_private.unwrapped(model), inputs, kwargs, train)
     device = next((t.device for t in step.known.values() if t.is_cuda), torch.device("cpu"))
 
-    with step.leaving_no_trace():
+    with step.isolated():
         poolers = poolers_of(step.model, step.inputs, step.keywords)
     pooling = _time_the_pooling(step, device)
     rounded = bool(pooling.dtypes - {torch.float32}) or (device.type == "cuda" and allows_tf32())
     agrees, errors = _check(step, backend, rounded)
-    contest = _race(step, backend, device)
+    contest = _time_both(step, backend, device)
     return Comparison(
         agrees=agrees,
         speedup=contest.ratio("eager", "fused"),

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._fuser import _torch
-from .._fuser.restore import call_afresh, modules_of, unchanged
+from .._fuser import torch_private
+from .._fuser.restore import call_with_copied_containers, modules_of, restoring_state
 from .agreement import named_tensors
 
 Named = dict[str, Tensor]
@@ -24,7 +24,9 @@ class ModelStep:
         self.inputs, self.keywords = inputs, keywords
         self.modules = modules_of(model, inputs, keywords)
         if train:  # an input with a history becomes a leaf, whose gradient can then be compared
-            self.inputs, self.keywords = _torch.tree_map_only(Tensor, _as_leaf, (inputs, keywords))
+            self.inputs, self.keywords = torch_private.tree_map_only(
+                Tensor, _as_leaf, (inputs, keywords)
+            )
         self.known = dict(named_tensors(self.inputs, "input"))
         for name, value in self.keywords.items():
             self.known |= named_tensors(value, name)
@@ -36,14 +38,14 @@ class ModelStep:
                 if id(weight) not in ids:
                     self.known[name if name not in self.known else f"{name}, {len(ids)}"] = weight
         self._gradients_before: dict[Tensor, Tensor | None] = {}
-        self._arriving: dict[Any, Tensor] = {}
+        self._grad_outputs: dict[Any, Tensor] = {}
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Sets the modes. Each block starts from the same weights, buffers and random state."""
         with (
-            unchanged(self.model, self.inputs, self.keywords),
-            _torch.not_compiled_in_place(self.modules),
+            restoring_state(self.model, self.inputs, self.keywords),
+            torch_private.not_compiled_in_place(self.modules),
             torch.set_grad_enabled(self.train),
         ):
             for module in reversed(self.modules):  # an outer train() has the last word
@@ -57,14 +59,14 @@ class ModelStep:
 
     def _gradient_on(self, name: str, output: Tensor) -> Tensor:
         """Random, as a plain sum has no gradient through a softmax or a normalisation."""
-        if (key := (name, output.shape)) not in self._arriving:
-            generator = torch.Generator().manual_seed(len(self._arriving))
-            self._arriving[key] = torch.randn(output.shape, generator=generator).to(output)
-        return self._arriving[key]
+        if (key := (name, output.shape)) not in self._grad_outputs:
+            generator = torch.Generator().manual_seed(len(self._grad_outputs))
+            self._grad_outputs[key] = torch.randn(output.shape, generator=generator).to(output)
+        return self._grad_outputs[key]
 
     def _set_gradients_aside(self, outputs: list[Tensor]) -> None:
         """Those of the weights and inputs, and of any other leaf that the outputs depend on."""
-        steps = _torch.autograd_steps(outputs)
+        steps = torch_private.autograd_nodes(outputs)
         reached = [step.variable for step in steps if hasattr(step, "variable")]
         for leaf in [*self.known.values(), *reached, *outputs]:
             if leaf.is_leaf and leaf.requires_grad:
@@ -72,7 +74,11 @@ class ModelStep:
 
     def run(self, forward: Any, first: bool = False) -> Named:
         """Returns the outputs. `first` is for each `forward`'s first run in a block."""
-        outputs = dict(named_tensors(call_afresh(forward, self.inputs, self.keywords), "output"))
+        outputs = dict(
+            named_tensors(
+                call_with_copied_containers(forward, self.inputs, self.keywords), "output"
+            )
+        )
         if not outputs:
             raise ValueError(
                 "the model returns no tensor; pass a function that returns its results"
@@ -91,7 +97,7 @@ class ModelStep:
 
     def results(self, forward: Any) -> tuple[Named, Named]:
         """The outputs and the gradients of one run."""
-        with self.leaving_no_trace():
+        with self.isolated():
             outputs = {name: t.detach().clone() for name, t in self.run(forward, True).items()}
             names = {t: name for name, t in self.known.items()}
             return outputs, {

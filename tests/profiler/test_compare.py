@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sase_fast
-from sase_fast._fuser.call import Pooling
+from sase_fast._fuser.fused_call import FusedCall
 from sase_fast._profiler import agreement, comparison
 
 WHOLE_MODELS = runpy.run_path(str(Path(__file__).parents[2] / "bench/models.py"))["MODELS"]
@@ -116,8 +116,8 @@ def test_a_fault_is_seen(monkeypatch, fault):
     spoil, name, train = FAULTS[fault]
     # A model that returns its masked scores keeps its own sum.
     model, method = Model(name == "scores"), "_scores" if name == "scores" else "_results"
-    sound = getattr(Pooling, method)
-    monkeypatch.setattr(Pooling, method, lambda *args: spoil(*sound(*args)))
+    sound = getattr(FusedCall, method)
+    monkeypatch.setattr(FusedCall, method, lambda *args: spoil(*sound(*args)))
     found = sase_fast.compare(model, *example(), train=train)
     assert not found.agrees
     assert name in next(iter(found.errors))

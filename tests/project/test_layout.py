@@ -63,7 +63,10 @@ def test_private_torch_names_stand_in_two_files():
     files = {
         path for path, text in sources("sase_fast/**/*.py", "kernels/*.py") if private.search(text)
     }
-    assert files == {ROOT / "sase_fast/_core/torch_private.py", ROOT / "sase_fast/_fuser/_torch.py"}
+    assert files == {
+        ROOT / "sase_fast/_core/torch_private.py",
+        ROOT / "sase_fast/_fuser/torch_private.py",
+    }
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])

@@ -66,7 +66,7 @@ def replaying(fake_mode: Any) -> Iterator[None]:
         yield
 
 
-def noting_saved_tensors(node: fx.Node, storages: set[int]) -> AbstractContextManager[Any]:
+def recording_saved_tensors(node: fx.Node, storages: set[int]) -> AbstractContextManager[Any]:
     """Also keeps fake tensors from the caller's own hooks, such as those of a checkpoint."""
 
     def note(t: Tensor) -> Tensor:
@@ -128,25 +128,25 @@ def arguments_of(op: Any) -> Any:
     return op._schema.arguments
 
 
-def holds_a_graph(target: Any) -> bool:
+def is_higher_order_op(target: Any) -> bool:
     """Checkpointing, cond and their like."""
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-def checkpointed_part(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
-    if not holds_a_graph(node.target) or "activation_checkpoint" not in str(node.target):
+def checkpointed_subgraph(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
+    if not is_higher_order_op(node.target) or "activation_checkpoint" not in str(node.target):
         return None
     body: Any = node.args[0]
-    part: fx.GraphModule = getattr(module, body.target)
-    return part
+    subgraph: fx.GraphModule = getattr(module, body.target)
+    return subgraph
 
 
 def as_eager(module: fx.GraphModule) -> Any:
     """Dynamo's form of checkpointing is for a compiler: run as it is, it draws dropout anew."""
     for node in module.graph.nodes:
-        if (part := checkpointed_part(module, node)) is not None:
-            as_eager(part)
-            context = part.meta.get("_checkpoint_context_fn")
+        if (subgraph := checkpointed_subgraph(module, node)) is not None:
+            as_eager(subgraph)
+            context = subgraph.meta.get("_checkpoint_context_fn")
             node.target = _checkpoint(context and {"context_fn": context})
     module.recompile()
     _LazyGraphModule.force_recompile(module)  # or each call would go through the module's hooks
@@ -154,11 +154,11 @@ def as_eager(module: fx.GraphModule) -> Any:
 
 
 def _checkpoint(more: dict[str, Any] | None) -> Callable[..., Any]:
-    def checkpointed(part: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    def checkpointed(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
         options |= {"use_reentrant": False, **(more or {})}
         # Its arguments must not change before backward, as a BatchNorm's buffers do.
         free = [t for t in args if isinstance(t, Tensor) and t.requires_grad]
-        return checkpoint(lambda *_: part.forward(*args), *free, **options)
+        return checkpoint(lambda *_: subgraph.forward(*args), *free, **options)
 
     return checkpointed
 
@@ -176,12 +176,12 @@ def without_dropout() -> Iterator[None]:
         yield
 
 
-# Autograd numbers its steps as it makes them, which tells one node's from those of its inputs.
-def next_autograd_number() -> int:
+# Autograd numbers its nodes as it makes them, which tells one call's from those of its inputs.
+def next_sequence_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def autograd_steps(results: Sequence[Tensor], since: int | None = None) -> set[Any]:
+def autograd_nodes(results: Sequence[Tensor], since: int | None = None) -> set[Any]:
     """All that backward would take from these results, or those made from that number on."""
     found: set[Any] = set()
     left: list[Any] = [t.grad_fn for t in results]
@@ -189,7 +189,7 @@ def autograd_steps(results: Sequence[Tensor], since: int | None = None) -> set[A
         step = left.pop()
         if step is None or step in found:
             continue
-        if since is None or since <= step._sequence_nr() < next_autograd_number():
+        if since is None or since <= step._sequence_nr() < next_sequence_number():
             found.add(step)
             left += [earlier for earlier, _ in step.next_functions]
     return found
@@ -231,7 +231,7 @@ def graph_breaks_around(module: Any) -> tuple[Any, Any]:
     return earlier[-1].user_stack if earlier else None, own.user_stack if own.graph_break else None
 
 
-def abandoned_functions() -> Iterator[tuple[str, str, int, str]]:
+def skipped_frames() -> Iterator[tuple[str, str, int, str]]:
     """The file, name, line and cause of each that runs eagerly, as a whole or from that line on."""
     for stop in torch._dynamo.utils.graph_break_reasons:
         if stop.reason == "step_unsupported":
@@ -303,12 +303,12 @@ def _zeroes_its_padding(builder: VariableBuilder, module: torch.nn.Module) -> bo
     return not module.training and not trains and getattr(module, "use_nested_tensor", False)
 
 
-def defer_layers(asks: Callable[[Any], bool]) -> None:
-    """Under a backend that `asks`, Dynamo breaks the graph at the layer's call. It has no hook."""
+def defer_layers(applies_to: Callable[[Any], bool]) -> None:
+    """Under the chosen backends, Dynamo breaks the graph at the layer's call. It has no hook."""
     wrap_module = VariableBuilder.wrap_module
 
     def wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
-        if any(map(asks, _backends(builder.tx.output.compiler_fn))):
+        if any(map(applies_to, _backends(builder.tx.output.compiler_fn))):
             recurrent = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
             if recurrent or _zeroes_its_padding(builder, module):
                 if builder.tx.output.root_tx.f_code is _ENCODER_FORWARD:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from . import _torch
+from . import torch_private
+from .aten_trace import AtenTrace
 from .backend import rewrites_of
-from .recurrent import resumes_after_recurrent_layers
-from .tape import Tape
+from .eager_layers import with_eager_layers
 
 
-class PoolingClock:
+class PoolingTimer:
     """`seconds` adds up, forward and backward. `wait` returns once the device is idle."""
 
     def __init__(self, wait: Callable[[], None]) -> None:
@@ -32,25 +32,25 @@ class PoolingClock:
     def backend(self) -> Callable[..., Any]:
         def before() -> int:
             self._start()
-            return _torch.next_autograd_number()
+            return torch_private.next_sequence_number()
 
         def after(first: int, result: Any) -> None:
             self._stop()
-            tensors = [t for t in _torch.tree_leaves(result) if isinstance(t, Tensor)]
-            for step in _torch.autograd_steps(tensors, since=first):
+            tensors = [t for t in torch_private.tree_leaves(result) if isinstance(t, Tensor)]
+            for step in torch_private.autograd_nodes(tensors, since=first):
                 step.register_prehook(self._start)
                 step.register_hook(self._stop)
 
-        @resumes_after_recurrent_layers
-        def with_clocks(module: fx.GraphModule, _: list[Any]) -> Any:
-            for tape in Tape.of(module):
-                graph, rewrites = tape.module.graph, rewrites_of(tape)
+        @with_eager_layers
+        def with_timers(module: fx.GraphModule, _: list[Any]) -> Any:
+            for trace in AtenTrace.with_subgraphs(module):
+                graph, rewrites = trace.module.graph, rewrites_of(trace)
                 self.dtypes |= {rewrite.match.dtype for rewrite in rewrites}
                 for node in {node for r in rewrites for node in (*r.stage, *r.shared)}:
                     with graph.inserting_before(node):
                         first = graph.call_function(before)
                     with graph.inserting_after(node):
                         graph.call_function(after, (first, node))
-            return _torch.as_eager(module)
+            return torch_private.as_eager(module)
 
-        return with_clocks
+        return with_timers

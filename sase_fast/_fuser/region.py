@@ -8,17 +8,17 @@ from collections.abc import Iterable
 
 import torch
 
-from . import _torch
-from .axes import Miss, origin
+from . import torch_private
+from .aten_trace import Value
+from .axes import NoMatch, origin
 from .match import Match
-from .tape import Value
 
 _LATER = "scores", "masking", "exponentials", "attention"
 _SAFE_SCALES = 1e-12, 1e12  # that take no weight of float32 or bfloat16 out of its range
 
 
-def _is_seen(match: Match, values: Iterable[Value]) -> bool:
-    return any(map(match.tape.is_seen, values))
+def _is_observed(match: Match, values: Iterable[Value]) -> bool:
+    return any(map(match.trace.is_observed, values))
 
 
 def _has_other_users(values: set[Value], own: set[Value]) -> bool:
@@ -29,12 +29,14 @@ def _has_other_users(values: set[Value], own: set[Value]) -> bool:
 
 def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
     """`reads_scores` is whether the model has another use for them, at any step."""
-    scores = _torch.storage_id(match.s.value.tensor)  # the product inside their layer has it too
-    if _is_seen(
-        match, (v for v in match.stages["hidden"] if _torch.storage_id(v.tensor) != scores)
+    scores = torch_private.storage_id(
+        match.s.value.tensor
+    )  # the product inside their layer has it too
+    if _is_observed(
+        match, (v for v in match.stages["hidden"] if torch_private.storage_id(v.tensor) != scores)
     ):
-        raise Miss("the hidden layer is returned or hooked, so its gradient has to stay")
-    if _is_seen(match, (value for name in _LATER for value in match.stages[name])):
+        raise NoMatch("the hidden layer is returned or hooked, so its gradient has to stay")
+    if _is_observed(match, (value for name in _LATER for value in match.stages[name])):
         return "the scores or the attention are returned, hooked or detached"
     if not match.found.stable:
         return "the hand-written softmax may overflow, or has a floor or a factor"
@@ -52,7 +54,7 @@ def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
 
 def ignores_padding(match: Match) -> bool:
     """Whether nothing that follows the scorer depends on the scores of padding."""
-    mask, tape, stages = match.mask, match.tape, match.stages
+    mask, trace, stages = match.mask, match.trace, match.stages
     if mask is None or mask.masking.added or (mask.masking.multiplied and match.found.shifted):
         return False
     unmasked, own = set(stages["scores"]), set().union(*stages.values())
@@ -60,9 +62,11 @@ def ignores_padding(match: Match) -> bool:
         unmasked |= {value for value in stages["exponentials"] if origin(value).op == "exp"}
     last = max(user.step for value in unmasked for user in value.users if user in own)
     for value in unmasked:
-        overwritten = last in tape.writes(value)  # by a mask that works in place
-        if any(not overwritten or node < tape.nodes[last] for node in tape.given_to(value)):
+        overwritten = last in trace.writes(value)  # by a mask that works in place
+        if any(not overwritten or node < trace.nodes[last] for node in trace.observers_of(value)):
             return False
-    between = tape.nodes[match.s.value.step + 1 : last]
-    others = {node for node in between if tape.result.get(node) not in own}
-    return not (others & {*tape.writers, *tape.changers} or _has_other_users(unmasked, own))
+    between = trace.nodes[match.s.value.step + 1 : last]
+    others = {node for node in between if trace.result.get(node) not in own}
+    return not (
+        others & {*trace.writers, *trace.autograd_mutators} or _has_other_users(unmasked, own)
+    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from . import _torch
+from . import torch_private
 from .axes import PRODUCTS
 
 ACTIVATIONS = {
@@ -23,7 +23,7 @@ _PRODUCTS = {*PRODUCTS, "baddbmm", "dot"} - _SUMS
 
 
 @dataclass(eq=False)
-class Sighting:
+class Detection:
     stack: traceback.StackSummary  # at the softmax
     usual: bool  # spelt as a softmax, or as exponentials over their sum
     pools: bool = False
@@ -45,34 +45,34 @@ _LEADS_TO |= {"logsumexp": _Stage.LOGARITHMS}
 
 class _Mark(NamedTuple):
     stage: _Stage
-    sighting: Sighting | None = None
+    detection: Detection | None = None
 
 
-class Watcher(_torch.TorchDispatchMode):
+class PoolingDetector(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.sightings: list[Sighting] = []
+        self.detections: list[Detection] = []
         self._marks: dict[int, _Mark | None] = {}  # by storage, so that no tensor is kept alive
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _torch.holds_a_graph(func):
+        if torch_private.is_higher_order_op(func):
             return func(*args, **kwargs)
-        if _torch.is_composite(func):  # these arrive whole in inference mode
+        if torch_private.is_composite(func):  # these arrive whole in inference mode
             with self:
                 return func.decompose(*args, **kwargs)
-        marks = [self._marks.get(_torch.storage_id(t)) for t in _tensors(args, kwargs)]
+        marks = [self._marks.get(torch_private.storage_id(t)) for t in _tensors(args, kwargs)]
         result = func(*args, **kwargs)
-        mark = self._next(_torch.name_of(func), marks)
+        mark = self._next(torch_private.name_of(func), marks)
         for t in _tensors(result):
-            self._marks[_torch.storage_id(t)] = mark
+            self._marks[torch_private.storage_id(t)] = mark
         return result
 
-    def _sighted(self, usual: bool) -> _Mark:
-        self.sightings.append(Sighting(traceback.extract_stack(), usual))
-        return _Mark(_Stage.ATTENTION, self.sightings[-1])
+    def _detected(self, usual: bool) -> _Mark:
+        self.detections.append(Detection(traceback.extract_stack(), usual))
+        return _Mark(_Stage.ATTENTION, self.detections[-1])
 
     def _next(self, op: str, marks: list[_Mark | None]) -> _Mark | None:
         """`marks` has an entry for each tensor that the operation takes."""
@@ -81,9 +81,9 @@ class Watcher(_torch.TorchDispatchMode):
         latest = max(filter(None, marks), key=lambda mark: mark.stage, default=None)
         if latest is None:
             return None
-        if latest.sighting:
+        if latest.detection:
             if op in _PRODUCTS or (op in _SUMS and latest.stage == _Stage.WEIGHTED):
-                latest.sighting.pools = True
+                latest.detection.pools = True
                 return None
             weighs = op == "mul" and len(marks) == 2
             return latest._replace(stage=_Stage.WEIGHTED) if weighs else latest
@@ -92,11 +92,11 @@ class Watcher(_torch.TorchDispatchMode):
     def _before_the_attention(self, op: str, stage: _Stage, stages: list[Any]) -> _Mark | None:
         both = stages == [_Stage.EXPONENTIALS] * 2
         if op == "_softmax" or (op == "div" and both):
-            return self._sighted(usual=True)
+            return self._detected(usual=True)
         if (op == "mul" and both) or (op == "exp" and stage == _Stage.LOGARITHMS):
-            return self._sighted(usual=False)
+            return self._detected(usual=False)
         if op == "div" and stages == [_Stage.UNDIVIDED, _Stage.EXPONENTIALS]:
-            self.sightings.append(Sighting(traceback.extract_stack(), usual=False, pools=True))
+            self.detections.append(Detection(traceback.extract_stack(), usual=False, pools=True))
             return None
         if op in _LEADS_TO:
             return _Mark(_LEADS_TO[op])
@@ -108,4 +108,4 @@ class Watcher(_torch.TorchDispatchMode):
 
 
 def _tensors(*trees: Any) -> list[Tensor]:
-    return [leaf for leaf in _torch.tree_leaves(trees) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch_private.tree_leaves(trees) if isinstance(leaf, Tensor)]

@@ -1,4 +1,4 @@
-"""Edits that change no result, and let the tape see a step as a node with a value."""
+"""Edits that change no result, and let the trace see a step as a node with a value."""
 
 import math
 import operator
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-MASKS = -1e4  # a fill at or below this is taken to mask
+MAX_MASK_FILL = -1e4  # a fill at or below this counts as a mask
 
 
 def _example(x: Any) -> Any:
@@ -25,7 +25,7 @@ def _masks_by_assignment(node: fx.Node) -> bool:
         isinstance(scores, Tensor)
         and scores.is_floating_point()
         and isinstance(fill, int | float)
-        and (fill == -math.inf or torch.finfo(scores.dtype).min <= fill <= MASKS)
+        and (fill == -math.inf or torch.finfo(scores.dtype).min <= fill <= MAX_MASK_FILL)
         and len(masks) == 1
         and isinstance(masks[0], Tensor)
         and (masks[0].dtype, masks[0].device) == (torch.bool, scores.device)
@@ -51,7 +51,7 @@ def _as_masked_fill(graph: fx.Graph, node: fx.Node) -> None:
     scores.replace_all_uses_with(filled, lambda user: user > filled)
 
 
-def tidy(graph: fx.Graph) -> None:
+def normalize(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         unpacks = node.target is operator.getitem and isinstance(_example(node.args[0]), tuple)
         if unpacks and not node.users:  # as the indices of a maximum

@@ -22,7 +22,7 @@ _LOWEST = torch.finfo(torch.float32).min
 _MEAN = Request(partial=True, projected=True)  # of tokens with equal scores
 
 
-def _surely_all(t: Tensor) -> bool:
+def _all_without_sync(t: Tensor) -> bool:
     """It is looked at only where that neither waits for a device nor stops a trace."""
     readable = type(t) is Tensor and t.is_cpu and not torch_private.transforming()
     return readable and bool(t.all())
@@ -62,7 +62,7 @@ def _score_bound(x: Inputs, request: Request) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Pooling:
+class FusedCall:
     """What a model's pooling does beyond its operands. The dtypes are None for unused results."""
 
     request: Request
@@ -102,21 +102,21 @@ class Pooling:
         s = _pooled(x._replace(values=_zeros_by_token(x.h)), self.request).scores
         assert s is not None
         s = s if x.mask is None else s.masked_fill(~x.mask[:, None], 0)
-        return None, None, _own(s, self.s_dtype, x)
+        return None, None, _writable(s, self.s_dtype, x)
 
     def _results(self, x: Inputs) -> Results:
         out = _pooled(x, self.request)
         m, a = out.m, self._attention(out)
         fill = self.masking.fill if self.masking and self.masking.fill is not None else -math.inf
         ordinary = Partial.of(out).max > max(fill, _LOWEST) + _UNDERFLOW  # [B, r]
-        if not _surely_all(ordinary):
+        if not _all_without_sync(ordinary):
             m, a = self._reweighted(x, out, a, fill, ordinary)
         s = (
             None
             if self.s_dtype is None or out.scores is None
-            else _own(out.scores, self.s_dtype, x)
+            else _writable(out.scores, self.s_dtype, x)
         )
-        return _own(m, self.m_dtype, x), None if a is None else a.to(self.a_dtype), s
+        return _writable(m, self.m_dtype, x), None if a is None else a.to(self.a_dtype), s
 
     def _attention(self, out: Outputs) -> Tensor | None:
         if self.a_dtype is None or out.attention is not None:
@@ -151,6 +151,6 @@ class Pooling:
         return m * factor, None if a is None else a * factor
 
 
-def _own(t: Tensor, dtype: torch.dtype | None, x: Inputs) -> Tensor:
+def _writable(t: Tensor, dtype: torch.dtype | None, x: Inputs) -> Tensor:
     """It may be changed in place. Backward reads the float32 results of a 16-bit call."""
     return t.to(dtype, copy=x.h.dtype != torch.float32 and t.dtype == dtype)

@@ -12,13 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from . import _torch
-from ._torch import TorchDispatchMode, tree_leaves, tree_map_only
-from .tidy import tidy
+from . import torch_private
+from .normalize import normalize
+from .torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
 _DEVICES = ("cpu", "cuda")
 _FIRST_OF_TWO = torch.ops.aten.native_dropout.default, torch.ops.aten.max.dim
-_OF_AUTOGRAD = {"detach_", "requires_grad_", "retain_grad", "register_hook", "grad", "backward"}
+_AUTOGRAD_METHODS = {
+    "detach_",
+    "requires_grad_",
+    "retain_grad",
+    "register_hook",
+    "grad",
+    "backward",
+}
 
 
 def target_name(node: fx.Node) -> str:
@@ -42,7 +49,7 @@ class Value:
 
     def __post_init__(self) -> None:
         """Whatever a later step may change in the tensor is taken down now."""
-        self.shape, self.literal = tuple(self.tensor.shape), _torch.literal(self.tensor)
+        self.shape, self.literal = tuple(self.tensor.shape), torch_private.literal(self.tensor)
         self.strides = self.tensor.stride() if self.tensor.layout == torch.strided else ()
 
     @property
@@ -55,7 +62,7 @@ class Value:
         called = self.node is not None and self.node.op.startswith("call")
         return target_name(self.node) if self.node and called else ""
 
-    def follows(self, ops: Collection[str], depth: int = 32) -> bool:
+    def depends_on(self, ops: Collection[str], depth: int = 32) -> bool:
         level = {self}
         for _ in range(depth):
             level = {source for value in level for source in value.inputs}
@@ -64,9 +71,11 @@ class Value:
         return False
 
 
-def _hands_over(node: fx.Node) -> bool:
+def _passes_tensors_out(node: fx.Node) -> bool:
     """To the caller, or to a graph of its own, as checkpointing and autograd.Function do."""
-    inner = _torch.holds_a_graph(node.target) and target_name(node) not in _OF_AUTOGRAD
+    inner = (
+        torch_private.is_higher_order_op(node.target) and target_name(node) not in _AUTOGRAD_METHODS
+    )
     return inner or node.op == "output"
 
 
@@ -76,10 +85,10 @@ def _modes() -> tuple[Any, ...]:
 
 
 @contextmanager
-def keeping_modes() -> Iterator[None]:
+def restoring_modes() -> Iterator[None]:
     """A graph may switch grad mode and autocast, and leave them so."""
     grad, *casts = _modes()
-    torch.clear_autocast_cache()  # a cast kept from Dynamo's own run would not be on the tape
+    torch.clear_autocast_cache()  # a cast kept from Dynamo's own run would not be on the trace
     try:
         yield
     finally:
@@ -90,12 +99,12 @@ def keeping_modes() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-class Tape(TorchDispatchMode):
+class AtenTrace(TorchDispatchMode):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__()
-        tidy(module.graph)
+        normalize(module.graph)
         self.module, self.nodes = module, list(module.graph.nodes)
-        self.parts: list[Tape] = []  # of the graphs under activation checkpointing
+        self.subgraphs: list[AtenTrace] = []  # of the graphs under activation checkpointing
         self.numbers: dict[fx.Node, Any] = {}  # those that are symbolic, such as sqrt(n)
         self.writers: set[fx.Node] = set()
         self.values: list[Value] = []
@@ -111,70 +120,72 @@ class Tape(TorchDispatchMode):
         self._step = 0
 
         examples = [t for node in self.nodes for t in tree_leaves(node.meta.get("example_value"))]
-        fake = _torch.fake_mode_of(examples)
+        fake = torch_private.fake_mode_of(examples)
         if fake is None:
             return
-        with keeping_modes(), _torch.replaying(fake):
+        with restoring_modes(), torch_private.replaying(fake):
             self._run(fx.Interpreter(module, garbage_collect_values=False))
-        changed = {id(t) for node in self.changers for t in self.observers[node]}
+        changed = {id(t) for node in self.autograd_mutators for t in self.observers[node]}
         for value in self.values:
             value.requires_grad = value.tensor.requires_grad or id(value.tensor) in changed
 
     @staticmethod
-    def of(module: fx.GraphModule) -> Iterator["Tape"]:
-        """The graph's own, and those of its parts."""
-        tapes = [Tape(module)]
-        for tape in tapes:
-            tapes += tape.parts
-            yield tape
+    def with_subgraphs(module: fx.GraphModule) -> Iterator["AtenTrace"]:
+        """The graph's own, and those of its checkpointed subgraphs."""
+        traces = [AtenTrace(module)]
+        for trace in traces:
+            traces += trace.subgraphs
+            yield trace
 
     @property
     def sizes(self) -> dict[Any, fx.Node]:
         """The graph's inputs that give its symbolic sizes."""
         inputs = [node for node in self.numbers if node.op == "placeholder"]
-        return {_torch.expression(self.numbers[node]): node for node in inputs}
+        return {torch_private.expression(self.numbers[node]): node for node in inputs}
 
     def writes(self, value: Value) -> list[int]:
         """The steps that write to its memory, through any alias."""
-        return self._writes[_torch.storage_id(value.tensor)]
+        return self._writes[torch_private.storage_id(value.tensor)]
 
     @property
-    def changers(self) -> list[fx.Node]:
+    def autograd_mutators(self) -> list[fx.Node]:
         """The observers that hook a tensor, detach it or ask for its gradient."""
-        return [node for node in self.observers if not _hands_over(node)]
+        return [node for node in self.observers if not _passes_tensors_out(node)]
 
-    def given_to(self, value: Value) -> list[fx.Node]:
+    def observers_of(self, value: Value) -> list[fx.Node]:
         """The observers that get its memory."""
-        own = _torch.storage_id(value.tensor)
-        return [node for node, ts in self.observers.items() if own in map(_torch.storage_id, ts)]
+        own = torch_private.storage_id(value.tensor)
+        return [
+            node for node, ts in self.observers.items() if own in map(torch_private.storage_id, ts)
+        ]
 
-    def is_seen(self, value: Value, or_an_alias: bool = True) -> bool:
+    def is_observed(self, value: Value, or_an_alias: bool = True) -> bool:
         """Whether an observer can tell its place in the autograd graph."""
-        key = _torch.storage_id if or_an_alias else id
+        key = torch_private.storage_id if or_an_alias else id
         return any(
-            key(t) == key(value.tensor) and (t.requires_grad or not _hands_over(node))
+            key(t) == key(value.tensor) and (t.requires_grad or not _passes_tensors_out(node))
             for node, tensors in self.observers.items()
             for t in tensors
         )
 
-    def leads_a_gradient(self, node: fx.Node) -> bool:
+    def is_differentiable(self, node: fx.Node) -> bool:
         """Whether a gradient may pass back through this call."""
         return node in self._differentiable
 
     def is_input(self, value: Value) -> bool:
         """Or a view of one."""
         inputs = [v.tensor for node, v in self.result.items() if not node.op.startswith("call")]
-        return _torch.storage_id(value.tensor) in map(_torch.storage_id, inputs)
+        return torch_private.storage_id(value.tensor) in map(torch_private.storage_id, inputs)
 
     def _call(self, interpreter: fx.Interpreter, node: fx.Node, given: list[Tensor]) -> Any:
-        before = [_torch.autograd_state(t) for t in given]
-        with _torch.noting_saved_tensors(node, self.saved[self._step]), self:
+        before = [torch_private.autograd_state(t) for t in given]
+        with torch_private.recording_saved_tensors(node, self.saved[self._step]), self:
             result = interpreter.run_node(node)
-        if node not in self.writers and before != [_torch.autograd_state(t) for t in given]:
+        if node not in self.writers and before != [torch_private.autograd_state(t) for t in given]:
             self.observers[node] = given
         return result
 
-    def _stand_in(self, interpreter: fx.Interpreter, node: fx.Node) -> Any:
+    def _example_result(self, interpreter: fx.Interpreter, node: fx.Node) -> Any:
         """For a node that is not run. One that returns its argument gives an alias of it."""
         example = node.meta.get("example_value")
         for source in node.all_input_nodes:
@@ -187,19 +198,21 @@ class Tape(TorchDispatchMode):
             self.modes.append(_modes())
             arguments = tree_leaves([interpreter.env[source] for source in node.all_input_nodes])
             given = [t for t in arguments if isinstance(t, Tensor)]
-            if _hands_over(node) or target_name(node) in _OF_AUTOGRAD:
+            if _passes_tensors_out(node) or target_name(node) in _AUTOGRAD_METHODS:
                 self.observers[node] = given
-            if _torch.holds_a_graph(node.target):
+            if torch_private.is_higher_order_op(node.target):
                 self.opaque.append(self._step)
-                part = _torch.checkpointed_part(self.module, node)
-                self.parts += [] if part is None else [Tape(part)]  # in this step's modes
-                result = self._stand_in(interpreter, node)
+                subgraph = torch_private.checkpointed_subgraph(self.module, node)
+                self.subgraphs += (
+                    [] if subgraph is None else [AtenTrace(subgraph)]
+                )  # in this step's modes
+                result = self._example_result(interpreter, node)
             elif node.op.startswith("call") and not node.meta.get("unbacked_bindings"):
                 try:
                     result = self._call(interpreter, node, given)
                 except Exception:  # whatever it is, it is left as it is
                     self.opaque.append(self._step)
-                    self.observers[node], result = given, self._stand_in(interpreter, node)
+                    self.observers[node], result = given, self._example_result(interpreter, node)
             else:
                 result = node.meta.get("example_value")
             interpreter.env[node] = result
@@ -216,7 +229,7 @@ class Tape(TorchDispatchMode):
 
     def _value(self, t: Tensor) -> Value:
         value, writes = self._current.get(id(t), (None, 0))
-        if value is None or writes != len(self._writes[_torch.storage_id(t)]):
+        if value is None or writes != len(self._writes[torch_private.storage_id(t)]):
             earlier = {"earlier": value}  # only so that a near miss can be traced through it
             value = self._record(Value(t, self._step, "", earlier, value.node if value else None))
         return value
@@ -231,7 +244,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":  # queries, such as the device
             return func(*args, **kwargs or {})
-        schema = _torch.arguments_of(func)
+        schema = torch_private.arguments_of(func)
         given = {a.name: a.default_value for a in schema}
         given |= dict(zip(given, args, strict=False)) | (kwargs or {})
         named = tree_map_only(Tensor, self._value, given)
@@ -240,9 +253,9 @@ class Tape(TorchDispatchMode):
             if argument.is_write:
                 for t in tree_leaves(given[argument.name]):
                     if isinstance(t, Tensor):
-                        self._writes[_torch.storage_id(t)].append(self._step)
+                        self._writes[torch_private.storage_id(t)].append(self._step)
                         self.writers.add(self.nodes[self._step])
         first = result[0] if func in _FIRST_OF_TWO else result
         if isinstance(first, Tensor) and func.namespace == "aten":
-            self._record(Value(first, self._step, _torch.name_of(func), named))
+            self._record(Value(first, self._step, torch_private.name_of(func), named))
         return result
