@@ -104,6 +104,7 @@ class AtenTrace(TorchDispatchMode):
         super().__init__()
         normalize(module.graph)
         self.module, self.nodes = module, list(module.graph.nodes)
+        self.step_of = {node: step for step, node in enumerate(self.nodes)}
         self.subgraphs: list[AtenTrace] = []  # of the graphs under activation checkpointing
         self.numbers: dict[fx.Node, Any] = {}  # those that are symbolic, such as sqrt(n)
         self.writers: set[fx.Node] = set()
@@ -129,13 +130,10 @@ class AtenTrace(TorchDispatchMode):
         for value in self.values:
             value.requires_grad = value.tensor.requires_grad or id(value.tensor) in changed
 
-    @staticmethod
-    def with_subgraphs(module: fx.GraphModule) -> Iterator["AtenTrace"]:
-        """The graph's own, and those of its checkpointed subgraphs."""
-        traces = [AtenTrace(module)]
-        for trace in traces:
-            traces += trace.subgraphs
-            yield trace
+    def with_subgraphs(self) -> Iterator["AtenTrace"]:
+        yield self
+        for subgraph in self.subgraphs:
+            yield from subgraph.with_subgraphs()
 
     @property
     def sizes(self) -> dict[Any, fx.Node]:
@@ -203,9 +201,8 @@ class AtenTrace(TorchDispatchMode):
             if torch_private.is_higher_order_op(node.target):
                 self.opaque.append(self._step)
                 subgraph = torch_private.checkpointed_subgraph(self.module, node)
-                self.subgraphs += (
-                    [] if subgraph is None else [AtenTrace(subgraph)]
-                )  # in this step's modes
+                if subgraph is not None:  # it is traced now, in this step's modes
+                    self.subgraphs.append(AtenTrace(subgraph))
                 result = self._example_result(interpreter, node)
             elif node.op.startswith("call") and not node.meta.get("unbacked_bindings"):
                 try:

@@ -50,9 +50,9 @@ def verdicts(trace: AtenTrace) -> Iterator[tuple[Value, Rewrite | str]]:
                 if unreliable:
                     raise NoMatch("an input of the captured graph is detached or hooked in it")
                 rewrite = Rewrite(Match(trace, value, product))
-                if taken & rewrite.stage.keys():
+                if taken & rewrite.region.nodes.keys():
                     raise NoMatch("it shares its scores with a pooling that is fused")
-                taken |= rewrite.stage.keys()
+                taken |= rewrite.region.nodes.keys()
                 yield value, rewrite
                 break
             except NoMatch as no_match:
@@ -66,16 +66,19 @@ def rewrites_of(trace: AtenTrace) -> list[Rewrite]:
     return [found for _, found in verdicts(trace) if isinstance(found, Rewrite)]
 
 
-def fuse(module: fx.GraphModule, precision: str = "auto") -> None:
-    """Edits the graph, and those of its checkpointed subgraphs."""
-    for trace in AtenTrace.with_subgraphs(module):
+def fuse(whole: AtenTrace, precision: str) -> bool:
+    """Edits the graph and its checkpointed subgraphs. False if they have no pooling to fuse."""
+    edited = False
+    for trace in whole.with_subgraphs():
         graph, rewrites = trace.module.graph, rewrites_of(trace)
+        edited |= bool(rewrites)
         replaced: dict[fx.Node, fx.Node] = {}
         for rewrite in rewrites:
             rewrite.apply(graph, replaced, precision)
         erase_replaced(graph, trace, rewrites)
         graph.lint()
         trace.module.recompile()
+    return edited
 
 
 def _precision(options: dict[str, Any]) -> str:
@@ -94,10 +97,13 @@ def compile_graph(
 ) -> Any:
     """``torch.compile(model, backend="sase_fast")``. All options but "precision" are Inductor's."""
     options = dict(options or {})
-    fuse(module, _precision(options))
-    return partition.compiled(
-        module, inputs, partial(torch_private.inductor, mode=mode, options=options)
-    )
+    precision, trace = _precision(options), AtenTrace(module)
+    inductor = partial(torch_private.inductor, mode=mode, options=options)
+    # Fusing gives no returned tensor a new use, so a graph that needs no cut is traced only once.
+    needs_cuts, edited = partition.needs_cuts(trace), fuse(trace, precision)
+    if not needs_cuts:
+        return inductor(module, inputs)
+    return partition.compiled(AtenTrace(module) if edited else trace, inputs, inductor)
 
 
 @with_eager_layers
@@ -114,5 +120,5 @@ def run_graph(
     if options or mode not in (None, "default"):
         given = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
         raise ValueError(f'got {given}, which is for Inductor; it needs backend="sase_fast"')
-    fuse(module, precision)
+    fuse(AtenTrace(module), precision)
     return torch_private.as_eager(module)

@@ -7,7 +7,8 @@ from torch import fx
 from . import masks
 from .aten_trace import AtenTrace
 from .axes import view_source
-from .rewrite import Rewrite, asks_for_size, reads
+from .region import asks_for_size, reads
+from .rewrite import Rewrite
 from .views import ViewBuilder
 
 
@@ -21,14 +22,14 @@ def _has_no_effect(trace: AtenTrace, node: fx.Node) -> bool:
 
 
 def erase_replaced(graph: fx.Graph, trace: AtenTrace, rewrites: Sequence[Rewrite]) -> None:
-    old = {node for rewrite in rewrites for node in rewrite.stage}
-    shared = {node for rewrite in rewrites for node in rewrite.shared}
+    old = {node for rewrite in rewrites for node in rewrite.region.nodes}
+    shared = {node for rewrite in rewrites for node in rewrite.region.shared}
     freed: set[fx.Node] = set()
     for node in reversed(trace.nodes):
         if node in old and node.users and not any(reads(trace, user, node) for user in node.users):
             with graph.inserting_before(node):  # its shape or dtype is still asked for
-                stand_in = ViewBuilder(graph, trace.sizes).empty_like(trace.result[node])
-            node.replace_all_uses_with(stand_in.node)
+                empty = ViewBuilder(graph, trace.sizes).empty_like(trace.result[node])
+            node.replace_all_uses_with(empty.node)
         spare = node in old or node in shared or (node in freed and _has_no_effect(trace, node))
         if spare and not node.users:
             freed.update(node.all_input_nodes)

@@ -60,7 +60,6 @@ class Match:
     stages: dict[str, set[Value]] = field(default_factory=dict)  # what is computed on the way
     mask: masks.Mask | None = None
     scale: float | None = 1.0  # on the scores, from its temperatures; None if one is no constant
-    split: bool = False  # the model keeps its projection, as it uses that elsewhere too
     keep: float = 1.0  # the share of T that survives every dropout
 
     def __post_init__(self) -> None:

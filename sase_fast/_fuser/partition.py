@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.passes.split_module import split_module
 
 from .._ops.pool.chain import CHAINED
@@ -20,9 +20,14 @@ Compiler = Callable[[fx.GraphModule, list[Any]], Any]
 _A_AND_S = 1, 3  # among the results of CHAINED
 
 
+def _returned(trace: AtenTrace) -> set[int]:
+    """The ids of the graph's results that have a gradient."""
+    return {id(t) for t in trace.observers.get(trace.nodes[-1], ()) if t.requires_grad}
+
+
 def _cuts(trace: AtenTrace) -> list[int]:
     """The steps after which to cut."""
-    returned = {id(t) for t in trace.observers[trace.nodes[-1]] if t.requires_grad}
+    returned = _returned(trace)
     cuts = set()
     for node, value in trace.result.items():
         if id(value.tensor) not in returned or not node.op.startswith("call"):
@@ -31,14 +36,14 @@ def _cuts(trace: AtenTrace) -> list[int]:
         for user in node.users:
             # AOTAutograd can also scramble a detached twin of a view that it returns.
             needs_it = trace.is_differentiable(user) or target_name(user) == "detach"
-            if needs_it and trace.nodes.index(user) > final:
+            if needs_it and trace.step_of[user] > final:
                 cuts.add(final)
     return sorted(cuts)
 
 
 def _needs_a_cut_inside_a_node(trace: AtenTrace) -> bool:
     """Whether it returns a result of the module or of a checkpoint that another depends on."""
-    returned = {id(t) for t in trace.observers[trace.nodes[-1]] if t.requires_grad}
+    returned = _returned(trace)
     subgraphs = {subgraph.module: subgraph for subgraph in trace.subgraphs}
     for node, value in trace.result.items():
         source = node.args[0] if node.target is operator.getitem else None
@@ -47,11 +52,7 @@ def _needs_a_cut_inside_a_node(trace: AtenTrace) -> bool:
         if source.target is CHAINED.overload and node.args[1] in _A_AND_S:
             return True
         subgraph = subgraphs.get(torch_private.checkpointed_subgraph(trace.module, source))  # type: ignore[arg-type]
-        if (
-            subgraph is not None
-            and subgraph.observers
-            and (_cuts(subgraph) or _needs_a_cut_inside_a_node(subgraph))
-        ):
+        if subgraph is not None and (_cuts(subgraph) or _needs_a_cut_inside_a_node(subgraph)):
             return True
     return False
 
@@ -117,26 +118,24 @@ class _PartitionCompiler(fx.Interpreter):
         if single := not isinstance(end.args[0], tuple):  # a compiler takes only a tuple
             end.args = ((end.args[0],),)
             partition.recompile()
-        setattr(
-            self.module, target, _CompiledPartition(self.compiler(partition, list(args)), single)
-        )
+        compiled = self.compiler(partition, list(args))
+        setattr(self.module, target, _CompiledPartition(compiled, single))
         return results
 
 
-def compiled(module: fx.GraphModule, inputs: list[Any], compiler: Compiler) -> Any:
+def needs_cuts(trace: AtenTrace) -> bool:
+    several_results = len(trace.nodes[-1].all_input_nodes) > 1
+    return several_results and (bool(_cuts(trace)) or _needs_a_cut_inside_a_node(trace))
+
+
+def compiled(trace: AtenTrace, inputs: list[Any], compiler: Compiler) -> Any:
     """A graph that has to be cut, and cannot be, is run as it is."""
-    results = [
-        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
-    ]
-    if len(results) < 2 or all(isinstance(t, Tensor) and not t.requires_grad for t in results):
-        return compiler(module, inputs)
-    trace = AtenTrace(module)
-    if trace.observers and _needs_a_cut_inside_a_node(trace):
-        return torch_private.as_eager(module)
-    if not trace.observers or not (cuts := _cuts(trace)):
-        return compiler(module, inputs)
+    if _needs_a_cut_inside_a_node(trace):
+        return torch_private.as_eager(trace.module)
+    if not (cuts := _cuts(trace)):
+        return compiler(trace.module, inputs)
     if not _can_be_cut(trace, cuts):
-        return torch_private.as_eager(module)
+        return torch_private.as_eager(trace.module)
     split = _split(trace, cuts)
     fake_mode, fakes = torch_private.as_fakes(inputs)
     _PartitionCompiler(split, compiler, fake_mode).run(*fakes)

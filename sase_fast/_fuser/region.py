@@ -1,72 +1,146 @@
-"""How much of a pooling the kernel can take over with no change that the model could notice.
+"""Which of a match's nodes the fused call replaces, and where in the graph that call goes."""
 
-Replacing the scorer alone is always exact: the model's own temperature, mask, softmax and sum
-then run on the kernel's scores.
-"""
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from collections.abc import Iterable
+from torch import fx
 
-import torch
-
-from . import torch_private
-from .aten_trace import Value
-from .axes import NoMatch, origin
+from .aten_trace import AtenTrace, Value, target_name
+from .axes import PRODUCTS, Labeled, NoMatch, view_source
+from .masks import Mask
 from .match import Match
+from .scorer_alone import ignores_padding, why_scorer_alone
 
-_LATER = "scores", "masking", "exponentials", "attention"
-_SAFE_SCALES = 1e-12, 1e12  # that take no weight of float32 or bfloat16 out of its range
-
-
-def _is_observed(match: Match, values: Iterable[Value]) -> bool:
-    return any(map(match.trace.is_observed, values))
+_QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
+_TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
+_AS_OTHER = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
 
-def _has_other_users(values: set[Value], own: set[Value]) -> bool:
-    """Autograd detaches what it saves, and nothing uses that."""
-    users = {user for value in values for user in value.users} - own
-    return any(user.op != "detach" or user.node for user in users)
+def asks_for_size(node: fx.Node) -> bool:
+    return target_name(node) in _QUERIES
 
 
-def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
-    """`reads_scores` is whether the model has another use for them, at any step."""
-    scores = torch_private.storage_id(
-        match.s.value.tensor
-    )  # the product inside their layer has it too
-    if _is_observed(
-        match, (v for v in match.stages["hidden"] if torch_private.storage_id(v.tensor) != scores)
-    ):
-        raise NoMatch("the hidden layer is returned or hooked, so its gradient has to stay")
-    if _is_observed(match, (value for name in _LATER for value in match.stages[name])):
-        return "the scores or the attention are returned, hooked or detached"
-    if not match.found.stable:
-        return "the hand-written softmax may overflow, or has a floor or a factor"
-    if match.scale is None:
-        return "the temperature is no constant"
-    scaled = match.scale != 1
-    if scaled and (
-        match.dtype == torch.float16 or not _SAFE_SCALES[0] < abs(match.scale) < _SAFE_SCALES[1]
-    ):
-        return f"the temperature could take the weights out of the range of {match.dtype}"
-    if reads_scores and (scaled or match.mask):
-        return "the scores are used elsewhere too"
-    return None
-
-
-def ignores_padding(match: Match) -> bool:
-    """Whether nothing that follows the scorer depends on the scores of padding."""
-    mask, trace, stages = match.mask, match.trace, match.stages
-    if mask is None or mask.masking.added or (mask.masking.multiplied and match.found.shifted):
+def reads(trace: AtenTrace, user: fx.Node, node: fx.Node) -> bool:
+    """Whether it takes the node's numbers, and not just its shape or dtype."""
+    name, result = target_name(user), trace.result.get(user)
+    if asks_for_size(user) and result is None:
         return False
-    unmasked, own = set(stages["scores"]), set().union(*stages.values())
-    if mask.masking.multiplied:
-        unmasked |= {value for value in stages["exponentials"] if origin(value).op == "exp"}
-    last = max(user.step for value in unmasked for user in value.users if user in own)
-    for value in unmasked:
-        overwritten = last in trace.writes(value)  # by a mask that works in place
-        if any(not overwritten or node < trace.nodes[last] for node in trace.observers_of(value)):
-            return False
-    between = trace.nodes[match.s.value.step + 1 : last]
-    others = {node for node in between if trace.result.get(node) not in own}
-    return not (
-        others & {*trace.writers, *trace.autograd_mutators} or _has_other_users(unmasked, own)
-    )
+    if result and view_source(result) is trace.result[node]:  # as in s.mT.shape
+        return any(reads(trace, later, user) for later in user.users)
+    first = bool(user.args) and user.args[0] is node
+    return not (first if name in _TEMPLATES else name in _AS_OTHER and not first)
+
+
+@dataclass(frozen=True)
+class Region:
+    """It describes the graph as it was traced, so each property is read before any edit."""
+
+    match: Match
+    stages: dict[str, set[Value]]  # those of the match that the call computes
+    mask: Mask | None  # if the call applies it
+    scorer_alone: str | None = None  # why the model keeps its own softmax and sum
+    split: bool = False  # the model keeps its projection, as it uses that elsewhere too
+    shared: tuple[fx.Node, ...] = ()  # the nodes of the hidden layer, in that case
+
+    @property
+    def last_stage(self) -> str:
+        return "scores" if self.scorer_alone else "sum"
+
+    @cached_property
+    def nodes(self) -> dict[fx.Node, str]:
+        """Those that are replaced, each with its stage."""
+        trace = self.match.trace
+        return {
+            node: name
+            for name, values in self.stages.items()
+            if not (self.split and name == "hidden")
+            for node, value in trace.result.items()
+            if value in values and node not in trace.observers
+        }
+
+    @cached_property
+    def steps(self) -> set[int]:
+        return {self.match.trace.step_of[node] for node in self.nodes}
+
+    @cached_property
+    def readers(self) -> dict[fx.Node, list[fx.Node]]:
+        """For each of its nodes, those outside that read it."""
+        trace, inside = self.match.trace, self.nodes
+        return {
+            node: [user for user in node.users if user not in inside and reads(trace, user, node)]
+            for node in inside
+        }
+
+    @cached_property
+    def stages_read(self) -> set[str]:
+        return {self.nodes[node] for node, readers in self.readers.items() if readers}
+
+    @cached_property
+    def results(self) -> dict[str, Labeled]:
+        """What the call has to give, by stage."""
+        match, needed = self.match, {*self.stages_read, self.last_stage}
+        results = {"sum": match.m, "attention": match.a, "scores": match.s}
+        return {name: result for name, result in results.items() if name in needed}
+
+    @cached_property
+    def place(self) -> int:
+        """The step before which the call goes."""
+        results = [node for node, name in self.nodes.items() if name != "hidden"]
+        read_at = [self.match.trace.step_of[r] for node in results for r in self.readers[node]]
+        return min([self.match.product.step, *read_at])
+
+    def exists_before_call(self, value: Value) -> bool:
+        node, step_of = value.node, self.match.trace.step_of
+        return node is not None and node not in self.nodes and step_of[node] < self.place
+
+    def changes_before_call(self, value: Value) -> bool:
+        """In its numbers, or in its place in the autograd graph."""
+        trace = self.match.trace
+        writes, mutators = trace.writes(value), trace.autograd_mutators
+        changes = [trace.step_of[node] for node in trace.observers_of(value) if node in mutators]
+        overwritten = value.step in writes and not value.op
+        return overwritten or any(value.step < step < self.place for step in writes + changes)
+
+
+def _hidden_layer_is_used(region: Region) -> bool:
+    match = region.match
+    return "hidden" in region.stages_read or match.values.value in match.stages["hidden"]
+
+
+def _scorer(match: Match, reason: str) -> Region:
+    """To skip padding the call waits for the mask, and so do the steps between."""
+    stages = {name: match.stages[name] for name in ("hidden", "scores")}
+    region = Region(match, stages, match.mask, reason)
+    mask = match.mask.tensor.value if match.mask and ignores_padding(match) else None
+    if mask is None or not region.exists_before_call(mask) or region.changes_before_call(mask):
+        region = Region(match, stages | {"scores": {match.s.value}}, None, reason)
+    if _hidden_layer_is_used(region):
+        raise NoMatch(f"the hidden layer is used elsewhere too, and {reason}")
+    return region
+
+
+def _after_projection(whole: Region) -> Region:
+    """The split route, on which the kernel does the activation and the second layer once more."""
+    match, trace = whole.match, whole.match.trace
+    shared = tuple(node for node, name in whole.nodes.items() if name == "hidden")
+    read = [node for node in shared if whole.readers[node]]
+    layers = match.stages["hidden"] | {match.s.value}
+    second_layer = max(value.step for value in layers if value.op in PRODUCTS)
+    if any(trace.step_of[node] >= second_layer for node in read):
+        raise NoMatch(
+            "the scores are used elsewhere before their bias, so they would be made twice; "
+            "use the final scores there"
+        )
+    if match.keep < 1:
+        raise NoMatch("the hidden layer is used elsewhere too, and the kernel draws other dropout")
+    if any(trace.writes(trace.result[node]) for node in read):
+        raise NoMatch("the hidden layer is used elsewhere too, and is changed in place")
+    return replace(whole, split=True, shared=shared)
+
+
+def largest_region(match: Match) -> Region:
+    """The whole pooling, or else all but its projection, or else the scorer alone."""
+    whole = Region(match, match.stages, match.mask)
+    if reason := why_scorer_alone(match, bool(whole.stages_read & {"scores", "masking"})):
+        return _scorer(match, reason)
+    return _after_projection(whole) if _hidden_layer_is_used(whole) else whole

@@ -73,7 +73,9 @@ def _fused(place: _Place, rewrite: Rewrite) -> Pooler:
         name: int(sympy.Mul(*(axis.size for axis in axes)).subs(hints))
         for name, axes in groups.items()
     }
-    return Pooler(True, place.file, place.line, place.source, sizes, None, rewrite.scorer_alone)
+    return Pooler(
+        True, place.file, place.line, place.source, sizes, None, rewrite.region.scorer_alone
+    )
 
 
 def _is_pooled(softmax: Value) -> bool:
@@ -114,7 +116,7 @@ class _Report:
         self.found: list[Pooler] = []
 
     def add(self, module: fx.GraphModule) -> None:
-        for trace in AtenTrace.with_subgraphs(module):
+        for trace in AtenTrace(module).with_subgraphs():
             for softmax, verdict in verdicts(trace):
                 stack = trace.nodes[softmax.step].meta.get("stack_trace") or ""
                 place = _users_place(re.findall(r'File "(.*)", line (\d+), in ', stack))

@@ -43,10 +43,12 @@ class PoolingTimer:
 
         @with_eager_layers
         def with_timers(module: fx.GraphModule, _: list[Any]) -> Any:
-            for trace in AtenTrace.with_subgraphs(module):
+            for trace in AtenTrace(module).with_subgraphs():
                 graph, rewrites = trace.module.graph, rewrites_of(trace)
                 self.dtypes |= {rewrite.match.dtype for rewrite in rewrites}
-                for node in {node for r in rewrites for node in (*r.stage, *r.shared)}:
+                for node in {
+                    node for r in rewrites for node in (*r.region.nodes, *r.region.shared)
+                }:
                     with graph.inserting_before(node):
                         first = graph.call_function(before)
                     with graph.inserting_after(node):
