@@ -12,7 +12,7 @@ from unittest.mock import patch
 import stand_in
 import torch
 from sase_fast.kernels import tiles
-from sase_fast.kernels.launch.start import Starter
+from sase_fast.kernels.launch.cached_kernel import CachedKernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -43,7 +43,7 @@ CARDS = {
 # Assumed shares of the peak.
 CUBLAS = 0.75
 UNALIGNED = 0.5  # of that, for 16-bit rows that are no multiple of 16 bytes
-OUR_PRODUCTS, OUR_SWEEP, OUR_FLOAT32 = 0.55, 0.45, 0.35
+OUR_MATMULS, OUR_POOL_KERNEL, OUR_FLOAT32 = 0.55, 0.45, 0.35
 TORCH_BANDWIDTH, OUR_BANDWIDTH = 0.85, 0.75
 TRANSPOSING = 0.5  # of that, for a copy that reads across rows
 # Assumed seconds for any launch, on the GPU and on the host. What our Python costs beyond that is
@@ -106,12 +106,12 @@ class Pricing(TorchDispatchMode):
         self.card, self.real_tokens = card, real_tokens
         self.launches: list[float] = []  # each one's seconds on the GPU
 
-    def start(self, starter: Starter, programs: int, a: dict) -> None:
-        kernel, card = starter.kernel.__name__.removesuffix("_kernel"), self.card
+    def start(self, cached: CachedKernel, programs: int, a: dict) -> None:
+        kernel, card = cached.kernel.__name__.removesuffix("_kernel"), self.card
         products, moved = (self.real_tokens * cost for cost in _work(kernel, a))
-        read = [a[name] for name in _WHOLE if name in starter.kernel.arg_names]
+        read = [a[name] for name in _WHOLE if name in cached.kernel.arg_names]
         moved += sum(t.nbytes for t in read if t is not None)
-        rate = card.half * (OUR_SWEEP if kernel == "pool" and a["t"] is None else OUR_PRODUCTS)
+        rate = card.half * (OUR_POOL_KERNEL if kernel == "pool" and a["t"] is None else OUR_MATMULS)
         if a["h"].dtype == torch.float32:
             rate = OUR_FLOAT32 * (card.tf32 / 3 if a["PRECISION"] == "tf32x3" else card.float32)
         busy = min(1, programs / stand_in.CHIPS[card.capability].processors)
@@ -183,7 +183,9 @@ def estimate(card: Card, p: Problem, route: str) -> Estimate:
     backend = "reference" if route == routes.PLAIN else "triton"
     step = peers.PEERS["eager"](p) if route == "eager" else peers.fused(p, backend)
     with ExitStack() as stack:
-        stack.enter_context(patch.object(Starter, "__call__", lambda *args: pricing.start(*args)))
+        stack.enter_context(
+            patch.object(CachedKernel, "__call__", lambda *args: pricing.start(*args))
+        )
         stack.enter_context(patch.object(torch_private, "observed", lambda: False))
         stack.enter_context(routes.force(None if route == "eager" else route))
         stack.enter_context(pricing)

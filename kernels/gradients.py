@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maths import dot, dropout_factors, narrow
+from .maths import dot, dropout_factors, round_to
 from .scorer import by_hop, gated, load_exponentials, load_hidden, store_hidden
 from .tokens import any_of, jit_any_size, load_rows, own_tile, store_rows, token_pointers
 
@@ -47,7 +47,7 @@ def score_gradient_kernel(
                         scores, maximum, total, sequence, batch, positions, real, others, n, R
                     )
                     q_block = load_rows(q + own * R, hops < R, others, R)
-                    da = dot(narrow(b, dtype), q_block.T, da, PRECISION)
+                    da = dot(round_to(b, dtype), q_block.T, da, PRECISION)
         if grad_attention is not None:
             tl.store(by_hop(grad_attention, batch, positions, hops, n, R), da, inside)
 
@@ -55,7 +55,7 @@ def score_gradient_kernel(
             scores, maximum, total, sequence, batch, positions, real, hops, n, R
         )
         if attention is not None:
-            store_rows(attention + rows * R_ROW, real, hops, R_ROW, narrow(a, dtype))
+            store_rows(attention + rows * R_ROW, real, hops, R_ROW, round_to(a, dtype))
         if wants_ds:
             if dattention is not None:
                 arriving = tl.load(by_hop(dattention, batch, positions, hops, n, R), inside, 0.0)
@@ -64,7 +64,7 @@ def score_gradient_kernel(
             if dscores is not None:
                 grad += tl.load(by_hop(dscores, batch, positions, hops, n, R), inside, 0.0)
             if ds is not None:
-                store_rows(ds + rows * R_ROW, real, hops, R_ROW, narrow(grad, dtype))
+                store_rows(ds + rows * R_ROW, real, hops, R_ROW, round_to(grad, dtype))
             else:
                 tl.store(by_hop(grad_scores, batch, positions, hops, n, R), grad, inside)
 
@@ -105,11 +105,11 @@ def hidden_gradient_kernel(
         u, opened = load_hidden(hidden, rows, real, units, GATED, DA_ROW)
         if t is not None:
             product = gated(u, opened, rows, units, seeds, hidden_drop, GATED)
-            store_rows(t + rows * DA_ROW, real, units, DA_ROW, narrow(product, dtype))
+            store_rows(t + rows * DA_ROW, real, units, DA_ROW, round_to(product, dtype))
         du = gated(dt, opened, rows, units, seeds, hidden_drop, GATED)
         du, value = tl.where(real[:, None], du, 0.0), u.to(tl.float32)
-        first = narrow(tl.where(value <= 0, 0.0, du) if RELU else du * (1 - value * value), dtype)
-        second = narrow(du * value * (1 - opened.to(tl.float32)), dtype)
+        first = round_to(tl.where(value <= 0, 0.0, du) if RELU else du * (1 - value * value), dtype)
+        second = round_to(du * value * (1 - opened.to(tl.float32)), dtype)
         if dz is not None:
             store_hidden(dz, rows, real, units, first, second, GATED, DA_ROW)
     if dprojection is not None:
@@ -167,6 +167,6 @@ def input_gradient_kernel(
                 grad, hops, real, own_dm, columns, R, R_ROW, WIDTH, HOP_DEPTH, PRECISION
             )
         grad = tl.where(real[:, None], grad, 0.0)  # a NaN in dM or a weight would reach padding
-        store_rows(dx + rows * WIDTH, owned, columns, WIDTH, narrow(grad, dtype))
+        store_rows(dx + rows * WIDTH, owned, columns, WIDTH, round_to(grad, dtype))
     else:
         store_rows(dx + rows * WIDTH, owned, columns, WIDTH, tl.zeros((TOKENS, COLUMNS), dtype))

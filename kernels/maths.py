@@ -19,7 +19,7 @@ def _wrapping_mul(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds float32 to nearest even."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
         bits = x.to(tl.uint32, bitcast=True)
@@ -84,8 +84,8 @@ def nonzero(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def shares(maximum: tl.tensor, total: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """Online softmax: a part's softmax sum, restated under a larger maximum."""
+def rescale(maximum: tl.tensor, total: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """Online softmax: a part's softmax sum, rescaled to a larger maximum."""
     return total * tl.exp(maximum - finite(peak))
 
 

@@ -6,7 +6,7 @@ With w_c the share of part c in a hop's softmax sum, M = Σ w_c M_c and G = Σ (
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, nonzero, shares
+from .maths import MINUS_INF, nonzero, rescale
 from .tokens import first_part, jit_any_size, load_rows
 
 
@@ -31,7 +31,7 @@ def _statistics(
     while first < last:
         maxima, sums = _load(part_max, part_sum, first, last, hops, R, PARTS)
         peak = tl.maximum(maximum, tl.max(maxima, 0))
-        total = shares(maximum, total, peak) + tl.sum(shares(maxima, sums, peak[None, :]), 0)
+        total = rescale(maximum, total, peak) + tl.sum(rescale(maxima, sums, peak[None, :]), 0)
         maximum = peak
         first += PARTS
     return maximum, total
@@ -43,7 +43,7 @@ def _weights(
     hops: tl.tensor, peak: tl.tensor, whole: tl.tensor, R: tl.constexpr, PARTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     maxima, sums = _load(part_max, part_sum, first, last, hops, R, PARTS)
-    return shares(maxima, sums, peak[None, :]) / nonzero(whole)[None, :]
+    return rescale(maxima, sums, peak[None, :]) / nonzero(whole)[None, :]
 
 
 @jit_any_size

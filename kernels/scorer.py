@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, dot, dropout_factors, finite, loop_bound, narrow, nonzero, tanh
+from .maths import MINUS_INF, dot, dropout_factors, finite, loop_bound, nonzero, round_to, tanh
 from .tokens import load_rows, store_rows
 
 
@@ -15,7 +15,7 @@ def load_keys(
     """The scorer's copy of h. Masked tokens are not read."""
     x = load_rows(tokens, real, columns, D)
     if input_drop is not None:
-        x = narrow(x.to(tl.float32) * dropout_factors(seeds, input_drop, rows, columns), x.dtype)
+        x = round_to(x.to(tl.float32) * dropout_factors(seeds, input_drop, rows, columns), x.dtype)
     return x
 
 
@@ -62,14 +62,14 @@ def activate(
 ) -> tl.tensor:  # fmt: skip
     """T, from tanh(z) and sigmoid(zg). Those two are rounded first, as backward will read them."""
     z = tl.where(z < 0, 0.0, z) if RELU else tanh(z, dtype)
-    t = narrow(tl.where((units < DA)[None, :], z, 0.0), dtype)
+    t = round_to(tl.where((units < DA)[None, :], z, 0.0), dtype)
     opened = t
     if GATED:
-        opened = narrow(tl.where((units < DA)[None, :], 1 / (1 + tl.exp(-zg)), 0.0), dtype)
+        opened = round_to(tl.where((units < DA)[None, :], 1 / (1 + tl.exp(-zg)), 0.0), dtype)
     if hidden is not None:
         store_hidden(hidden, rows, real, units, t, opened, GATED, DA_ROW)
     if GATED or hidden_drop is not None:
-        t = narrow(gated(t, opened, rows, units, seeds, hidden_drop, GATED), dtype)
+        t = round_to(gated(t, opened, rows, units, seeds, hidden_drop, GATED), dtype)
     return t
 
 

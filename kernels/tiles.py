@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from .layout import padded
 
-MOST_HOPS = 64  # that the sweep pools by itself; with more it writes the scores
-MOST_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
+MAX_HOPS = 64  # that pool_kernel pools by itself; with more it writes the scores
+MAX_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
 
 # Two faults of ptxas give wrong code for sm_90. They were found in ptxas 12.8 (Triton 3.6 and 3.7),
 # and 12.9 (Triton 3.8) still has the first.
@@ -17,7 +17,7 @@ COMPUTED_STAGES = 1
 # 2. A wgmma's descriptor comes from a register that nothing wrote, if the loop over the pooled
 #    columns does not prefetch: it has one step or one stage, or rows are an odd number of 16-bit
 #    values. Its step is then no wider than this, which is too narrow for a wgmma.
-WIDEST_WITHOUT_PREFETCH = 32
+MAX_COLUMNS_WITHOUT_PREFETCH = 32
 
 
 class Tiles(NamedTuple):
@@ -40,7 +40,7 @@ CHOICES = {
 
 # "short" is for sequences or batches too small to fill the chip with "long" tiles. "product" is for
 # the weights' gradients and for many hops. The rows were chosen from compiler output (shared memory
-# and spills), not from timings.
+# and spills), not from timings. "float32 sweep" is float32's forward; tuning files store the names.
 TABLE = {
     "sm_90": {
         "long": Tiles(128, 64, 128, 64, 8, 4),
@@ -96,7 +96,7 @@ def projection_width(d: int, units: int) -> int:
     return d * units // (d + 2 * units)
 
 
-class Layer(NamedTuple):
+class LayerSpec(NamedTuple):
     """What tiles depend on, besides their row of the table."""
 
     d: int  # da, on the split route
@@ -110,36 +110,36 @@ class Layer(NamedTuple):
 
     @property
     def many_hops(self) -> bool:
-        return self.r > MOST_HOPS
+        return self.r > MAX_HOPS
 
 
-def kinds(layer: Layer, tokens: int, sequences: int, processors: int) -> dict[str, str]:
+def kinds(layer: LayerSpec, tokens: int, sequences: int, processors: int) -> dict[str, str]:
     """The table's row for each kind of work."""
-    sweep = "short" if tokens <= 64 * sequences or tokens < 128 * processors else "long"
+    forward = "short" if tokens <= 64 * sequences or tokens < 128 * processors else "long"
     backward, product = "backward", "product"
     if layer.float32:
-        sweep, backward, product = "float32 sweep", "float32 backward", "float32 product"
+        forward, backward, product = "float32 sweep", "float32 backward", "float32 product"
     if layer.many_hops:
-        sweep = backward = product
-    return {"forward": sweep, "backward": backward, "product": product}
+        forward = backward = product
+    return {"forward": forward, "backward": backward, "product": product}
 
 
-def within(step: int, size: int, least: int = 16) -> int:
+def tile_size(step: int, size: int, least: int = 16) -> int:
     """No wider than the axis needs, and no narrower than a matrix instruction."""
     return max(least, min(step, 1 << (size - 1).bit_length()))
 
 
-def summing(size: int, row: int, processors: int) -> dict[str, Any]:
+def reduction_options(size: int, row: int, processors: int) -> dict[str, Any]:
     """For adding up parts. A small result is cut finely, so that one long bag has many programs."""
-    columns = within(1024, min(row, size // processors), least=32)
+    columns = tile_size(1024, min(row, size // processors), least=32)
     options = {"num_warps": 4, "num_stages": 1, "maxnreg": None}
     return {"COLUMNS": columns, "PARTS": min(64, 4096 // columns), **options}
 
 
-def _precision(layer: Layer, tf32: bool) -> str:
+def _precision(layer: LayerSpec, tf32: bool) -> str:
     if not layer.float32:
         return "ieee"  # which says nothing about 16-bit operands
-    if layer.split and layer.r <= MOST_SCALAR_HOPS:
+    if layer.split and layer.r <= MAX_SCALAR_HOPS:
         return "scalar"
     if tf32:
         return "tf32"
@@ -147,18 +147,18 @@ def _precision(layer: Layer, tf32: bool) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def settings(layer: Layer, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
+def kernel_options(layer: LayerSpec, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
     """The kernels' constants and compiler options. Callers share the result, and only read it."""
     precision = _precision(layer, tf32)
     least = 1 if precision == "scalar" else 16
-    hops = within(max(row.units, MOST_HOPS) if layer.many_hops else MOST_HOPS, layer.r, least)
+    hops = tile_size(max(row.units, MAX_HOPS) if layer.many_hops else MAX_HOPS, layer.r, least)
     stages = COMPUTED_STAGES if precision == "tf32" else row.stages  # rounding is computing
-    columns = within(row.columns, layer.dv if work == "forward" else max(layer.d, layer.dv))
+    columns = tile_size(row.columns, layer.dv if work == "forward" else max(layer.d, layer.dv))
     prefetches = layer.dv > columns and stages > 1 and (layer.float32 or layer.dv % 2 == 0)
     if work == "forward" and not prefetches:
-        columns = min(columns, WIDEST_WITHOUT_PREFETCH)
-    units, depth = within(row.units // 2 if layer.gated else row.units, layer.da), row.depth
-    # With one wide step along da, the sweep keeps w1's addresses in registers, and would spill.
+        columns = min(columns, MAX_COLUMNS_WITHOUT_PREFETCH)
+    units, depth = tile_size(row.units // 2 if layer.gated else row.units, layer.da), row.depth
+    # With one wide step along da, pool_kernel keeps w1's addresses in registers, and would spill.
     if work == "forward" and not layer.many_hops and units >= max(layer.da, 128):
         depth = min(depth, 32)
     return {

@@ -10,14 +10,14 @@ from ..._core.torch_private import allows_tf32
 from ..._ops.pool.types import Gradients, GradOutputs, Inputs, Options, Outputs
 from .. import tiles
 from . import backward, forward
-from .call import Call, Setup
+from .cached_kernel import current_stream, has_launch_hooks
 from .card import card_of
-from .start import current_stream, watched
-from .tape import Recorder, Tape
+from .context import Context, Setup
+from .replay import Recorder, Recording
 
 
-def layer_of(x: Inputs, options: Options) -> tiles.Layer:
-    return tiles.Layer(
+def layer_of(x: Inputs, options: Options) -> tiles.LayerSpec:
+    return tiles.LayerSpec(
         d=x.h.shape[2],
         da=x.da,
         r=x.r,
@@ -29,7 +29,7 @@ def layer_of(x: Inputs, options: Options) -> tiles.Layer:
     )
 
 
-def _with_no_token(out: Outputs, r: int) -> None:
+def _fill_for_empty_input(out: Outputs, r: int) -> None:
     values = {"max": -torch.inf, "scores": -torch.inf, "penalty": r}
     for name, t in zip(Outputs._fields, out, strict=True):
         if t is not None:
@@ -48,9 +48,9 @@ class Launch:
         self.index = x.h.get_device()  # −1 for the CPU
         self.empty = tokens == 0 or x.sequences == 0
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
-        self.tapes: dict[Hashable, Tape | None] = {}  # None where a call cannot be recorded
+        self.recordings: dict[Hashable, Recording | None] = {}  # None if not recordable
         self.used = False  # a size that comes once is not worth recording
-        # Is asked before each call that is not played back. True if it has done the call itself.
+        # Is asked before each call that is not replayed. True if it has done the call itself.
         self.stand_in: Callable[..., bool] | None = None
 
     @property
@@ -69,13 +69,13 @@ class Launch:
         return setup.card.index, setup.layer, drops, flags, *setup.kinds.values()
 
     def forget_calls(self) -> None:
-        self.tapes, self.used = {}, False
+        self.recordings, self.used = {}, False
 
     def with_the_same_binaries(self, options: Options, processors: int) -> "Launch":
         """For any B and n above 0, cut up as for a card with that many multiprocessors."""
         other = copy.copy(self)
         other.setup = self.setup._replace(options=options, processors=processors)
-        other.tapes, other.used, other.stand_in = {}, True, None
+        other.recordings, other.used, other.stand_in = {}, True, None
         return other
 
     def _run(self, work: Callable[..., None], x: Inputs, *records: Any) -> None:
@@ -86,23 +86,23 @@ class Launch:
         # The signature settles everything but the flag, and which results are wanted.
         key = work, allows_tf32(), *[None if t is None else t.dtype for t in records[-1]]
         fields: tuple[Any, ...] = sum(records, x)  # all the tuples, end to end
-        repeatable = not card.being_tuned and not watched()
-        tape = self.tapes.get(key) if repeatable else None
-        if tape is not None and tape.play(fields, current_stream(card.index)):
+        repeatable = not card.being_tuned and not has_launch_hooks()
+        recording = self.recordings.get(key) if repeatable else None
+        if recording is not None and recording.replay(fields, current_stream(card.index)):
             return None
         if self.stand_in is not None and self.stand_in(self, x, *records):
             return None
 
-        recorder = Recorder() if repeatable and self.used and key not in self.tapes else None
-        work(Call(x, self.setup, recorder), *records)
+        recorder = Recorder() if repeatable and self.used and key not in self.recordings else None
+        work(Context(x, self.setup, recorder), *records)
         self.used = True
         if recorder is not None:
-            self.tapes[key] = recorder.tape(fields)
+            self.recordings[key] = recorder.finish(fields)
         return None
 
     def forward(self, x: Inputs, out: Outputs) -> None:
         if self.empty:
-            _with_no_token(out, x.r)
+            _fill_for_empty_input(out, x.r)
             return
         if self.fills_hidden and out.hidden is not None:
             out.hidden.zero_()

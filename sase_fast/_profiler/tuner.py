@@ -82,7 +82,9 @@ def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> It
     (dtype, train), processors = ROWS[kind], card_of(device).processors
     float32 = dtype == torch.float32
     for w in workloads:
-        layer = tiles.Layer(w.d, w.da, w.r, w.d, float32, split=float32, gated=w.gated, relu=False)
+        layer = tiles.LayerSpec(
+            w.d, w.da, w.r, w.d, float32, split=float32, gated=w.gated, relu=False
+        )
         if kind in tiles.kinds(layer, w.batch * w.n, w.batch, processors).values():
             step = peers.fused(make_problem(w, device, dtype, train), "triton")
             yield _on_route(routes.SPLIT if float32 else routes.FUSED, step)

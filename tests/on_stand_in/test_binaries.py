@@ -8,7 +8,7 @@ import scan
 import stand_in
 import torch
 from oracle import Case
-from sase_fast.kernels.launch import forward, products
+from sase_fast.kernels.launch import forward, matmul
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention
@@ -98,7 +98,7 @@ def test_new_sizes_and_odd_addresses_compile_nothing():
         before = stand_in.launches()
         pool(h, lengths=[n] * batch).sum().backward()
         assert stand_in.launches() - before == 10
-        return [len(s._binaries) for s in (forward.POOL, forward.MERGE, products.PRODUCT)]
+        return [len(s._binaries) for s in (forward.POOL, forward.MERGE, matmul.PRODUCT)]
 
     assert step(2, 130, 0) == step(1, 256, 1) == step(7, 333, 8) == [1, 1, 2]
 

@@ -14,7 +14,7 @@ import triton_ir
 from oracle import Case
 from sase_fast.kernels import tiles
 from sase_fast.kernels.launch import forward
-from sase_fast.kernels.launch.tape import Tape
+from sase_fast.kernels.launch.replay import Recording
 
 from sase_fast import StructuredSelfAttention
 
@@ -69,7 +69,7 @@ def test_the_scan_finds_two_dots_chained_in_a_loop():
             (3, 8),
         ),
         (
-            "WIDEST_WITHOUT_PREFETCH",
+            "MAX_COLUMNS_WITHOUT_PREFETCH",
             64,
             Case(1, 70, 605, 256, 32),
             machine_code.NEVER_WRITTEN,
@@ -81,7 +81,7 @@ def test_the_scan_finds_the_fault_that_each_rule_avoids(
     rule, without_it, case, fault, last_release, monkeypatch
 ):
     def faults():
-        tiles.settings.cache_clear()
+        tiles.kernel_options.cache_clear()
         found = scan.new_binaries(
             replace(case, dtype=torch.bfloat16, outputs="M", frozen=oracle.FLOATS)
         )
@@ -111,14 +111,14 @@ def test_a_played_call_starts_the_same_programs_on_the_current_stream(monkeypatc
 @pytest.mark.parametrize("form", ["function", "chain", "none"])
 def test_a_launch_hook_hears_every_launch(name, form, monkeypatch):
     pool, h = StructuredSelfAttention(24, 16, 2, backend="triton"), torch.zeros(2, 130, 24)
-    heard, played, play = [], [], Tape.play
+    heard, played, play = [], [], Recording.replay
     chain = triton.knobs.HookChain()
     chain.add(heard.append)
     with torch.no_grad():
-        pool(h), pool(h)  # so there is a tape
+        pool(h), pool(h)  # so there is a recording
         hook = {"function": heard.append, "chain": chain, "none": None}[form]
         monkeypatch.setattr(triton.knobs.runtime, name, hook)
-        monkeypatch.setattr(Tape, "play", lambda *args: played.append(1) or play(*args))
+        monkeypatch.setattr(Recording, "replay", lambda *args: played.append(1) or play(*args))
         before = stand_in.launches()
         pool(h), pool(h)
     assert stand_in.launches() - before == 4

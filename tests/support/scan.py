@@ -15,7 +15,7 @@ import stand_in
 import torch
 import triton
 from oracle import Case
-from sase_fast.kernels.launch.start import Starter
+from sase_fast.kernels.launch.cached_kernel import CachedKernel
 
 from sase_fast._ops.pool import routes
 
@@ -56,7 +56,7 @@ def call(case):
 
 def new_binaries(case, route=None, tf32=False):
     """What the case compiles that this process had not, each with its number of programs."""
-    found, start = [], Starter.__call__
+    found, start = [], CachedKernel.__call__
 
     def watched(self, programs, arguments):
         before = len(self._binaries)
@@ -65,13 +65,13 @@ def new_binaries(case, route=None, tf32=False):
             binary = list(self._binaries.values())[-1]
             found.append(machine_code.describe(binary) | {"programs": programs})
 
-    Starter.__call__ = watched
+    CachedKernel.__call__ = watched
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     try:
         with routes.force(route):
             call(case)
     finally:
-        Starter.__call__ = start
+        CachedKernel.__call__ = start
         torch.backends.cuda.matmul.fp32_precision = "ieee"
     return found
 

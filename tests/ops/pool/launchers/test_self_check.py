@@ -43,16 +43,16 @@ def probes(monkeypatch):
 
 
 def spoil(monkeypatch, name, fault):
-    from sase_fast.kernels.launch.start import Starter
+    from sase_fast.kernels.launch.cached_kernel import CachedKernel
 
-    start = Starter.__call__
+    start = CachedKernel.__call__
 
     def spoiled(self, programs, arguments):
         start(self, programs, arguments)
         if self.kernel.__name__ == name:
             fault(arguments)
 
-    monkeypatch.setattr(Starter, "__call__", spoiled)
+    monkeypatch.setattr(CachedKernel, "__call__", spoiled)
 
 
 def raising(error):
@@ -155,9 +155,9 @@ def test_each_element_has_a_bound_that_rounding_meets(dtype):
 
 @fused
 def test_playing_back_is_checked_too(kernel, auto, monkeypatch):
-    from sase_fast.kernels.launch.tape import Tape
+    from sase_fast.kernels.launch.replay import Recording
 
-    monkeypatch.setattr(Tape, "play", lambda *_: True)
+    monkeypatch.setattr(Recording, "replay", lambda *_: True)
     with pytest.warns(RuntimeWarning, match="m differs"):
         oracle.inferred(SMALL, auto)
 
@@ -212,15 +212,15 @@ def test_no_check_when_named_or_switched_off(kernel, auto, probes, monkeypatch):
 @pytest.fixture
 def capturing(monkeypatch):
     """Set `.on` to play a graph capture. `.kernels` has the names of those that were started."""
-    from sase_fast.kernels.launch.start import Starter
+    from sase_fast.kernels.launch.cached_kernel import CachedKernel
 
-    state, start = SimpleNamespace(on=True, kernels=[]), Starter.__call__
+    state, start = SimpleNamespace(on=True, kernels=[]), CachedKernel.__call__
 
     def noted(self, *args):
         state.kernels.append(self.kernel.__name__)
         start(self, *args)
 
-    monkeypatch.setattr(Starter, "__call__", noted)
+    monkeypatch.setattr(CachedKernel, "__call__", noted)
     monkeypatch.setattr(self_check, "_capturing", lambda _: state.on)
     return state
 

@@ -40,16 +40,16 @@ def test_unchecked_offsets_are_clamped(kernel, offsets):
 @fused
 @pytest.mark.smoke
 def test_the_tests_poison_the_workspaces(kernel, monkeypatch):
-    from sase_fast.kernels.launch.start import Starter
+    from sase_fast.kernels.launch.cached_kernel import CachedKernel
 
-    start, fresh = Starter.__call__, {}
+    start, fresh = CachedKernel.__call__, {}
 
     def look(self, programs, arguments):
         for name in {"part_m", "ds", "dz", "part_product"} & {*self.kernel.arg_names}:
             fresh.setdefault(name, bool(arguments[name].isnan().all()))
         start(self, programs, arguments)
 
-    monkeypatch.setattr(Starter, "__call__", look)
+    monkeypatch.setattr(CachedKernel, "__call__", look)
     kernel.module(6, 5, 3)(kernel.randn(1, 300, 6)).sum().backward()
     assert fresh == {"part_m": True, "ds": True, "dz": True, "part_product": True}
 
@@ -66,7 +66,7 @@ def test_many_hops_in_many_parts(kernel, card, padding, monkeypatch):
 def test_wide_weights_on_a_short_call_are_staged(kernel, monkeypatch):
     from sase_fast.kernels.launch import forward
 
-    monkeypatch.setattr(forward, "MOST_SHORT_WEIGHTS", 0)
+    monkeypatch.setattr(forward, "MAX_SHORT_WEIGHTS", 0)
     for options in ({}, {"gated": True, "hidden_dropout": 0.5, "recompute": True}):
         oracle.check(Case(batch=2, dtype=torch.bfloat16, padding="mask", **options), kernel)
 
@@ -84,10 +84,10 @@ def test_a_weights_gradient_is_summed_in_float32_and_rounded_once(kernel):
 @both_routes
 @pytest.mark.parametrize(("padding", "r"), [("lengths", 3), ("packed", 66)])
 def test_a_repeated_signature_is_played_back(kernel, padding, r, monkeypatch):
-    from sase_fast.kernels.launch.tape import Tape
+    from sase_fast.kernels.launch.replay import Recording
 
-    play, played = Tape.play, []
-    monkeypatch.setattr(Tape, "play", lambda *args: played.append(play(*args)) or played[-1])
+    play, played = Recording.replay, []
+    monkeypatch.setattr(Recording, "replay", lambda *args: played.append(play(*args)) or played[-1])
     case = Case(1, 70, 8, 8, r, dtype=torch.float16, padding=padding, gated=True, outputs="MA")
     for seed in range(3):
         oracle.check(replace(case, seed=seed), kernel)

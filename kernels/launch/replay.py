@@ -1,4 +1,4 @@
-"""A call's workspaces and launches, worked out once and played again for the same signature."""
+"""A call's workspaces and launches, recorded once and replayed for the same signature."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,24 +13,24 @@ from .. import maths
 INTERPRETED = bool(maths.INTERPRETED)  # asking a constexpr takes a Python call
 _ALIGNMENT = 512  # as torch's own on a GPU
 
-Pick = Callable[[Sequence[Any]], Any]
+Getter = Callable[[Sequence[Any]], Any]
 
 
-class Stream(int):
+class StreamArg(int):
     """Marks the stream among a launch's arguments, as a later call may have another."""
 
 
-class Tape(NamedTuple):
-    """It holds no tensor. A launch picks from: given tensors, workspaces, stream, constants."""
+class Recording(NamedTuple):
+    """It holds no tensor. A launch takes from: given tensors, workspaces, stream, constants."""
 
-    present: Pick  # the tensors among the fields of a call's records
+    present: Getter  # the tensors among the fields of a call's records
     size: int  # of the one buffer that holds every workspace, in bytes
     workspaces: list[tuple[int, torch.dtype]]  # each one's start
     constants: list[Any]
-    launches: list[tuple[Callable[..., Any], Pick]]
+    launches: list[tuple[Callable[..., Any], Getter]]
 
-    def play(self, fields: Sequence[Any], stream: int) -> bool:
-        """False, with nothing started, if a tensor is not aligned as the binaries assume."""
+    def replay(self, fields: Sequence[Any], stream: int) -> bool:
+        """False, with nothing launched, if a tensor is not aligned as the binaries assume."""
         given = self.present(fields)
         values: list[Any] = [*map(Tensor.data_ptr, given)]
         if math.gcd(*values) % 16:
@@ -46,8 +46,8 @@ class Tape(NamedTuple):
                 values.append(address + start)
         values.append(stream)
         values += self.constants
-        for run, pick in self.launches:
-            run(*pick(values))
+        for run, get in self.launches:
+            run(*get(values))
         return True
 
 
@@ -57,7 +57,7 @@ class Recorder:
         self.launches: list[tuple[Callable[..., Any], Sequence[Any]]] = []
         self.only_kernels = True
 
-    def tape(self, fields: Sequence[Any]) -> Tape | None:
+    def finish(self, fields: Sequence[Any]) -> Recording | None:
         """None if torch did some of the work, such as a copy, or if two tensors look alike."""
         present = itemgetter(*(place for place, t in enumerate(fields) if t is not None))
         tensors = [*present(fields), *self.workspaces]
@@ -68,18 +68,18 @@ class Recorder:
         for t in self.workspaces:
             workspaces.append((size, t.dtype))
             size += (t.nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-        tape = Tape(present, size, workspaces, constants=[], launches=[])
+        recording = Recording(present, size, workspaces, constants=[], launches=[])
         for run, arguments in self.launches:
             places = []
             for value in arguments:
-                if isinstance(value, Stream):
+                if isinstance(value, StreamArg):
                     places.append(len(tensors))
                 elif not isinstance(value, Tensor):
-                    tape.constants.append(value)
-                    places.append(len(tensors) + len(tape.constants))
+                    recording.constants.append(value)
+                    places.append(len(tensors) + len(recording.constants))
                 elif value.data_ptr() in place_of:
                     places.append(place_of[value.data_ptr()])
                 else:
                     return None
-            tape.launches.append((run, itemgetter(*places)))
-        return tape
+            recording.launches.append((run, itemgetter(*places)))
+        return recording

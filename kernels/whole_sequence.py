@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, finite, narrow, nonzero
+from .maths import MINUS_INF, finite, nonzero, round_to
 from .scorer import by_hop, load_exponentials
 from .tokens import batch_of, jit_any_size, load_rows, own_tile, real_extent, store_rows, tile
 
@@ -21,10 +21,10 @@ def attention_kernel(
     )
     e, a = load_exponentials(scores, maximum, total, sequence, batch, positions, real, hops, n, R)
     if attention is not None:
-        a, inside = narrow(a, attention.dtype.element_ty), owned[:, None] & (hops < R)[None, :]
+        a, inside = round_to(a, attention.dtype.element_ty), owned[:, None] & (hops < R)[None, :]
         tl.store(by_hop(attention, batch, positions, hops, n, R), a, inside)
     if exponentials is not None:
-        e = narrow(e, exponentials.dtype.element_ty)
+        e = round_to(e, exponentials.dtype.element_ty)
         store_rows(exponentials + rows * R_ROW, real, hops, R_ROW, e)
 
 
@@ -61,7 +61,7 @@ def _gram_terms(
             q_row += tl.load(dgram + (sequence * R + others) * R + hop, others < R, 0.0)
         if dpenalty is not None:
             q_row += 4 * tl.load(dpenalty + sequence) * (g - tl.where(others == hop, 1.0, 0.0))
-        rounded = narrow(q_row, q.dtype.element_ty)
+        rounded = round_to(q_row, q.dtype.element_ty)
         tl.store(q + row * R + others, rounded, others < R)
         terms += g * rounded.to(tl.float32)
     return terms

@@ -1,8 +1,8 @@
-"""The forward sweep: from tokens to scores and partial results."""
+"""Forward: one pass over the tokens with an online softmax, to scores and partial results."""
 
 import triton.language as tl
 
-from .maths import MINUS_INF, dot, finite, narrow, nonzero, shares
+from .maths import MINUS_INF, dot, finite, nonzero, rescale, round_to
 from .scorer import activate, add_bias, by_hop, project
 from .tokens import (
     any_of,
@@ -74,7 +74,7 @@ def pool_kernel(
             s = add_bias(s, b2, hops, R)
             if shift is not None:
                 added = tl.load(shift + rows, real, 0.0)
-                s = narrow(s + added.to(tl.float32)[:, None], added.dtype).to(tl.float32)
+                s = round_to(s + added.to(tl.float32)[:, None], added.dtype).to(tl.float32)
             s = tl.where(real[:, None], s, MINUS_INF)
             if scores is not None:
                 inside = owned[:, None] & (hops < R)[None, :]
@@ -83,9 +83,9 @@ def pool_kernel(
             # A = softmax(S) = E / ℓ. E is rounded before the division, so float16 cannot underflow.
             peak = tl.maximum(maximum, tl.max(s, 0))
             e = tl.exp(s - finite(peak)[None, :])
-            earlier = shares(maximum, total, peak)
+            earlier = rescale(maximum, total, peak)
             maximum, total = peak, earlier + tl.sum(e, 0)
-            keep, scale, e = earlier / nonzero(total), 1 / nonzero(total), narrow(e, dtype)
+            keep, scale, e = earlier / nonzero(total), 1 / nonzero(total), round_to(e, dtype)
 
             # G = A Aᵀ
             if part_gram is not None:
@@ -135,7 +135,7 @@ def hidden_kernel(
     GATED: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, UNITS: tl.constexpr, COMPUTED_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes T before the sweep: once for many hops, and with a program for each block."""
+    """Writes T before pool_kernel: once for many hops, and with a program for each block."""
     _, batch, positions, rows, _, real, units = own_tile(
         mask, lengths, offsets, sequences, n, TOKENS, DA, UNITS
     )

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..._core.torch_private import allows_tf32
 from ..._ops.pool.types import Inputs, Options
 from .. import tiles
+from .cached_kernel import Arguments, CachedKernel
 from .card import Card
-from .start import Arguments, Starter
-from .tape import Recorder
+from .replay import Recorder
 
 
-def blocks(size: int, step: int) -> int:
+def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
@@ -22,7 +22,7 @@ def any_present(*tensors: object) -> bool:
     return any(t is not None for t in tensors)
 
 
-def dense(t: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+def aligned(t: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
     """Contiguous and aligned, as every binary assumes. It is copied only if it is not."""
     if t is None:
         return None
@@ -47,7 +47,7 @@ class Setup(NamedTuple):
     """What is the same for every call of one signature."""
 
     options: Options
-    layer: tiles.Layer
+    layer: tiles.LayerSpec
     card: Card
     kinds: dict[str, str]  # of tiles, for each kind of work
     processors: int  # that the work is cut up for: the card's, but for a probe
@@ -58,7 +58,7 @@ class Setup(NamedTuple):
         return self.layer.float32 and (self.options.tf32 or allows_tf32())
 
 
-class Call:
+class Context:
     def __init__(self, x: Inputs, setup: Setup, recorder: Recorder | None) -> None:
         options, layer, card = setup.options, setup.layer, setup.card
         self.x, self.layer, self.card, self.recorder = x, layer, card, recorder
@@ -79,18 +79,18 @@ class Call:
             "v": v,
             "v_batch": v_batch,
             "v_token": v_token,
-            "w1": dense(x.w1, dtype),
-            "w2": dense(x.w2, dtype),
-            "b1": dense(x.b1, dtype),
-            "b2": dense(x.b2, dtype),
-            "wg": dense(x.gate_weight, dtype),
-            "bg": dense(x.gate_bias, dtype),
-            "gate": dense(x.gate),
-            "mask": dense(x.mask),
-            "lengths": dense(x.lengths),
-            "offsets": dense(x.cu_seqlens),
-            "seeds": dense(x.seeds),
-            "shift": dense(x.shift),
+            "w1": aligned(x.w1, dtype),
+            "w2": aligned(x.w2, dtype),
+            "b1": aligned(x.b1, dtype),
+            "b2": aligned(x.b2, dtype),
+            "wg": aligned(x.gate_weight, dtype),
+            "bg": aligned(x.gate_bias, dtype),
+            "gate": aligned(x.gate),
+            "mask": aligned(x.mask),
+            "lengths": aligned(x.lengths),
+            "offsets": aligned(x.cu_seqlens),
+            "seeds": aligned(x.seeds),
+            "shift": aligned(x.shift),
             "input_drop": options.input_drop or None,
             "hidden_drop": options.hidden_drop or None,
             "n": self.n,
@@ -102,26 +102,27 @@ class Call:
 
     def arguments(self, work: str) -> Arguments:
         """A new dict, for "forward", "backward" or "product"."""
-        return self.inputs | tiles.settings(self.layer, self.row(work), self.tf32, work)
+        return self.inputs | tiles.kernel_options(self.layer, self.row(work), self.tf32, work)
 
     def parts(self, chunk: int) -> int:
         if self.x.cu_seqlens is None:
-            return self.batch * blocks(self.n, chunk)
+            return self.batch * ceil_div(self.n, chunk)
         return self.n // chunk + self.sequences
 
-    def start_tiles(self, kernel: Starter, width: str, step: str, a: Arguments) -> None:
+    def launch_tiles(self, kernel: CachedKernel, width: str, step: str, a: Arguments) -> None:
         """A program for each tile of tokens and each block of an axis, as own_tile expects."""
-        kernel(self.parts(a["TOKENS"]) * blocks(a[width], a[step]), a)
+        kernel(self.parts(a["TOKENS"]) * ceil_div(a[width], a[step]), a)
 
-    def workspace(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        """A workspace, by default of h's dtype."""
         t = self.x.h.new_empty(shape, dtype=dtype)
         if self.recorder is not None:
             self.recorder.workspaces.append(t)
         return t
 
-    def by_token(self, width: int) -> Tensor:
+    def empty_by_token(self, width: int) -> Tensor:
         """[B, n, width]. Only real tokens' rows are written, and only those are read."""
-        return self.workspace((self.batch, self.n, width))
+        return self.empty((self.batch, self.n, width))
 
-    def floats(self, *shape: int) -> Tensor:
-        return self.workspace(shape, torch.float32)
+    def empty32(self, *shape: int) -> Tensor:
+        return self.empty(shape, torch.float32)

@@ -1,4 +1,4 @@
-"""Starting a kernel with arguments that are given by name."""
+"""Launching a kernel with arguments that are given by name."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from .tape import INTERPRETED, Stream
+from .replay import INTERPRETED, StreamArg
 
 Arguments = dict[str, Any]
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
@@ -18,38 +18,38 @@ def current_stream(device: int) -> int:
     return 0 if INTERPRETED else triton.runtime.driver.active.get_current_stream(device)
 
 
-def _listens(hook: Any) -> bool:
+def _is_set(hook: Any) -> bool:
     """A hook is a chain of functions, which may be empty, or one function, or None."""
     return bool(getattr(hook, "calls", hook is not None))
 
 
-def watched() -> bool:
-    """Whether a Triton profiler wants to hear of each launch, which a tape does not tell it."""
+def has_launch_hooks() -> bool:
+    """Whether a Triton profiler wants to hear of each launch, which a replay does not report."""
     runtime = triton.knobs.runtime
-    return _listens(runtime.launch_enter_hook) or _listens(runtime.launch_exit_hook)
+    return _is_set(runtime.launch_enter_hook) or _is_set(runtime.launch_exit_hook)
 
 
-def _bare_launch(
+def _c_launcher(
     binary: Any, programs: int, stream: int, values: Sequence[Any]
 ) -> tuple[Callable[..., Any], Sequence[Any]]:
-    """The C function that starts a binary, and its arguments. Its Python wrapper takes as long.
+    """The C function that launches a binary, and its arguments. Its Python wrapper takes as long.
 
     Triton's releases order those arguments differently, so a copy of the wrapper is asked.
     """
     if INTERPRETED:
         return binary[(programs,)], values
-    heard: list[Any] = []
+    captured: list[Any] = []
     launch, wrapper = binary.run.launch, copy.copy(binary.run)
-    wrapper.launch = lambda *arguments: heard.extend(arguments)
+    wrapper.launch = lambda *arguments: captured.extend(arguments)
     grid, no_hooks = (programs, 1, 1), (None, None, None)
-    wrapper(*grid, Stream(stream), binary.function, binary.packed_metadata, *no_hooks, *values)
-    if not isinstance(heard[-1], tuple):
-        return launch, heard
-    own = len(heard) - 1  # after Triton 3.6 the kernel's arguments come as one tuple
-    return lambda *flat: launch(*flat[:own], flat[own:]), (*heard[:own], *heard[own])
+    wrapper(*grid, StreamArg(stream), binary.function, binary.packed_metadata, *no_hooks, *values)
+    if not isinstance(captured[-1], tuple):
+        return launch, captured
+    own = len(captured) - 1  # after Triton 3.6 the kernel's arguments come as one tuple
+    return lambda *flat: launch(*flat[:own], flat[own:]), (*captured[:own], *captured[own])
 
 
-class Starter:
+class CachedKernel:
     """Keeps a kernel's binaries, as Triton takes longer to find one than a short call runs.
 
     It tells them apart as Triton does, given that every pointer is aligned to 16 bytes, and that
@@ -78,4 +78,4 @@ class Starter:
             binary = self.kernel[(programs,)](*values, **options, enable_fp_fusion=True)
             binary = self.kernel if INTERPRETED else self._binaries.setdefault(key, binary)
         if (recorder := arguments["recorder"]) is not None:
-            recorder.launches.append(_bare_launch(binary, programs, stream, values))
+            recorder.launches.append(_c_launcher(binary, programs, stream, values))

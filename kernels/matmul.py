@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maths import dot, loop_bound, narrow, nonzero
+from .maths import dot, loop_bound, nonzero, round_to
 from .scorer import load_keys
 from .tokens import first_part, jit_any_size, load_rows, locate, store_rows, tile, token_pointers
 
@@ -71,7 +71,7 @@ def product_kernel(
 
 
 @triton.jit
-def _add_up(
+def _reduce(
     terms: tl.tensor, result: tl.tensor, gate_result: tl.tensor,
     first: tl.tensor, last: tl.tensor, sequence: tl.tensor, places: tl.tensor,
     SIZE: tl.constexpr, KEPT: tl.constexpr, PARTS: tl.constexpr,
@@ -84,10 +84,10 @@ def _add_up(
         first += PARTS
     summed = tl.sum(total, 0)
     if result is not None:
-        rounded = narrow(summed, result.dtype.element_ty)
+        rounded = round_to(summed, result.dtype.element_ty)
         tl.store(result + sequence * KEPT + places, rounded, places < KEPT)
     if gate_result is not None:
-        rounded, at = narrow(summed, gate_result.dtype.element_ty), places - SIZE // 2
+        rounded, at = round_to(summed, gate_result.dtype.element_ty), places - SIZE // 2
         tl.store(gate_result + at, rounded, (at >= 0) & (at < KEPT))
 
 
@@ -106,9 +106,9 @@ def sum_kernel(
     last = tl.minimum(first_part(sequence + 1, offsets, sequences, n, chunk), parts)
     places = block.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     if part_product is not None:
-        _add_up(
+        _reduce(
             part_product, product, gate_product, first, last, sequence, places,
             Y_WIDTH * X_WIDTH, ROWS * X_WIDTH, PARTS,
         )  # fmt: skip
     if part_sums is not None and block * COLUMNS < Y_WIDTH:
-        _add_up(part_sums, sums, gate_sums, first, last, sequence, places, Y_WIDTH, ROWS, PARTS)
+        _reduce(part_sums, sums, gate_sums, first, last, sequence, places, Y_WIDTH, ROWS, PARTS)
