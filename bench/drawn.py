@@ -1,4 +1,4 @@
-"""Races eager PyTorch over seeded, drawn sizes and options, and lists every loss."""
+"""Times the pooling against eager PyTorch on seeded random shapes, and lists every loss."""
 
 import argparse
 import json
@@ -17,8 +17,8 @@ from sase_fast._profiler.measure import instruction_set, machine
 
 CPU = torch.device("cpu")
 RANGES = {"batch": (1, 1024), "n": (8, 50_000), "d": (16, 4096), "da": (16, 768), "r": (1, 9000)}
-MOST_WORK = 5e9  # multiply-adds in forward
-MOST_FLOATS = 5e7  # in any one tensor
+MAX_WORK = 5e9  # multiply-adds in forward
+MAX_FLOATS = 5e7  # in any one tensor
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Case:
         tokens, gram = self.batch * self.n, self.r * self.penalty
         work = tokens * (self.d * self.da * (1 + self.gated) + self.r * (self.da + self.d + gram))
         floats = max(tokens * max(self.d, self.da, self.r), self.batch * self.r * max(self.d, gram))
-        return work <= MOST_WORK and floats <= MOST_FLOATS
+        return work <= MAX_WORK and floats <= MAX_FLOATS
 
     def __str__(self):
         sizes = ", ".join(str(getattr(self, name)) for name in RANGES)
@@ -77,7 +77,7 @@ def tensors(c, dtype):
     return {name: t.to(dtype) for name, t in given.items()}, mask
 
 
-def contenders(c, given, mask, precision="auto"):
+def implementations(c, given, mask, precision="auto"):
     identity = torch.eye(c.r if c.penalty else 0, dtype=given["h"].dtype)
 
     def ours():
@@ -103,27 +103,27 @@ def contenders(c, given, mask, precision="auto"):
 
 
 def with_backward(forward, leaves):
-    arriving = [torch.randn_like(t) for t in forward()]
-    return lambda: torch.autograd.grad(forward(), leaves, arriving)
+    grad_outputs = [torch.randn_like(t) for t in forward()]
+    return lambda: torch.autograd.grad(forward(), leaves, grad_outputs)
 
 
-def race(c, train, dtype, rounds):
+def time_ratio(c, train, dtype, rounds):
     """Eager's time divided by ours."""
     torch.manual_seed(0)
     given, mask = tensors(c, dtype)
-    steps = contenders(c, given, mask)
+    steps = implementations(c, given, mask)
     tolerance = 1e-4 if dtype == torch.float32 else 0.1
     for got, expected in zip(steps["ours"](), steps["eager"](), strict=True):
         assert (got - expected).abs().max() <= tolerance * max(expected.abs().max(), 1), c
     if train:
         leaves = [t.requires_grad_() for t in given.values()]
         steps = {name: with_backward(step, leaves) for name, step in steps.items()}
-    contest = timing.Contest(CPU)
+    timer = timing.InterleavedTimer(CPU)
     for name, step in steps.items():
-        contest.enter(name, step)
+        timer.add(name, step)
     for name in [*steps] * rounds:
-        contest.sample(name)
-    return contest.ratio("eager", "ours")
+        timer.sample(name)
+    return timer.ratio("eager", "ours")
 
 
 def main():
@@ -140,7 +140,7 @@ def main():
     for seed in range(args.seed, args.seed + args.count):
         case, dtype = draw(seed), getattr(torch, args.dtype)
         for mode in ("forward", "train"):
-            ratio = race(case, mode == "train", dtype, args.rounds)
+            ratio = time_ratio(case, mode == "train", dtype, args.rounds)
             runs.append({"seed": seed, "case": str(case), "mode": mode, "ratio": round(ratio, 3)})
             print(f"{seed:4} {mode:8}{ratio:6.2f}x  {case}", flush=True)
 

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import gpu_lanes
+import gpu_workers
 import torch
 
 from sase_fast._files import replacing
@@ -41,7 +41,7 @@ class Check:
         self.tests = event.pop("tests", self.tests)
         self.result["machine"] = event.pop("machine", self.result["machine"])
         if run := event.pop("run", None):
-            self._withdraw(_size(run))
+            self._discard(_size(run))
             self.result["runs"].append(run)
             ratios = (f"{name} {t['ratio']:.2f}x" for name, t in run["timings"].items())
             print(*_size(run), *ratios, run["skipped"] or "", flush=True)
@@ -49,22 +49,22 @@ class Check:
             last_lines = event["detail"].splitlines()[-3:]
             print(f"{event['job']}: {event['status']}", *last_lines, sep="\n    ", flush=True)
         if event["status"] == "failed" and event["job"].startswith("timing"):
-            self._withdraw(tuple(event["job"].split()[1:4]))
+            self._discard(tuple(event["job"].split()[1:4]))
         self.result["jobs"].append(event)
         with replacing(self.out) as file:
             file.write(json.dumps(self.result, indent=1).encode() + b"\n")
 
-    def _withdraw(self, size: tuple[str, ...]) -> None:
+    def _discard(self, size: tuple[str, ...]) -> None:
         self.result["runs"] = [run for run in self.result["runs"] if _size(run) != size]
 
-    def stage(self, name: str, jobs: list[str], lanes: int, until: float) -> None:
+    def stage(self, name: str, jobs: list[str], processes: int, until: float) -> None:
         """`until` is the share of the whole time by which it has to end."""
-        dealt = [
-            gpu_lanes.Lane(f"{name}-{i}", jobs[i::lanes], self.logs, self.report)
-            for i in range(min(lanes, len(jobs)))
+        workers = [
+            gpu_workers.Worker(f"{name}-{i}", jobs[i::processes], self.logs, self.report)
+            for i in range(min(processes, len(jobs)))
         ]
         before = len(self.result["jobs"])
-        gpu_lanes.run(dealt, JOB_SECONDS, self.start + until * self.seconds)
+        gpu_workers.run(workers, JOB_SECONDS, self.start + until * self.seconds)
         counts = Counter(job["status"] for job in self.result["jobs"][before:])
         print(f"{name}, at {time.monotonic() - self.start:.0f} s: {dict(counts)}", flush=True)
 
@@ -78,21 +78,21 @@ def _sizes(names: list[str]) -> list[str]:
 
 
 def whole(check: Check) -> bool:
-    # Compiling takes most of the time, so it is dealt out. A timing has the GPU to itself.
-    lanes = max(1, min(14, (os.cpu_count() or 1) - 2))
+    # Compiling takes most of the time, so it runs in parallel. A timing has the GPU to itself.
+    processes = max(1, min(14, (os.cpu_count() or 1) - 2))
     headline, every = _sizes(list(HEADLINE)), _sizes(list(WORKLOADS))
-    check.stage("check", ["collect", *(f"check {size}" for size in headline)], lanes, 0.2)
+    check.stage("check", ["collect", *(f"check {size}" for size in headline)], processes, 0.2)
     check.stage("first-timing", [f"timing {size} eager" for size in headline], 1, 0.35)
-    check.stage("suite", check.tests, lanes, 0.6)
+    check.stage("suite", check.tests, processes, 0.6)
     complete = all(job["status"] in ("passed", "skipped") for job in check.result["jobs"])
     # These two take what time is left, so a job that they do not reach is no failure.
-    check.stage("warm", [f"warm {size}" for size in every], lanes, 0.72)
+    check.stage("warm", [f"warm {size}" for size in every], processes, 0.72)
     check.stage("timing", [f"timing {size} peers" for size in every], 1, 1.0)
     return complete and not check.faults()
 
 
 def rehearsal(check: Check) -> bool:
-    """It passes if each accident is reported as what it is, and costs no other job."""
+    """It passes if each planted fault is reported as what it is, and costs no other job."""
     sizes = _sizes(["recsys"])[::3]
     jobs = ["collect", *REHEARSED, *(f"timing {size} eager" for size in sizes)]
     check.stage("first-timing", jobs, 1, 0.7)
@@ -108,7 +108,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="by default bench/results/gpu.json")
     parser.add_argument("--seconds", type=float, default=560, help="for the whole check")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with accidents")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with planted faults")
     args = parser.parse_args()
     if args.rehearse:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -118,8 +118,8 @@ def main() -> int:
         sys.exit("TRITON_INTERPRET is set, so nothing would run on the GPU")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers are stopped too
 
-    usual = ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
-    check = Check((args.out or usual).resolve(), args.seconds, args.rehearse)
+    route = ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
+    check = Check((args.out or route).resolve(), args.seconds, args.rehearse)
     passed = rehearsal(check) if args.rehearse else whole(check)
     print(f"{'passed' if passed else 'FAILED or incomplete'}; see {check.out} and {check.logs}")
     return int(not passed)

@@ -9,7 +9,7 @@ import torch
 from sase_fast._ops.pool import launchers
 from sase_fast._ops.pool.launchers import self_check
 from sase_fast._profiler import peers
-from sase_fast._profiler.timing import Contest
+from sase_fast._profiler.timing import InterleavedTimer
 from sase_fast._profiler.workloads import Workload, make_problem
 
 CPU = torch.device("cpu")
@@ -29,16 +29,16 @@ if __name__ == "__main__":
         for dtype in (torch.bfloat16, torch.float32):
             cells = []
             for train in (False, True):
-                problem, contest = make_problem(w, CPU, dtype, train), Contest(CPU)
+                problem, timer = make_problem(w, CPU, dtype, train), InterleavedTimer(CPU)
                 for name, step in (
                     ("ours", peers.fused(problem)),
                     ("eager", peers.PEERS["eager"](problem)),
                 ):
                     step()
-                    contest.enter(name, step)
+                    timer.add(name, step)
                 for name in ("ours", "eager") * 15:
-                    contest.sample(name)
-                micro = 1e6 * min(contest.samples["ours"])
-                ratio = contest.ratio("ours", "eager")
+                    timer.sample(name)
+                micro = 1e6 * min(timer.samples["ours"])
+                ratio = timer.ratio("ours", "eager")
                 cells.append(f"{'training' if train else 'forward'} {ratio:.2f}× ({micro:.0f} µs)")
             print(f"{w.name:9}{dtype!s:16}", *cells, sep="  ", flush=True)

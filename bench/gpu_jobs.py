@@ -27,7 +27,7 @@ DEVICE = torch.device("cpu" if REHEARSAL else "cuda:0")
 PYTEST = ["-q", "--tb=short", "-p", "no:cacheprovider", "--backends", "triton"]
 
 
-def tell(**event: object) -> None:
+def emit(**event: object) -> None:
     with open(sys.argv[1], "a", encoding="utf-8") as file:
         file.write(json.dumps(event) + "\n")
 
@@ -61,7 +61,7 @@ def timing(name: str, dtype: str, mode: str, against: str) -> dict:
     p = _problem(name, dtype, mode)
     names = peers.ON_GPU if against == "peers" else ["eager"]
     run = measure.measure(p, names, 1 if REHEARSAL else 3, "triton")
-    # The timed calls were played back from a recording. New values show up a stale result.
+    # The timed calls were replayed from a recording. New values show up a stale result.
     p.h.detach().neg_()
     _require_accuracy(p)
     return {"run": run, "machine": measure.machine(DEVICE)}
@@ -78,11 +78,11 @@ def collect() -> dict:
     return {"tests": collector.tests}
 
 
-def rehearse(accident: str) -> dict:
-    if accident == "crash":
+def rehearse(fault: str) -> dict:
+    if fault == "crash":
         os.abort()
-    if accident == "hang":
-        tell(limit=1)
+    if fault == "hang":
+        emit(limit=1)
         time.sleep(3600)
     right = peers.attention_pool
     with patch.object(peers, "attention_pool", lambda *a, **k: 1.001 * right(*a, **k)):
@@ -90,7 +90,7 @@ def rehearse(accident: str) -> dict:
 
 
 class Reporter:
-    """Tells of each test as it ends, and leaves once the CUDA context is spoilt."""
+    """Reports each test as it ends, and leaves once the CUDA context is spoilt."""
 
     def pytest_runtest_logstart(self) -> None:
         self.status, self.detail = "passed", ""
@@ -100,7 +100,7 @@ class Reporter:
             self.status, self.detail = report.outcome, report.longreprtext[-3000:]
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        tell(job=nodeid, status=self.status, detail=self.detail)
+        emit(job=nodeid, status=self.status, detail=self.detail)
         if self.status == "failed":
             print(nodeid, self.detail, sep="\n")
             try:
@@ -110,7 +110,7 @@ class Reporter:
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         by_id = {item.nodeid: item for item in items}
-        items[:] = [by_id[job] for job in sys.argv[2:]]  # the lane blames a crash on the next one
+        items[:] = [by_id[job] for job in sys.argv[2:]]  # a crash is blamed on the next one
 
 
 def main(jobs: list[str]) -> None:
@@ -121,10 +121,10 @@ def main(jobs: list[str]) -> None:
     for job in jobs:
         name, *arguments = job.split()
         try:
-            tell(job=job, status="passed", **JOBS[name](*arguments))
+            emit(job=job, status="passed", **JOBS[name](*arguments))
         except Exception:
             traceback.print_exc()
-            tell(job=job, status="failed", detail=traceback.format_exc()[-3000:])
+            emit(job=job, status="failed", detail=traceback.format_exc()[-3000:])
             os._exit(0)  # a CUDA error would stick to every later job
 
 

@@ -98,7 +98,7 @@ def _work(kernel: str, a: dict) -> tuple[float, float]:
 _WHOLE = "w1 wg w2 dm m dx part_m part_product product gate_product".split()  # noqa: SIM905
 
 
-class Pricing(TorchDispatchMode):
+class CostModel(TorchDispatchMode):
     """Prices torch's operations in place of running them, and our launches likewise."""
 
     def __init__(self, card: Card, real_tokens: int) -> None:
@@ -179,19 +179,19 @@ def _problem(w: Workload, dtype: torch.dtype, train: bool) -> Problem:
 def estimate(card: Card, p: Problem, route: str) -> Estimate:
     """For a route, or "eager". Calls follow one another, so the slower of host and GPU counts."""
     stand_in.install(card.capability)
-    pricing = Pricing(card, p.tokens)
+    costs = CostModel(card, p.tokens)
     backend = "reference" if route == routes.PLAIN else "triton"
     step = peers.PEERS["eager"](p) if route == "eager" else peers.fused(p, backend)
     with ExitStack() as stack:
         stack.enter_context(
-            patch.object(CachedKernel, "__call__", lambda *args: pricing.start(*args))
+            patch.object(CachedKernel, "__call__", lambda *args: costs.start(*args))
         )
         stack.enter_context(patch.object(torch_private, "observed", lambda: False))
         stack.enter_context(routes.force(None if route == "eager" else route))
-        stack.enter_context(pricing)
+        stack.enter_context(costs)
         step()
-    count = len(pricing.launches)
-    host, device = HOST * count, GAP * count + sum(pricing.launches)
+    count = len(costs.launches)
+    host, device = HOST * count, GAP * count + sum(costs.launches)
     return Estimate(count, max(host, device), host_bound=host > device)
 
 
@@ -202,11 +202,11 @@ def chosen_route(card: Card, p: Problem) -> str:
 
 
 def thresholds(card: Card) -> tiles.Thresholds:
-    def gain(w: Workload, dtype: torch.dtype, train: bool, usual: str, rival: str) -> float:
+    def gain(w: Workload, dtype: torch.dtype, train: bool, first: str, second: str) -> float:
         p = _problem(w, dtype, train)
-        return estimate(card, p, usual).seconds / estimate(card, p, rival).seconds
+        return estimate(card, p, first).seconds / estimate(card, p, second).seconds
 
-    return tuner.thresholds(gain, say=lambda _: None)
+    return tuner.thresholds(gain, log=lambda _: None)
 
 
 class Row(NamedTuple):

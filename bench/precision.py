@@ -19,12 +19,12 @@ DRAWS, ROUNDS = 200, 9
 
 
 def gain(steps):
-    contest = timing.Contest(CPU)
+    timer = timing.InterleavedTimer(CPU)
     for precision, step in steps.items():
-        contest.enter(precision, step)
+        timer.add(precision, step)
     for precision in [*steps] * ROUNDS:
-        contest.sample(precision)
-    return round(contest.ratio("auto", "tf32"), 3)
+        timer.sample(precision)
+    return round(timer.ratio("auto", "tf32"), 3)
 
 
 def on_workloads(mode):
@@ -39,7 +39,7 @@ def on_drawn_sizes(mode):
     """Those at which integers run. The others are the same code in both precisions."""
     for case in map(drawn.draw, range(DRAWS)):
         given, mask = drawn.tensors(case, torch.float32)
-        steps = {p: drawn.contenders(case, given, mask, p)["ours"] for p in ("auto", "tf32")}
+        steps = {p: drawn.implementations(case, given, mask, p)["ours"] for p in ("auto", "tf32")}
         cpp.extension.take_int16_counts()
         steps["tf32"]()
         if not any(cpp.extension.take_int16_counts()):

@@ -13,7 +13,7 @@ import torch
 from sase_fast import StreamingPool, StructuredSelfAttention
 from sase_fast._profiler import memory, peers
 from sase_fast._profiler.measure import machine
-from sase_fast._profiler.timing import Contest, peak_step
+from sase_fast._profiler.timing import InterleavedTimer, peak_step
 from sase_fast._profiler.workloads import WORKLOADS, Workload, make_problem
 
 CPU, LONG = torch.device("cpu"), WORKLOADS["long"]
@@ -23,13 +23,13 @@ def problem(workload, train=False, dtype=torch.float32):
     return make_problem(workload, CPU, dtype, train)
 
 
-def race(rounds=3, **steps):
-    contest = Contest(CPU)
+def timed(rounds=3, **steps):
+    timer = InterleavedTimer(CPU)
     for name, step in steps.items():
-        contest.enter(name, step)
+        timer.add(name, step)
     for name in [*steps] * rounds:
-        contest.sample(name)
-    return contest.ratio
+        timer.sample(name)
+    return timer.ratio
 
 
 def threads():
@@ -39,14 +39,14 @@ def threads():
         return lambda: (torch.set_num_threads(1), step(), torch.set_num_threads(count))
 
     ours, peak = peers.fused(problem(WORKLOADS["slide"])), peak_step(CPU, torch.float32)[0]
-    ratio = race(5, ours=ours, one=alone(ours), peak=peak, peak_one=alone(peak))
+    ratio = timed(5, ours=ours, one=alone(ours), peak=peak, peak_one=alone(peak))
     yield f"`slide`: gain from {count} threads", f"{ratio('one', 'ours'):.2f}×"
     yield f"FMA loop: gain from {count} threads", f"{count * ratio('peak_one', 'peak'):.2f}×"
 
 
 def length():
     longer = replace(LONG, n=10 * LONG.n)
-    ratio = race(short=peers.fused(problem(LONG)), long=(step := peers.fused(problem(longer))))
+    ratio = timed(short=peers.fused(problem(LONG)), long=(step := peers.fused(problem(longer))))
     yield "`long` at ten times the length: time", f"{ratio('long', 'short'):.1f}×"
     p = problem(longer, train=True)
     steps = {
@@ -81,7 +81,7 @@ def hard_inputs():
     flat.weights["w2"].data *= 0.01
     peaked.weights["w2"].data *= 15
     padded = problem(replace(small, n=8 * small.n, padding=7 / 8, input_grad=True), True)
-    ratio = race(7, flat=peers.fused(flat), peaked=peers.fused(peaked), padded=peers.fused(padded))
+    ratio = timed(7, flat=peers.fused(flat), peaked=peers.fused(peaked), padded=peers.fused(padded))
     yield "Training time, peaked scores ÷ flat", f"{ratio('peaked', 'flat'):.2f}×"
     yield "Training time, the same tokens in 7/8 padding ÷ none", f"{ratio('padded', 'flat'):.2f}×"
 
@@ -91,7 +91,9 @@ def sixteen_bits():
         ratios = []
         for workload in (replace(WORKLOADS["speech"], batch=4), WORKLOADS["single"]):
             p = problem(workload, dtype=dtype)
-            ratios.append(race(ours=peers.fused(p), eager=peers.PEERS["eager"](p))("eager", "ours"))
+            ratios.append(
+                timed(ours=peers.fused(p), eager=peers.PEERS["eager"](p))("eager", "ours")
+            )
         name = str(dtype).removeprefix("torch.")
         yield (
             f"{name} forward against eager: `speech` at B = 4, `single`",
@@ -111,7 +113,7 @@ def streaming():
             stream.update(chunk.to(module.ws1.weight.dtype))
         return stream.result()
 
-    ratio = race(whole=lambda: pool(h), chunks=in_chunks)
+    ratio = timed(whole=lambda: pool(h), chunks=in_chunks)
     yield (
         "10⁷ tokens (d = da = 128, r = 4) in 2,000 chunks: speed ÷ one call's",
         f"{ratio('whole', 'chunks'):.0%}",

@@ -84,12 +84,12 @@ def shares_of_eager(options, train, afresh):
     count = 2 * PlanCache.MOST if afresh else 1
     rooms = (torch.randn(BATCH, N * D + i) for i in range(count))
     tokens = [room[:, : N * D].view(BATCH, N, D).requires_grad_(train) for room in rooms]
-    contest = timing.Contest(CPU)
+    timer = timing.InterleavedTimer(CPU)
     for name, call in calls.items():
-        contest.enter(name, step(call, pool, itertools.cycle(tokens), train))
+        timer.add(name, step(call, pool, itertools.cycle(tokens), train))
     for name in [*calls] * 21:
-        contest.sample(name)
-    return [f"{contest.ratio(name, f'eager {name}'):.2f}" for name in ("function", "module")]
+        timer.sample(name)
+    return [f"{timer.ratio(name, f'eager {name}'):.2f}" for name in ("function", "module")]
 
 
 def main(out=None):

@@ -9,7 +9,7 @@ import torch
 
 from sase_fast._profiler import measure, peers
 from sase_fast._profiler.peers import OURS
-from sase_fast._profiler.timing import Contest
+from sase_fast._profiler.timing import InterleavedTimer
 from sase_fast._profiler.workloads import CPU_WORKLOADS, WORKLOADS, make_problem
 
 
@@ -24,22 +24,22 @@ def test_pool(benchmark, request, name, mode):
     p = make_problem(w, device, torch.bfloat16 if cuda else torch.float32, mode == "train")
     backend = "triton" if cuda else "cpp"
 
-    contest, ours = Contest(device), peers.fused(p, backend)
-    contest.enter(OURS, ours)
-    names = peers.suited(p) if option("--peers") == "all" else option("--peers").split(",")
-    skipped = measure.enter_peers(contest, p, names)
-    rivals = [peer for peer in names if peer not in skipped]
-    burst, calls = contest.repeats[OURS], itertools.count()
+    timer, ours = InterleavedTimer(device), peers.fused(p, backend)
+    timer.add(OURS, ours)
+    names = peers.applicable(p) if option("--peers") == "all" else option("--peers").split(",")
+    skipped = measure.add_peers(timer, p, names)
+    others = [peer for peer in names if peer not in skipped]
+    burst, calls = timer.repeats[OURS], itertools.count()
 
     def between_bursts():
         if next(calls) % burst == 0:
-            for peer in rivals:
-                contest.sample(peer)
-            contest.prepare(OURS)
+            for peer in others:
+                timer.sample(peer)
+            timer.prepare(OURS)
 
     def step():
         result = ours()
-        contest.wait()
+        timer.wait()
         return result
 
     benchmark.group = mode
@@ -51,8 +51,8 @@ def test_pool(benchmark, request, name, mode):
         return
 
     times = benchmark.stats.stats.data
-    contest.samples[OURS] = [statistics.mean(times[i * burst :][:burst]) for i in range(rounds)]
-    ratios = {peer: contest.ratio(peer, OURS) for peer in rivals}
+    timer.samples[OURS] = [statistics.mean(times[i * burst :][:burst]) for i in range(rounds)]
+    ratios = {peer: timer.ratio(peer, OURS) for peer in others}
     request.node.user_properties += ratios.items()
     setting = {
         "backend": backend if cuda else f"{backend} ({measure.instruction_set()})",
@@ -60,5 +60,5 @@ def test_pool(benchmark, request, name, mode):
         "sizes": [w.batch, w.n, w.d, w.da, w.r],
     }
     benchmark.extra_info |= {"format": 1, "ratios": ratios, "setting": setting}
-    if "eager" in rivals:
-        benchmark.extra_info["eager_rounds"] = contest.ratios("eager", OURS)
+    if "eager" in others:
+        benchmark.extra_info["eager_rounds"] = timer.ratios("eager", OURS)

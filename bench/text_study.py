@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from sase_fast.text import PRESETS, _datasets, train
-from sase_fast.text._scores import Scores
+from sase_fast.text._metrics import Metrics
 from sase_fast.text._tables import Table
 
 TEXTS = {"text": ["text"], "label": ["label"]}
@@ -65,7 +65,7 @@ def read(path, columns=TEXTS):
     return _datasets.read(Table(Path(path)), columns)
 
 
-def trial(folder, row, seed):
+def train_and_test(folder, row, seed):
     """The result on test, of the epoch that is best on dev."""
     torch.set_num_threads(1)
     data, dev, (texts, labels) = (
@@ -73,9 +73,9 @@ def trial(folder, row, seed):
         for part in ("train", "dev", "test")
     )
     model = train(*data, replace(PRESETS[row.preset], **row.changes), dev=dev, seed=seed)
-    scores = Scores(model)
-    scores.add(model._encode(texts), [model.labels.index(label) for label in labels])
-    return Result(scores.accuracy, scores.overlap)
+    metrics = Metrics(model)
+    metrics.add(model._encode(texts), [model.labels.index(label) for label in labels])
+    return Result(metrics.accuracy, metrics.overlap)
 
 
 def line(row, results):
@@ -96,7 +96,8 @@ if __name__ == "__main__":
     print("| Data | Preset | Accuracy | Range | Overlap |\n|---|---|---|---|---|")
     with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn")) as workers:
         runs = [
-            [workers.submit(trial, folder, row, seed) for seed in range(row.seeds)] for row in ROWS
+            [workers.submit(train_and_test, folder, row, seed) for seed in range(row.seeds)]
+            for row in ROWS
         ]
         for row, seeds in zip(ROWS, runs, strict=True):
             print(line(row, [run.result() for run in seeds]), flush=True)

@@ -23,7 +23,7 @@ def named(names: str, changes: dict[str, Any]) -> list[Workload]:
     ]
 
 
-def swept(base: Workload, sweep: str) -> list[Workload]:
+def with_lengths(base: Workload, sweep: str) -> list[Workload]:
     lengths = [part.strip() for part in sweep.split(",")]
     if not all(n.isdecimal() and 0 < int(n) < 2**62 for n in lengths):
         raise ValueError(f"--sweep is {sweep!r}, expected lengths such as 512,2048,8192")

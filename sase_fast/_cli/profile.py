@@ -14,8 +14,9 @@ from .._core.checks import PRECISIONS
 from .._files import is_stream, replacing
 from .._ops.pool import launchers, routes
 from .._ops.pool.types import NO_LAYERS, Inputs
-from .._profiler import baseline, formats, measure, memory, report
-from .._profiler.peers import PEERS, fused, suited
+from .._profiler import baseline, measure, memory, report
+from .._profiler.peers import PEERS, applicable, fused
+from .._profiler.tensor_files import ENDINGS
 from .._profiler.workloads import WORKLOADS, Workload, make_problem
 from . import cases
 from .common import choices, err, out, parse_device
@@ -39,9 +40,9 @@ def _output(text: str, *names: str) -> Any:
 def _require_memory(
     w: Workload, device: torch.device, itemsize: int, train: bool, peers: bool
 ) -> None:
-    alone = memory.needed(w, itemsize, train, False) <= _memory.available(device)
+    alone = memory.estimated_bytes(w, itemsize, train, False) <= _memory.available(device)
     advice = "it fits with --peers none" if alone else "lower --batch or --length"
-    need = memory.needed(w, itemsize, train, peers)
+    need = memory.estimated_bytes(w, itemsize, train, peers)
     _memory.require_memory(f"B={w.batch}, n={w.n}", need, device, advice)
 
 
@@ -77,7 +78,7 @@ def profile(
     channels_first: Annotated[
         bool, _input("The tokens are stored as B, d, n.", "--channels-first")
     ] = False,
-    file: Annotated[Path | None, _input(f"Your tensors: {formats.ENDINGS}.", "--tensors")] = None,
+    file: Annotated[Path | None, _input(f"Your tensors: {ENDINGS}.", "--tensors")] = None,
     key: Annotated[str | None, _input("The file's name for the tokens, if not h.")] = None,
     prefix: Annotated[
         str | None, _input("What stands before ws1.weight, if the file has several poolers.")
@@ -139,7 +140,7 @@ def profile(
     if file:
         workloads[0], given = cases.from_file(file, key, prefix, workloads[0], changes)
     if sweep:
-        workloads = cases.swept(workloads[0], sweep)
+        workloads = cases.with_lengths(workloads[0], sweep)
     if plot:
         from matplotlib.backend_bases import FigureCanvasBase
 
@@ -164,13 +165,13 @@ def profile(
             err.print(title)
         with err.status(Text(title)) as status, routes.force(route):
 
-            def say(stage: str, title: str = title) -> None:
+            def log(stage: str, title: str = title) -> None:
                 status.update(Text(f"{title}: {stage}"))
 
             p = make_problem(w, place, kind, train, given)
-            rivals = suited(p) if peers == "all" else names
+            others = applicable(p) if peers == "all" else names
             threshold = before and before.threshold(measure.setting(p, recompute, precision))
-            run = partial(measure.measure, p, rivals, rounds, backend, recompute, precision, say)
+            run = partial(measure.measure, p, others, rounds, backend, recompute, precision, log)
             attempts = iter(run, None)
             records.append(threshold.best_of(attempts, baseline.speedup_of) if threshold else run())
             if trace:

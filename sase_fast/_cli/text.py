@@ -31,7 +31,7 @@ NoQuotes = Annotated[bool, Option("--no-quotes", help='Read " as an ordinary cha
 Encoding = Annotated[str, Option(help="Of the texts' files, such as cp1252 or utf-16.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 
-_MOST_LABELS = 30  # that are printed
+_MAX_LABELS = 30  # that are printed
 _CHUNK_BYTES = 2**25  # of embeddings
 
 
@@ -42,10 +42,10 @@ def _setting(text: str) -> Any:
 def _show_counts(file: Path, labels: "Labels") -> None:
     counts = labels.counts
     err.print(f"{file}: {counts.total():,} rows, {len(counts):,} labels")
-    for label, count in counts.most_common(_MOST_LABELS):
+    for label, count in counts.most_common(_MAX_LABELS):
         err.print(f"  {label!r:.60}: {count:,}")
-    if len(counts) > _MOST_LABELS:
-        err.print(f"  and {len(counts) - _MOST_LABELS:,} more")
+    if len(counts) > _MAX_LABELS:
+        err.print(f"  and {len(counts) - _MAX_LABELS:,} more")
 
 
 def train(
@@ -102,7 +102,7 @@ def train(
     def keep(model: "TextModel") -> None:
         model._columns = {role: column[0] for role, column in columns.items()}
         before = checkpoints.place
-        checkpoints.keep(model)
+        checkpoints.save_best(model)
         if checkpoints.place != before:
             err.print(f"the best model so far is kept in {checkpoints.place}")
 
@@ -125,7 +125,7 @@ def train(
         checkpoints.finish(model)
     except BaseException:
         if checkpoints.place:
-            checkpoints.rescue()
+            checkpoints.save_again()
             err.print(f"training did not finish; its best model is in {checkpoints.place}")
         raise
     err.print(f"saved {folder}")
@@ -175,28 +175,30 @@ def evaluate(
     device: Device = "cpu",
 ) -> None:
     """Measure a model's accuracy on a labelled file, and how much its hops overlap."""
-    from ..text._scores import Scores
+    from ..text._metrics import Metrics
 
     flags = {"text": text_column, "pair": pair_column, "label": label_column}
     reading = _opened(folder, file, no_quotes, encoding, device, skip_label or (), **flags)
     with reading as (model, spool):
-        scores, ids = Scores(model), {label: i for i, label in enumerate(model.labels)}
+        metrics, ids = Metrics(model), {label: i for i, label in enumerate(model.labels)}
         for texts, labels in spool.chunks():
-            scores.add(model._encode(texts), [ids[label] for label in labels])
+            metrics.add(model._encode(texts), [ids[label] for label in labels])
     by_label = {
-        label: {"rows": scores.rows[i], "correct": scores.correct[i]}
+        label: {"rows": metrics.rows[i], "correct": metrics.correct[i]}
         for label, i in sorted(ids.items())
-        if scores.rows[i]
+        if metrics.rows[i]
     }
     if as_json:
-        result = {"accuracy": scores.accuracy, "rows": spool.rows, "labels": by_label}
-        print(json.dumps(result | {"overlap": scores.overlap}))
+        result = {"accuracy": metrics.accuracy, "rows": spool.rows, "labels": by_label}
+        print(json.dumps(result | {"overlap": metrics.overlap}))
         return
-    out.print(f"accuracy {scores.accuracy:.1%} on {spool.rows:,} rows")
+    out.print(f"accuracy {metrics.accuracy:.1%} on {spool.rows:,} rows")
     for label, counts in by_label.items():
         out.print(f"  {label!r}: {counts['correct']:,} of {counts['rows']:,}")
-    if scores.overlap is not None:
-        out.print(f"hop overlap {scores.overlap:.2f}, where 0 is no word shared and 1 is all alike")
+    if metrics.overlap is not None:
+        out.print(
+            f"hop overlap {metrics.overlap:.2f}, where 0 is no word shared and 1 is all alike"
+        )
 
 
 def predict(

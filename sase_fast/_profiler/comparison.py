@@ -16,10 +16,10 @@ from .._fuser.restore import empty_compile_cache
 from .._fuser.timing_backend import PoolingTimer
 from . import agreement
 from .model_step import ModelStep
-from .timing import Contest, readable
+from .timing import InterleavedTimer, format_seconds
 
 BACKENDS = "sase_fast_eager", "sase_fast"
-ROUNDS, LEAST_ROUNDS, ENOUGH_SECONDS = 11, 3, 30
+ROUNDS, MIN_ROUNDS, ENOUGH_SECONDS = 11, 3, 30
 _WORST_SHOWN = 3
 _INFINITE = (
     "an error of inf is a NaN, a zero or a shape that only one side has; "
@@ -45,7 +45,7 @@ class Comparison:
     def __str__(self) -> str:
         worst = [f"{error:.1e} in {name}" for name, error in self.errors.items()][:_WORST_SHOWN]
         mode = "training" if self.train else "inference"
-        times = f"where eager takes {readable(self.eager_seconds)}"
+        times = f"where eager takes {format_seconds(self.eager_seconds)}"
         lines = [
             f"{'agrees with' if self.agrees else 'DIFFERS from'} eager; "
             f"largest relative errors: {', '.join(worst)}",
@@ -69,14 +69,14 @@ class _PoolingTime(NamedTuple):
 
 def _time_the_pooling(step: ModelStep, device: torch.device) -> _PoolingTime:
     """Both times come from the same runs, so the machine's drift cancels."""
-    wait = Contest(device).wait
+    wait = InterleavedTimer(device).wait
     shares: list[float] = []
     pooling_timer = PoolingTimer(wait)
     with empty_compile_cache(), step.isolated():
         timed = torch.compile(step.model, backend=pooling_timer.backend())
         step.run(timed, first=True)
         began = time.perf_counter()
-        while len(shares) < LEAST_ROUNDS or time.perf_counter() < began + 0.3:
+        while len(shares) < MIN_ROUNDS or time.perf_counter() < began + 0.3:
             wait()
             pooling_timer.seconds, start = 0.0, time.perf_counter()
             step.run(timed)
@@ -101,19 +101,19 @@ def _check(step: ModelStep, backend: str, rounded: bool) -> tuple[bool, dict[str
     return agrees, dict(sorted((of_outputs | of_gradients).items(), key=lambda item: -item[1]))
 
 
-def _time_both(step: ModelStep, backend: str, device: torch.device) -> Contest:
-    contest = Contest(device)
+def _time_both(step: ModelStep, backend: str, device: torch.device) -> InterleavedTimer:
+    timer = InterleavedTimer(device)
     with empty_compile_cache(), step.isolated():
         forwards = {"eager": step.model, "fused": torch.compile(step.model, backend=backend)}
         for name, forward in forwards.items():
             step.run(forward, first=True)
-            contest.enter(name, partial(step.run, forward))
+            timer.add(name, partial(step.run, forward))
         began = time.perf_counter()
         for i in range(ROUNDS):
-            if i < LEAST_ROUNDS or time.perf_counter() < began + ENOUGH_SECONDS:
+            if i < MIN_ROUNDS or time.perf_counter() < began + ENOUGH_SECONDS:
                 for name in forwards:
-                    contest.sample(name)
-    return contest
+                    timer.sample(name)
+    return timer
 
 
 def compare(
@@ -136,13 +136,13 @@ def compare(
     pooling = _time_the_pooling(step, device)
     rounded = bool(pooling.dtypes - {torch.float32}) or (device.type == "cuda" and allows_tf32())
     agrees, errors = _check(step, backend, rounded)
-    contest = _time_both(step, backend, device)
+    timer = _time_both(step, backend, device)
     return Comparison(
         agrees=agrees,
-        speedup=contest.ratio("eager", "fused"),
+        speedup=timer.ratio("eager", "fused"),
         poolers=poolers,
         errors=errors,
         share=pooling.share,
-        eager_seconds=statistics.median(contest.samples["eager"]),
+        eager_seconds=statistics.median(timer.samples["eager"]),
         train=train,
     )

@@ -24,7 +24,7 @@ from .._ops.pool.launchers import cpp
 from .._ops.pool.types import NO_LAYERS, Inputs
 from . import memory, peers
 from .peers import OURS
-from .timing import Contest, peak_step
+from .timing import InterleavedTimer, peak_step
 from .workloads import Problem
 
 FORMAT = 1
@@ -48,7 +48,7 @@ def instruction_set() -> str:
     return cpp.extension.instruction_set()
 
 
-def products(p: Problem, step: peers.Step, route: routes.Route, precision: str) -> str:
+def matmul_arithmetic(p: Problem, step: peers.Step, route: routes.Route, precision: str) -> str:
     """How a step multiplies the projection, and backward's two products of its size."""
     dtype = str(p.h.dtype).removeprefix("torch.")
     if route.name != routes.FUSED:
@@ -103,7 +103,7 @@ def errors(p: Problem, step: peers.Step) -> dict[str, float]:
     return {name: float(gap / scale.clamp(min=1e-30)) for name, (gap, scale) in worst.items()}
 
 
-def enter_peers(contest: Contest, p: Problem, names: Sequence[str]) -> dict[str, str]:
+def add_peers(timer: InterleavedTimer, p: Problem, names: Sequence[str]) -> dict[str, str]:
     """Returns those that cannot run, with the reason. One such peer does not stop the others."""
     skipped = {}
     for name in names:
@@ -111,7 +111,7 @@ def enter_peers(contest: Contest, p: Problem, names: Sequence[str]) -> dict[str,
             skipped[name] = reason
             continue
         try:
-            contest.enter(name, peers.PEERS[name](p))
+            timer.add(name, peers.PEERS[name](p))
         except Exception as error:
             skipped[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return skipped
@@ -138,33 +138,33 @@ def measure(
     backend: str = "auto",
     recompute: bool = False,
     precision: str = "auto",
-    say: Callable[[str], None] = lambda _: None,
+    log: Callable[[str], None] = lambda _: None,
 ) -> Record:
     device = p.h.device
     ours = peers.fused(p, backend, recompute=recompute, precision=precision)
-    contest = Contest(device)
-    say("checking against the reference")
+    timer = InterleavedTimer(device)
+    log("checking against the reference")
     error = errors(p, ours)
     if not all(map(math.isfinite, error.values())):
         raise ValueError("the result is not finite: do the real tokens or weights hold NaN or inf?")
 
-    say("warming up")
-    contest.enter(OURS, ours)
+    log("warming up")
+    timer.add(OURS, ours)
     peak_flops = None
     if device.type == "cuda" or not cpp.obstacle(device):
         peak, peak_flops = peak_step(device, p.h.dtype)
-        contest.enter("peak", peak)
-    skipped = enter_peers(contest, p, names)
+        timer.add("peak", peak)
+    skipped = add_peers(timer, p, names)
     for i in range(rounds):
-        for name in contest.steps:
-            say(f"round {i + 1} of {rounds}, {name}")
-            contest.sample(name)
+        for name in timer.steps:
+            log(f"round {i + 1} of {rounds}, {name}")
+            timer.sample(name)
 
-    say("measuring memory")
+    log("measuring memory")
     given = Inputs(h=p.h, mask=p.mask, **p.weights)
     route = routes.choose(backend, given, NO_LAYERS, tf32=precision == "tf32")
     flops, timings = p.workload.flops(p.tokens, p.train), {}
-    for name, samples in contest.samples.items():
+    for name, samples in timer.samples.items():
         if name == "peak":
             continue
         # The other peers keep arenas of their own, which hide their use from this measure.
@@ -172,17 +172,17 @@ def measure(
         timings[name] = {
             "seconds": statistics.median(samples),
             "samples": samples,
-            "ratio": contest.ratio(name, OURS),
-            "extra_bytes": memory.extra_bytes(contest.steps[name], device) if measured else None,
+            "ratio": timer.ratio(name, OURS),
+            "extra_bytes": memory.extra_bytes(timer.steps[name], device) if measured else None,
         }
     return {
         **setting(p, recompute, precision),
         "backend": route.backend,
         "route": {"name": route.name, "reason": route.reason},
-        "products": products(p, ours, route, precision),
+        "products": matmul_arithmetic(p, ours, route, precision),
         "instruction_set": instruction_set() if route.backend == "cpp" else None,
         "flops": flops,
-        "share_of_peak": peak_flops and flops / peak_flops * contest.ratio("peak", OURS),
+        "share_of_peak": peak_flops and flops / peak_flops * timer.ratio("peak", OURS),
         "errors": error,
         "timings": timings,
         "skipped": skipped,

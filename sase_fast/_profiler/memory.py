@@ -1,4 +1,4 @@
-"""Measuring a step's memory, and foreseeing whether it fits."""
+"""Measuring a step's memory, and estimating whether it fits."""
 
 import ctypes
 import re
@@ -12,7 +12,7 @@ from .peers import Step
 from .workloads import Workload
 
 
-def needed(w: Workload, itemsize: int, train: bool, peers: bool) -> int:
+def estimated_bytes(w: Workload, itemsize: int, train: bool, peers: bool) -> int:
     """Roughly the most that profiling holds at once, in bytes."""
     tokens, units = w.batch * w.n, w.da * (2 if w.gated else 1)
     copies = 2 if train and w.input_grad else 1

@@ -153,7 +153,7 @@ PEERS: dict[str, Callable[[Problem], Step]] = {
 }
 
 
-def suited(p: Problem) -> list[str]:
+def applicable(p: Problem) -> list[str]:
     """The peers that someone with this problem might really use."""
     if p.h.is_cuda:
         return list(ON_GPU)

@@ -9,7 +9,7 @@ from rich.table import Table
 from .._files import replacing
 from .measure import Record
 from .peers import OURS
-from .timing import readable
+from .timing import format_seconds
 
 
 def _spread(samples: list[float]) -> str:
@@ -44,7 +44,7 @@ def show(console: Console, record: Record) -> None:
         extra = timing["extra_bytes"]
         table.add_row(
             name,
-            readable(timing["seconds"]),
+            format_seconds(timing["seconds"]),
             _spread(timing["samples"]),
             f"{record['tokens'] / timing['seconds']:,.0f}",
             "" if extra is None else f"{extra / 2**20:,.1f} MiB",

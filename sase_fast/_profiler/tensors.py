@@ -12,21 +12,21 @@ from .._ops.pool.call import look_up
 from .._ops.pool.plain import real_tokens
 from .._ops.pool.shapes import IN_A_MODULE
 from .._ops.pool.types import Inputs, Request
-from .formats import TensorFile
+from .tensor_files import TensorFile
 from .workloads import Workload
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 
 # Each role's names, in the order in which they are tried.
 _TOKENS = "h", "features", "last_hidden_state"
 _BESIDE_THE_TOKENS = {"mask": ("mask", "attention_mask"), "lengths": ("lengths",)}
 _UNPROFILED = "cu_seqlens", "values"
-_MOST_NAMES_LISTED = 12
+_MAX_NAMES_LISTED = 12
 
 
 def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES_LISTED
-    return ", ".join(names[:_MOST_NAMES_LISTED]) + f" and {more} more" * (more > 0)
+    more = len(names) - _MAX_NAMES_LISTED
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + f" and {more} more" * (more > 0)
 
 
 def _tokens_name(file: TensorFile, key: str | None) -> str:
@@ -64,7 +64,7 @@ def _weights_prefix(file: TensorFile, prefix: str | None) -> str:
     return found[0] if len(found) == 1 else ""
 
 
-def load(path: Path, key: str | None, prefix: str | None, say: Say) -> dict[str, Tensor]:
+def load(path: Path, key: str | None, prefix: str | None, log: Log) -> dict[str, Tensor]:
     """The file's tensors under attention_pool's names. `key` names the one that is h."""
     with closing(TensorFile(path)) as file:
         tokens, prefix = _tokens_name(file, key), _weights_prefix(file, prefix)
@@ -84,10 +84,10 @@ def load(path: Path, key: str | None, prefix: str | None, say: Say) -> dict[str,
                 chosen[role] = present[0]
         if "lengths" in chosen and chosen.get("mask", "").endswith("attention_mask"):
             del chosen["mask"]  # a tokenizer may give both
-        say(f"read from {path}: {', '.join(chosen.values())}")
+        log(f"read from {path}: {', '.join(chosen.values())}")
         if unread := [name for name in others if name not in chosen.values()]:
             known = ["mask", "attention_mask", "lengths", *IN_A_MODULE, "ws1.weight and the like"]
-            say(f"not read: {_listed(unread)}; beside the tokens it reads {', '.join(known)}")
+            log(f"not read: {_listed(unread)}; beside the tokens it reads {', '.join(known)}")
         return {role: file.tensor(name) for role, name in chosen.items()}
 
 

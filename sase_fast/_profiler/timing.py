@@ -13,15 +13,15 @@ from .peers import Step
 BURST = 0.1  # seconds of back-to-back calls in one sample
 
 
-def readable(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds * 1e6:.0f} µs"
 
 
-def settle() -> None:
-    """Waits until the previous contender's threads have stopped spinning."""
+def wait_until_idle() -> None:
+    """Waits until the previous step's threads have stopped spinning."""
     for _ in range(100):
         start = time.process_time()
         time.sleep(0.01)
@@ -29,7 +29,7 @@ def settle() -> None:
             return
 
 
-class Contest:
+class InterleavedTimer:
     """Seconds per call of several steps: one sample of each per round."""
 
     def __init__(self, device: torch.device) -> None:
@@ -48,7 +48,7 @@ class Contest:
         self.wait()
         return (time.perf_counter() - start) / repeats
 
-    def enter(self, name: str, step: Step) -> None:
+    def add(self, name: str, step: Step) -> None:
         """Warms a step up, compilation included, and sizes its bursts."""
         seconds = self._time(step, 1)
         if seconds < BURST or name == "compile" or torch.cuda.is_initialized():
@@ -57,7 +57,7 @@ class Contest:
         self.repeats[name] = math.ceil(BURST / seconds)
 
     def prepare(self, name: str) -> None:
-        settle()
+        wait_until_idle()
         for _ in range(self.repeats[name] // 2):  # wakes its threads and refills the caches
             self.steps[name]()
 

@@ -11,14 +11,14 @@ from ..kernels import tiles
 from ..kernels.launch.card import Card, card_of, untuned
 from ..kernels.launch.tuning import Tuning
 from . import peers
-from .timing import Contest
+from .timing import InterleavedTimer
 from .workloads import Workload, make_problem
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 # How many times faster the second route is, for a workload, a dtype and whether to train.
 Gain = Callable[[Workload, torch.dtype, bool, str, str], float]
 
-WORTHWHILE = 1.02  # a smaller gain is noise
+MIN_GAIN = 1.02  # a smaller gain is noise
 # The rows of the table, each with a dtype and a mode in which it does most of the work.
 ROWS = {
     "long": (torch.bfloat16, False),
@@ -34,7 +34,7 @@ LARGEST = [
     Workload("largest", batch, 2048, 600, 350, r, gated=True, bias=True)
     for batch, r in ((1, 64), (16, 64), (4, 300))
 ]
-# Ladders of sizes, on which one route is expected to overtake another.
+# Rising sizes, on which one route is expected to overtake another.
 WIDTHS = [Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)]
 HOPS = [Workload("hops", 8, 2048, 768, 384, r) for r in (1, 4, 8, 16, 32, 64, 256, 1024, 4096)]
 
@@ -51,12 +51,12 @@ def _gain(current: peers.Step, other: peers.Step, device: torch.device) -> float
         # Not the biases' gradients: b2's is rounding alone.
         if old.dim() > 1 and not (old - new).abs().max() <= 0.03 * old.abs().max():
             return 0.0
-    contest = Contest(device)
-    contest.enter("current", current)
-    contest.enter("other", other)
+    timer = InterleavedTimer(device)
+    timer.add("current", current)
+    timer.add("other", other)
     for name in ("current", "other") * 3:
-        contest.sample(name)
-    return contest.ratio("current", "other")
+        timer.sample(name)
+    return timer.ratio("current", "other")
 
 
 def _with_row(card: Card, kind: str, row: tiles.Tiles, step: peers.Step) -> peers.Step:
@@ -90,7 +90,7 @@ def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> It
             yield _on_route(routes.SPLIT if float32 else routes.FUSED, step)
 
 
-def _tune_row(kind: str, steps: list[peers.Step], device: torch.device, say: Say) -> None:
+def _tune_row(kind: str, steps: list[peers.Step], device: torch.device, log: Log) -> None:
     card = card_of(device)
     for field, choices in tiles.CHOICES.items():
         for value in choices:
@@ -98,47 +98,47 @@ def _tune_row(kind: str, steps: list[peers.Step], device: torch.device, say: Say
                 continue
             gains = [_gain(step, _with_row(card, kind, other, step), device) for step in steps]
             gain = statistics.geometric_mean(gains) if all(gains) else 0.0
-            say(f"{kind}: {field}={value} {f'{gain:.2f}×' if gain else 'is unusable'}")
-            if gain > WORTHWHILE:
+            log(f"{kind}: {field}={value} {f'{gain:.2f}×' if gain else 'is unusable'}")
+            if gain > MIN_GAIN:
                 card.tiles[kind] = other
 
 
-def _last_win(
-    ladder: dict[int, Workload], dtype: torch.dtype, usual: str, rival: str, gain: Gain, say: Say
+def _crossover(
+    sizes: dict[int, Workload], dtype: torch.dtype, first: str, second: str, gain: Gain, log: Log
 ) -> int:
-    """The last size at which the usual route holds against its rival, forward and training."""
+    """The last size at which the first route is no slower than the second, in both modes."""
     held = 0
-    for size, w in ladder.items():
-        forward, training = (gain(w, dtype, train, usual, rival) for train in (False, True))
-        say(f"{w.name} {size}: {rival} is {forward:.2f}× {usual}, and in training {training:.2f}×")
-        if forward * training > WORTHWHILE**2:
+    for size, w in sizes.items():
+        forward, training = (gain(w, dtype, train, first, second) for train in (False, True))
+        log(f"{w.name} {size}: {second} is {forward:.2f}× {first}, and in training {training:.2f}×")
+        if forward * training > MIN_GAIN**2:
             return held
         held = size
     return tiles.NO_LIMIT
 
 
-def thresholds(gain: Gain, say: Say) -> tiles.Thresholds:
+def thresholds(gain: Gain, log: Log) -> tiles.Thresholds:
     """`gain` may measure, or estimate."""
     widths = {tiles.projection_width(w.d, w.da): w for w in WIDTHS}
     hops = {w.r: w for w in HOPS}
     return tiles.Thresholds(
-        most_fused_width=_last_win(widths, torch.bfloat16, routes.FUSED, routes.SPLIT, gain, say),
-        most_float32_hops=_last_win(hops, torch.float32, routes.SPLIT, routes.PLAIN, gain, say),
+        most_fused_width=_crossover(widths, torch.bfloat16, routes.FUSED, routes.SPLIT, gain, log),
+        most_float32_hops=_crossover(hops, torch.float32, routes.SPLIT, routes.PLAIN, gain, log),
     )
 
 
-def search(workloads: Sequence[Workload], device: torch.device, say: Say) -> Tuning:
+def search(workloads: Sequence[Workload], device: torch.device, log: Log) -> Tuning:
     """Starts from the shipped table, and leaves the running process as it was."""
 
-    def measured(w: Workload, dtype: torch.dtype, train: bool, usual: str, rival: str) -> float:
+    def measured(w: Workload, dtype: torch.dtype, train: bool, first: str, second: str) -> float:
         problem = make_problem(w, device, dtype, train)
-        other = peers.fused(problem, "reference" if rival == routes.PLAIN else "triton")
+        other = peers.fused(problem, "reference" if second == routes.PLAIN else "triton")
         mine = peers.fused(problem, "triton")
-        return _gain(_on_route(usual, mine), _on_route(rival, other), device)
+        return _gain(_on_route(first, mine), _on_route(second, other), device)
 
     card = card_of(device)
     with patch.dict(card.tiles, untuned(device).tiles), patch.object(card, "being_tuned", True):
         for kind in ROWS:
             if steps := list(_steps(kind, [*workloads, *LARGEST], device)):
-                _tune_row(kind, steps, device, say)
-        return Tuning(dict(card.tiles), thresholds(measured, say))
+                _tune_row(kind, steps, device, log)
+        return Tuning(dict(card.tiles), thresholds(measured, log))

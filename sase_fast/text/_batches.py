@@ -1,4 +1,4 @@
-"""Batches of texts of like length."""
+"""Batches of texts of similar length."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +10,8 @@ from ._vocabulary import Vocabulary
 
 Text = str | tuple[str, str]
 Example = tuple[Tensor, ...]  # the ids of a text, or of both texts of a pair
-MOST_PADDED = 32_768  # tokens in a batch, unless one text alone has more
-MOST_READ = 128  # texts in a batch, outside training
+MAX_PADDED = 32_768  # tokens in a batch, unless one text alone has more
+INFERENCE_BATCH = 128  # texts in a batch, outside training
 
 
 def sides(text: Text) -> tuple[str, ...]:
@@ -39,7 +39,7 @@ def encode(vocabulary: Vocabulary, texts: Sequence[Text], pairs: bool) -> list[E
 
 def groups(examples: Sequence[Example], size: int, shuffle: bool) -> list[list[int]]:
     lengths = torch.tensor([max(map(len, example)) for example in examples])
-    # Noise on the lengths gives each text other companions in each epoch.
+    # Noise on the lengths mixes the batches anew in each epoch.
     order = (lengths * (1 + 0.3 * torch.rand(len(lengths))) if shuffle else lengths).argsort(
         stable=True
     )
@@ -47,7 +47,7 @@ def groups(examples: Sequence[Example], size: int, shuffle: bool) -> list[list[i
     longest = 0
     for i, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         longest = max(longest, length)
-        if not found or len(found[-1]) == size or (len(found[-1]) + 1) * longest > MOST_PADDED:
+        if not found or len(found[-1]) == size or (len(found[-1]) + 1) * longest > MAX_PADDED:
             found.append([])
             longest = length
         found[-1].append(i)

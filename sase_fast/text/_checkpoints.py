@@ -10,13 +10,13 @@ from ._model import TextModel
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        _storage.require_free(folder)
+        _storage.require_saveable(folder)
         self.folder = folder
         self.place: Path | None = None  # where the best model so far is
         self._weights: str | None = None  # the name of those last written
         self._best: TextModel | None = None
 
-    def keep(self, model: TextModel) -> None:
+    def save_best(self, model: TextModel) -> None:
         """In the folder itself, or in a new one inside it while it holds another model."""
         with _storage.locked(self.folder):
             place = self.place or self.folder
@@ -28,10 +28,10 @@ class Checkpoints:
             self.place, self._weights = place, _storage.weights_in(place)
         self._best = copy.deepcopy(model)
 
-    def rescue(self) -> None:
+    def save_again(self) -> None:
         """Saves the best model again, if another run has finished and taken its place."""
         if self._best and self.place and _storage.weights_in(self.place) != self._weights:
-            self.keep(self._best)
+            self.save_best(self._best)
 
     def finish(self, model: TextModel) -> None:
         with _storage.locked(self.folder):

@@ -9,21 +9,21 @@ from ._batches import Text
 from ._labels import Labels
 from ._rows import Column, Row, key
 from ._tables import Table
-from ._vocabulary import MOST_TOKENS, spans
+from ._vocabulary import MAX_TOKENS, spans
 
 Columns = Mapping[str, Column]  # text, then perhaps pair, then perhaps label
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|count)\W*", re.IGNORECASE)
-_MOST_DOUBTS = 10
+_MAX_WARNINGS = 10
 _warn = logging.getLogger("sase_fast").warning
 
 
 def _parsed(row: Row, columns: Columns, labels: Labels) -> tuple[Text, str] | None:
     cells = dict(zip(columns, row.cells, strict=True))
-    label = labels.take(cells.pop("label"), row.line) if "label" in cells else ""
+    label = labels.add(cells.pop("label"), row.line) if "label" in cells else ""
     if label is None:
         return None
     for cell in cells.values():
-        if len(cell) > MOST_TOKENS:  # a token has at least one character
+        if len(cell) > MAX_TOKENS:  # a token has at least one character
             try:
                 spans(cell)
             except ValueError as error:
@@ -31,13 +31,13 @@ def _parsed(row: Row, columns: Columns, labels: Labels) -> tuple[Text, str] | No
     return (cells["text"], cells["pair"]) if "pair" in cells else cells["text"], label
 
 
-def _point_out(table: Table, labels: Labels, last: Row) -> None:
-    doubts = list(labels.doubts())
-    for line, doubt in doubts[:_MOST_DOUBTS]:
-        _warn(f"{table.path}, line {line}: {doubt}")
-    if len(doubts) > _MOST_DOUBTS:
-        _warn(f"{table.path}: {len(doubts) - _MOST_DOUBTS:,} more labels are doubtful")
-    if labels.counts and any(map(_TOTAL.fullmatch, [last.opening, *last.cells])):
+def _warn_of_suspect_rows(table: Table, labels: Labels, last: Row) -> None:
+    suspects = list(labels.suspects())
+    for line, suspect in suspects[:_MAX_WARNINGS]:
+        _warn(f"{table.path}, line {line}: {suspect}")
+    if len(suspects) > _MAX_WARNINGS:
+        _warn(f"{table.path}: {len(suspects) - _MAX_WARNINGS:,} more labels are doubtful")
+    if labels.counts and any(map(_TOTAL.fullmatch, [last.first_cell, *last.cells])):
         _warn(f"{table.path}, line {last.line}: this row looks like a total, and is read as data")
     for label, count in labels.skipped.items():
         _warn(f"{table.path}: left out {count:,} rows with the label {label!r}")
@@ -71,7 +71,7 @@ def examples(table: Table, columns: Columns, labels: Labels) -> Iterator[tuple[T
             f"{table.path}: {broken:,} rows hold quoted line breaks, the first at line "
             f"{first_broken}; if those quotes are ordinary characters, pass --no-quotes"
         )
-    _point_out(table, labels, last)
+    _warn_of_suspect_rows(table, labels, last)
 
 
 def read(

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ._rows import Column, Problem, Row, find, key
+from ._rows import Column, LineError, Row, find, key
 
 _QUOTING = (
     'a field that opens with " must close with one, and double those inside it; '
@@ -39,14 +39,14 @@ def _possible_headers(head: list[str], delimiter: str) -> Iterator[Header]:
         widest, above, gap = max(widest, filled), above + bool(filled), not filled
 
 
-def heads_rows(header: Header, head: list[str]) -> bool:
+def has_rows_below(header: Header, head: list[str]) -> bool:
     """Whether it has several columns, and rows below it that all have as many."""
     below = csv.reader(head[header.start + 1 :], delimiter=header.delimiter, skipinitialspace=True)
     widths = {len(cells) for cells in below if _filled(cells)}
     return widths == {len(header.titles)} != {1}
 
 
-def header_in(head: list[str], delimiters: str, columns: Sequence[Column]) -> Header:
+def find_header(head: list[str], delimiters: str, columns: Sequence[Column]) -> Header:
     """The earliest row that has the most of the columns, among a file's first lines."""
     csv.field_size_limit(2**31 - 1)
     if head[0].lower().startswith("sep=") and len(head[0].strip("\n")) == 5:  # Excel's hint
@@ -84,13 +84,13 @@ def _records(lines: Iterable[str], header: Header, quotes: bool) -> Iterator[Row
             if tabbed and len(spanned) > 1 and tabs == {len(cells) - 1} != {0}:
                 last = line + len(spanned) - 1
                 cause = f"a quote runs on to line {last}, over what look like rows"
-                raise Problem(line, f"{cause}; {_QUOTING}")
+                raise LineError(line, f"{cause}; {_QUOTING}")
             if _filled(cells) or spanned[0].strip() == '""':
                 yield Row(line, cells, len(spanned))
             line += len(spanned)
             spanned.clear()
     except csv.Error as error:
-        raise Problem(line, f"{error}: {_QUOTING}".replace("\t", "\\t")) from None
+        raise LineError(line, f"{error}: {_QUOTING}".replace("\t", "\\t")) from None
 
 
 def rows(
@@ -107,12 +107,12 @@ def rows(
         # With one column, a delimiter at the end is more likely part of the text.
         cut = width == 1 and len(cells) > len(titles)
         if cut or len(cells) < width or _filled(cells[width:]):
-            raise Problem(
+            raise LineError(
                 line,
                 f"{len(cells)} fields, where the header has {width}; "
                 f"a text that holds {header.delimiter!r} or a line break needs quotes"
                 + ("" if quotes else ", and no --no-quotes"),
             )
         if width > 1 and [key(cell.lstrip("\ufeff")) for cell in cells] == keys:
-            raise Problem(line, "the header stands here again; remove it")
-        yield Row(line, [cells[i] for i in places], spanned, opening=cells[0])
+            raise LineError(line, "the header stands here again; remove it")
+        yield Row(line, [cells[i] for i in places], spanned, first_cell=cells[0])

@@ -12,7 +12,7 @@ import jinja2
 import torch
 from torch import Tensor
 
-MOST_TEXTS, MOST_TOKENS = 20_000, 1_000_000  # on a page; a browser slows down beyond
+MAX_TEXTS, MAX_TOKENS = 20_000, 1_000_000  # on a page; a browser slows down beyond
 SHADES = "abcdefghij"  # class names, palest first. No class is no colour.
 
 
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def require_fit(texts: int, tokens: int) -> None:
-    for count, most, unit in ((texts, MOST_TEXTS, "texts"), (tokens, MOST_TOKENS, "tokens")):
+    for count, most, unit in ((texts, MAX_TEXTS, "texts"), (tokens, MAX_TOKENS, "tokens")):
         if count > most:
             raise ValueError(
                 f"a heat map holds up to {most:,} {unit}, and this would have {count:,}; "

@@ -1,4 +1,4 @@
-"""A file's labels: counting them, and telling a class from a slip."""
+"""A file's labels: counting them, and telling a class from a typo."""
 
 import shlex
 import unicodedata
@@ -9,7 +9,7 @@ from decimal import Decimal, InvalidOperation
 _NO_LABEL = {"-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 
-def _composed(label: str) -> str:
+def _nfc(label: str) -> str:
     return unicodedata.normalize("NFC", label.strip())
 
 
@@ -21,7 +21,7 @@ def _number(label: str) -> Decimal | None:
     return number if number.is_finite() else None
 
 
-def _look(label: str) -> Decimal | str:
+def _appearance(label: str) -> Decimal | str:
     """Equal for labels that a reader would take as one: by value, or by what can be seen."""
     if (number := _number(label)) is not None:
         return number
@@ -29,7 +29,7 @@ def _look(label: str) -> Decimal | str:
     return " ".join("".join(seen).split())
 
 
-def _skipping(label: str) -> str:
+def _skip_advice(label: str) -> str:
     return f"--skip-label {shlex.quote(label):.60} leaves such rows out"
 
 
@@ -38,23 +38,23 @@ class Labels:
 
     def __init__(self, known: Sequence[str] | None = None, skip: Sequence[str] = ()) -> None:
         self.counts: Counter[str] = Counter()
-        self.skipped = dict.fromkeys(map(_composed, skip), 0)
+        self.skipped = dict.fromkeys(map(_nfc, skip), 0)
         self._known = known
         self._lines: dict[str, int] = {}  # where each spelling first stands
-        self._classes = {_composed(label): label for label in known or ()}
+        self._classes = {_nfc(label): label for label in known or ()}
         self._caseless: dict[str, str] = {}
 
-    def take(self, cell: str, line: int) -> str | None:
+    def add(self, cell: str, line: int) -> str | None:
         """The row's class, or None if the row is left out."""
-        label, composed = cell.strip(), _composed(cell)
+        label, composed = cell.strip(), _nfc(cell)
         if composed in self.skipped:
             self.skipped[composed] += 1
             return None
         if not label:
-            raise ValueError(f"the label is empty; {_skipping(label)}")
+            raise ValueError(f"the label is empty; {_skip_advice(label)}")
         self._lines.setdefault(label, line)
         if self._known is None:
-            # Two Unicode forms of a word look alike, so nobody could mend them by eye.
+            # Two Unicode forms of a word look alike, so nobody could fix them by eye.
             label = self._classes.setdefault(composed, label)
             other = self._caseless.setdefault(composed.casefold().removesuffix(".0"), label)
             if other != label:
@@ -64,8 +64,8 @@ class Labels:
                 )
         elif composed not in self._classes:
             expected = ", ".join(map(repr, self._known[:20]))
-            twins = [known for known in self._known if _look(known) == _look(label)]
-            advice = f"spell it {twins[0]!r}" if twins else _skipping(label)
+            similar = [known for known in self._known if _appearance(known) == _appearance(label)]
+            advice = f"spell it {similar[0]!r}" if similar else _skip_advice(label)
             raise ValueError(
                 f"the label {label!r:.60} is none of those trained on: {expected}; {advice}"
             )
@@ -74,22 +74,22 @@ class Labels:
         self.counts[label] += 1
         return label
 
-    def doubts(self) -> Iterator[tuple[int, str]]:
+    def suspects(self) -> Iterator[tuple[int, str]]:
         """Lines of the training data, each with what is odd about its label."""
         if self._known is not None or not self.counts:
             return
         most_repeat = list(self.counts.values()).count(1) < self.counts.total() / 2
         looks: dict[Decimal | str, str] = {}
         for label, line in self._lines.items():
-            shown, twin = f"the label {label!r:.60}", looks.setdefault(_look(label), label)
+            shown, same = f"the label {label!r:.60}", looks.setdefault(_appearance(label), label)
             if label not in self.counts:
-                first = self._lines[self._classes[_composed(label)]]
+                first = self._lines[self._classes[_nfc(label)]]
                 yield line, f"{shown} has another Unicode form on line {first}; they count as one"
-            elif twin != label:
-                where = f"{twin!r} on line {self._lines[twin]}"
+            elif same != label:
+                where = f"{same!r} on line {self._lines[same]}"
                 alike = "look alike" if _number(label) is None else "are one number"
                 yield line, f"{shown} and {where} {alike}, but are two classes"
             elif label.casefold() in _NO_LABEL and not (label == "-" and "+" in self.counts):
-                yield line, f"{shown} often stands for no label; {_skipping(label)}"
+                yield line, f"{shown} often stands for no label; {_skip_advice(label)}"
             elif self.counts[label] == 1 and most_repeat:
-                yield line, f"{shown} is on this row alone; {_skipping(label)}"
+                yield line, f"{shown} is on this row alone; {_skip_advice(label)}"

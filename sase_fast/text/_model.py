@@ -19,11 +19,11 @@ from ._vocabulary import Vocabulary, spans
 
 
 class Diverged(ValueError):
-    """A model's numbers have run away."""
+    """A model's loss or weights have overflowed."""
 
 
-class Reading(NamedTuple):
-    """What the model makes of one example."""
+class Prediction(NamedTuple):
+    """The model's outputs for one example."""
 
     place: int
     logits: Tensor
@@ -104,11 +104,11 @@ class TextModel:
             raise ValueError("this model uses max pooling, and has no attention")
         examples, entries = self._encode(texts), {}
         _heatmap.require_fit(len(texts), sum(len(ids) for sides in examples for ids in sides))
-        for i, logits, attention in self._read(examples):
-            chance, best = logits.softmax(0).max(0)
+        for i, logits, attention in self._predictions(examples):
+            probability, best = logits.softmax(0).max(0)
             sides = zip(_batches.sides(texts[i]), attention, strict=True)
             passages = [_heatmap.passage(text, spans(text), a) for text, a in sides]
-            entries[i] = Entry(self.labels[best], float(chance), passages)
+            entries[i] = Entry(self.labels[best], float(probability), passages)
         return Heatmap([entries[i] for i in range(len(texts))], self.network.encoder.rows)
 
     def _encode(self, texts: Sequence[Text]) -> list[Example]:
@@ -120,7 +120,7 @@ class TextModel:
             logits[group] = rows
         return logits
 
-    def _read(self, examples: Sequence[Example]) -> Iterator[Reading]:
+    def _predictions(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """In no set order. One pass gives both logits and attention."""
         encoder = self.network.encoder
 
@@ -136,7 +136,7 @@ class TextModel:
         for group, (logits, *attention) in self._run(examples, both):
             for row, i in enumerate(group):
                 sides = zip(attention, examples[i], strict=False)
-                yield Reading(i, logits[row], [a[row, :, : len(ids)] for a, ids in sides])
+                yield Prediction(i, logits[row], [a[row, :, : len(ids)] for a, ids in sides])
 
     def _run(
         self, examples: Sequence[Example], function: Callable[..., Sequence[Tensor]]
@@ -144,7 +144,7 @@ class TextModel:
         device, training = self.network.encoder.embedding.weight.device, self.network.training
         self.network.eval()
         try:
-            for group in _batches.groups(examples, _batches.MOST_READ, shuffle=False):
+            for group in _batches.groups(examples, _batches.INFERENCE_BATCH, shuffle=False):
                 with torch.no_grad():
                     results = function(*_batches.collate(examples, group, device))
                 if not results[0].isfinite().all():

@@ -44,7 +44,7 @@ def weights_in(folder: Path) -> str | None:
     return str(_description(folder).get("weights")) if (folder / "model.json").exists() else None
 
 
-def require_free(folder: Path) -> None:
+def require_saveable(folder: Path) -> None:
     """Saving may replace an earlier model, and nothing else."""
     try:
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -65,7 +65,7 @@ def locked(folder: Path) -> Iterator[None]:
 
     It is on the folder itself, so no lock file is left among the model's.
     """
-    require_free(folder)
+    require_saveable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)
     try:

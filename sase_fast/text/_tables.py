@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from . import _delimited
 from ._delimited import Header
-from ._rows import Column, Problem, Row, find, key
+from ._rows import Column, LineError, Row, find, key
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t", ".txt": "\t,;|"}
 _JSON = ".jsonl", ".ndjson", ".json"
@@ -38,14 +38,14 @@ def _lines(table: Table) -> Iterator[str]:
         with table.path.open(encoding=table.encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:
-                    raise Problem(number, f"there is a NUL character, so {cause}")
+                    raise LineError(number, f"there is a NUL character, so {cause}")
                 if _SURROGATE.search(line):
-                    raise Problem(number, cause)
+                    raise LineError(number, cause)
                 yield line.removeprefix("\ufeff") if number == 1 else line
     except LookupError:
         raise ValueError(f"--encoding is {table.encoding!r}, which is no text encoding") from None
     except UnicodeError:
-        raise Problem(number + 1, f"from about here on, {cause}") from None
+        raise LineError(number + 1, f"from about here on, {cause}") from None
 
 
 def _json_lines(lines: Iterable[str], columns: Sequence[Column]) -> Iterator[Row]:
@@ -58,17 +58,17 @@ def _json_lines(lines: Iterable[str], columns: Sequence[Column]) -> Iterator[Row
         try:  # numbers stay as they were written
             record = json.loads(line, object_pairs_hook=Pairs, parse_int=str, parse_float=str)
         except json.JSONDecodeError as error:
-            raise Problem(number, f"expected one JSON object on each line: {error.msg}") from None
+            raise LineError(number, f"expected one JSON object on each line: {error.msg}") from None
         if not isinstance(record, Pairs):
-            raise Problem(number, "expected one JSON object on each line")
+            raise LineError(number, "expected one JSON object on each line")
         cells = []
         for column in columns:
             name, value = record[find([name for name, _ in record], column, number)]
             if not isinstance(value, (str, bool)):
-                raise Problem(number, f"{name!r} is {json.dumps(value):.40}, expected a string")
+                raise LineError(number, f"{name!r} is {json.dumps(value):.40}, expected a string")
             cells.append(value if isinstance(value, str) else json.dumps(value))
             if _SURROGATE.search(cells[-1]):
-                raise Problem(number, f"{name!r} holds half of a surrogate pair")
+                raise LineError(number, f"{name!r} holds half of a surrogate pair")
         yield Row(number, cells)
 
 
@@ -76,10 +76,11 @@ def _is_a_header(header: Header, head: list[str], text: Column) -> bool:
     """In a .txt that could be a list of texts, where any line may hold a comma or say "text"."""
     if not header.matches([text]):
         return False
-    labelled, heads_rows = bool(header.matches([["label"]])), _delimited.heads_rows(header, head)
+    labelled = bool(header.matches([["label"]]))
+    has_rows_below = _delimited.has_rows_below(header, head)
     if header.titled:
-        return labelled and heads_rows
-    return labelled or heads_rows or (header.delimiter == "\t" and len(header.titles) > 1)
+        return labelled and has_rows_below
+    return labelled or has_rows_below or (header.delimiter == "\t" and len(header.titles) > 1)
 
 
 def _plain_list(table: Table, head: list[str], lines: Iterable[str], text: Column) -> Iterator[Row]:
@@ -106,7 +107,7 @@ def _rows(table: Table, columns: Sequence[Column]) -> Iterator[Row]:
             break
     if not content:
         return iter([])
-    header = _delimited.header_in(head, _DELIMITERS[suffix], columns)
+    header = _delimited.find_header(head, _DELIMITERS[suffix], columns)
     whole = chain(head, lines)
     may_be_a_list = suffix == ".txt" and not table.named and len(columns) == 1
     if may_be_a_list and not _is_a_header(header, head, columns[0]):
@@ -123,7 +124,7 @@ def read(table: Table, columns: Sequence[Column]) -> Iterator[Row]:
         for row in _rows(table, columns):
             count += 1
             yield row
-    except Problem as problem:
-        raise ValueError(f"{table.path}, line {problem.args[0]}: {problem.args[1]}") from None
+    except LineError as error:
+        raise ValueError(f"{table.path}, line {error.args[0]}: {error.args[1]}") from None
     if not count:
         raise ValueError(f"{table.path} has no rows")

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from .._console import Console
 from . import _batches, _vectors
 from ._batches import Example, Text
+from ._memory_estimate import require_memory_to_train
+from ._metrics import Metrics
 from ._model import Diverged, TextModel
-from ._room import require_memory_to_train
-from ._scores import Scores
 from ._settings import PRESETS, Settings
 from ._vocabulary import Vocabulary
 
 _SAMPLE = 512  # training examples on which each epoch is checked, where there is no dev
-_WILD_LOSS = 1000  # no model that is merely wrong is this sure of itself
+_DIVERGED_LOSS = 1000  # no model that is merely wrong is this sure of itself
 
 
 class _Labelled(NamedTuple):
@@ -107,7 +107,7 @@ def step(
     return float(loss.item())
 
 
-class _Learner:
+class _Trainer:
     """Trains a copy of the network, which the network follows as a moving average."""
 
     def __init__(self, network: nn.Module, data: _Labelled, s: Settings) -> None:
@@ -192,27 +192,27 @@ def train(
         check = (
             _Labelled(model._encode(dev[0]), _targets("dev", *dev, known)) if dev else _sample(data)
         )
-        learner, best = _Learner(model.network, data, s), _Best(0.0, 0, {})
+        trainer, best = _Trainer(model.network, data, s), _Best(0.0, 0, {})
         for epoch in range(1, s.epochs + 1):
             title, hidden = f"epoch {epoch}/{s.epochs}", not (progress and console.is_terminal)
             bar = partial(track, description=title, console=console, transient=True, disable=hidden)
             try:
-                loss = learner.epoch(bar)
-                scores = Scores(model)
-                scores.add(check.examples, check.targets.tolist())
-                if scores.loss > _WILD_LOSS:
-                    raise Diverged(f"the loss became {scores.loss:.3g}")
+                loss = trainer.epoch(bar)
+                metrics = Metrics(model)
+                metrics.add(check.examples, check.targets.tolist())
+                if metrics.loss > _DIVERGED_LOSS:
+                    raise Diverged(f"the loss became {metrics.loss:.3g}")
             except Diverged as error:
                 raise ValueError(
                     f"training diverged in epoch {epoch}; lower the learning rate"
                 ) from error
-            if not dev or scores.accuracy >= best.accuracy:
-                best = _Best(scores.accuracy, epoch, copy.deepcopy(model.network.state_dict()))
+            if not dev or metrics.accuracy >= best.accuracy:
+                best = _Best(metrics.accuracy, epoch, copy.deepcopy(model.network.state_dict()))
                 if on_best:
                     on_best(model)
             line = f"{title}: loss {loss:.3f}"
-            line += f", dev accuracy {scores.accuracy:.1%}" if dev else ""
-            line += "" if scores.overlap is None else f", hop overlap {scores.overlap:.2f}"
+            line += f", dev accuracy {metrics.accuracy:.1%}" if dev else ""
+            line += "" if metrics.overlap is None else f", hop overlap {metrics.overlap:.2f}"
             console.print(line)
     model.network.load_state_dict(best.state)
     model.network.eval()

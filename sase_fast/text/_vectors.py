@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._vocabulary import Vocabulary, folded
+from ._vocabulary import Vocabulary, normalized
 
 _DECIMAL = re.compile(rb"-?\d+\.\d+(e-?\d+)?")
 
@@ -55,7 +55,7 @@ def read(path: Path, vocabulary: Vocabulary) -> dict[int, np.ndarray]:
                 except UnicodeError:  # word2vec cuts long words inside a character
                     garbled += 1
                     continue
-                i = vocabulary.ids.get(folded(word))
+                i = vocabulary.ids.get(normalized(word))
                 if i is not None and (word in vocabulary.ids or i not in found):
                     found[i] = _vector(numbers)
             except ValueError as error:

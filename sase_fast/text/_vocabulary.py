@@ -7,26 +7,26 @@ from collections.abc import Iterable, Sequence
 import regex
 
 UNKNOWN = "[unknown]"  # id 0; no text can produce it, as brackets are tokens of their own
-MOST_TOKENS = 100_000
+MAX_TOKENS = 100_000
 
 # A run of letters and digits, or any other visible character alone, as in scripts with no spaces.
-# Saved models depend on this and on folded: a change needs a new format version.
+# Saved models depend on this and on normalized: a change needs a new format version.
 _TOKEN = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+|(?=\S)\X")
 
 
-def folded(word: str) -> str:
+def normalized(word: str) -> str:
     return unicodedata.normalize("NFC", word.lower())
 
 
 def spans(text: str) -> list[tuple[int, int]]:
     found = [match.span() for match in _TOKEN.finditer(text)]
-    if len(found) > MOST_TOKENS:
-        raise ValueError(f"a text has {len(found):,} tokens, and the limit is {MOST_TOKENS:,}")
+    if len(found) > MAX_TOKENS:
+        raise ValueError(f"a text has {len(found):,} tokens, and the limit is {MAX_TOKENS:,}")
     return found
 
 
 def _words(text: str) -> list[str]:
-    return [folded(text[start:end]) for start, end in spans(text)]
+    return [normalized(text[start:end]) for start, end in spans(text)]
 
 
 class Vocabulary:

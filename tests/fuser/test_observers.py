@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import spellings
 import torch
-from agreeing import fused
+from against_eager import fused
 from spellings import MASKINGS, POOLINGS, PROJECTIONS, SOFTMAXES, Model, Spelling
 from torch import nn
 from torch.testing import assert_close

@@ -5,7 +5,7 @@ import linecache
 import pytest
 import spellings
 import torch
-from agreeing import fused
+from against_eager import fused
 from spellings import Model, Spelling, Tagger
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -23,10 +23,10 @@ def taking(monkeypatch):
     def set_times(eager, ours):
         ours = itertools.cycle(ours)
 
-        def sample(contest, name):
-            contest.samples[name].append(next(ours) if name == OURS else eager)
+        def sample(timer, name):
+            timer.samples[name].append(next(ours) if name == OURS else eager)
 
-        monkeypatch.setattr(timing.Contest, "sample", sample)
+        monkeypatch.setattr(timing.InterleavedTimer, "sample", sample)
 
     return set_times
 

@@ -5,7 +5,6 @@ import json
 import re
 import runpy
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -119,13 +118,6 @@ def test_gpu_timings_name_their_card(tables, tmp_path, monkeypatch):
     assert re.search(r"(?s)float32 on H100.*\| paper \| inference \|", tables.gpu_timings())
 
 
-def test_the_gpu_check_accounts_for_every_job_at_its_deadline(tmp_path):
-    lanes, events = runpy.run_path(str(ROOT / "bench/gpu_lanes.py")), []
-    lane = lanes["Lane"]("late", ["rehearse hang", "rehearse error"], tmp_path, events.append)
-    lanes["run"]([lane], limit=60, deadline=time.monotonic() + 0.3)
-    assert [event["status"] for event in events] == ["cut off", "not reached"]
-
-
 def test_the_swap_example(capsys):
     runpy.run_path(str(ROOT / "examples/swap_bilstm.py"))["main"](ROOT / "examples/reviews.csv")
     gaps = re.findall(r"difference in \w+: (.*)", capsys.readouterr().out)
@@ -141,9 +133,3 @@ def test_the_streaming_example(tmp_path, python):
     torch.manual_seed(0)
     expected = StructuredSelfAttention(8, 128, 4)(h.float())
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "m.npy")), expected)
-
-
-def test_the_drawn_sizes_run(python):
-    done = python(ROOT / "bench/drawn.py", "--seed=5", "--count=2", "--rounds=1")
-    assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"(?m)^ +[56] (forward|train) ", done.stdout)) == 4

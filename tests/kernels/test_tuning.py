@@ -35,7 +35,7 @@ def test_what_is_saved_is_what_later_runs_use(cards, monkeypatch, tmp_path):
     tiny = Workload("tiny", 1, 20, 8, 8, 2)
     monkeypatch.setitem(WORKLOADS, "tiny", tiny)
     monkeypatch.setattr(tiles, "CHOICES", {"tokens": (32,)})
-    for name, value in {"WORTHWHILE": 0, "WIDTHS": [tiny], "HOPS": [], "LARGEST": []}.items():
+    for name, value in {"MIN_GAIN": 0, "WIDTHS": [tiny], "HOPS": [], "LARGEST": []}.items():
         monkeypatch.setattr(tuner, name, value)
     monkeypatch.setattr(tuner, "ROWS", {kind: tuner.ROWS[kind] for kind in ("long", "short")})
     monkeypatch.setattr(timing, "BURST", 1e-6)

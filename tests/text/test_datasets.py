@@ -134,7 +134,7 @@ TWO_EACH = "text,label\na,1\nb,1\nc,café\nd,café\n"
 
 
 @pytest.mark.parametrize(
-    ("more", "doubt"),
+    ("more", "suspect"),
     [
         ("Total,2", "line 6: this row looks like a total"),
         ("e,2", "line 6: the label '2' is on this row alone; --skip-label 2"),
@@ -145,11 +145,11 @@ TWO_EACH = "text,label\na,1\nb,1\nc,café\nd,café\n"
         ("e,cafe\u0301", "line 6: the label 'cafe\u0301' has another Unicode form on line 4"),
     ],
 )
-def test_doubtful_labels_are_pointed_out(tmp_path, caplog, more, doubt):
+def test_doubtful_labels_are_pointed_out(tmp_path, caplog, more, suspect):
     read(tmp_path, "a.csv", TWO_EACH)
     assert not caplog.text
     read(tmp_path, "a.csv", TWO_EACH + more)
-    assert doubt in caplog.text
+    assert suspect in caplog.text
 
 
 def test_a_total_in_a_column_that_is_not_read(tmp_path, caplog):

@@ -16,7 +16,7 @@ def _overlap(a: Tensor) -> float:
     return max(0.0, float(unit.sum(0).square().sum()) - hops) / (hops * (hops - 1))
 
 
-class Scores:
+class Metrics:
     """Running totals, so that a file can be scored a part at a time. Labels are ids."""
 
     def __init__(self, model: TextModel) -> None:
@@ -25,7 +25,7 @@ class Scores:
         self._model, self._losses, self._overlaps, self._texts = model, 0.0, 0.0, 0
 
     def add(self, examples: Sequence[Example], targets: Sequence[int]) -> None:
-        for i, logits, attention in self._model._read(examples):
+        for i, logits, attention in self._model._predictions(examples):
             self.rows[targets[i]] += 1
             self.correct[targets[i]] += int(logits.argmax()) == targets[i]
             self._losses -= float(logits.log_softmax(0)[targets[i]])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from agreeing import fused, results
+from against_eager import fused, results
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

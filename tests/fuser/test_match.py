@@ -5,7 +5,7 @@ import math
 import pytest
 import spellings
 import torch
-from agreeing import agree, fused, results
+from against_eager import agree, fused, results
 from drawing import for_draws
 from spellings import Model, Spelling
 from torch import nn

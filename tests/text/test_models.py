@@ -9,7 +9,7 @@ from torch.nn.utils import rnn
 from torch.testing import assert_close
 
 from sase_fast.text import PRESETS, Classifier, Encoder, _datasets, train
-from sase_fast.text._scores import Scores, _overlap
+from sase_fast.text._metrics import Metrics, _overlap
 from sase_fast.text._tables import Table
 
 REVIEWS = _datasets.read(Table(SAMPLE), {"text": ["text"], "label": ["label"]})
@@ -51,9 +51,9 @@ def test_the_seed_and_the_penalty_count():
 
 
 def scores_on_the_reviews(model):
-    scores = Scores(model)
-    scores.add(model._encode(REVIEWS[0]), [model.labels.index(label) for label in REVIEWS[1]])
-    return scores
+    metrics = Metrics(model)
+    metrics.add(model._encode(REVIEWS[0]), [model.labels.index(label) for label in REVIEWS[1]])
+    return metrics
 
 
 def test_overlap_is_the_mean_cosine_between_two_hops():

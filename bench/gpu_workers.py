@@ -12,8 +12,8 @@ from pathlib import Path
 Report = Callable[[dict], None]
 
 
-class Lane:
-    """Jobs in a row. A worker tells of each in a file of events, and is replaced if it dies."""
+class Worker:
+    """Jobs in a row. Its process reports each in a file of events, and is replaced if it dies."""
 
     def __init__(self, name: str, jobs: list[str], folder: Path, report: Report) -> None:
         self.name, self.jobs, self.folder, self.report = name, list(jobs), folder, report
@@ -21,14 +21,14 @@ class Lane:
         self.log.write_bytes(b"")
         self.process: subprocess.Popen | None = None
 
-    def _start_worker(self) -> None:
+    def _start(self) -> None:
         self.events.write_bytes(b"")
         self.seen, self.since, self.limit = 0, time.monotonic(), None
         self.log_start = self.log.stat().st_size
-        worker = Path(__file__).with_name("gpu_jobs.py")
+        script = Path(__file__).with_name("gpu_jobs.py")
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-X", "faulthandler", worker, self.events, *self.jobs],
+                [sys.executable, "-u", "-X", "faulthandler", script, self.events, *self.jobs],
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=self.folder,  # the checkout's source folder has no kernels package in it
@@ -56,7 +56,7 @@ class Lane:
     def poll(self, limit: float) -> None:
         """`limit` is the seconds for one job, unless it asks for fewer."""
         if self.process is None:
-            self._start_worker()
+            self._start()
         code = self.process.poll()
         self.read_events()
         late = time.monotonic() - self.since > (self.limit or limit)
@@ -65,28 +65,28 @@ class Lane:
         self.stop()
         # A worker leaves by itself, with 0, after a failure that may have spoilt its process.
         if self.jobs and (code != 0 or self.seen == 0):
-            self.blame("timed out" if code is None else "crashed")
+            self.fail_current_job("timed out" if code is None else "crashed")
 
-    def blame(self, status: str) -> None:
+    def fail_current_job(self, status: str) -> None:
         """The job that the worker was in when it stopped."""
         tail = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()[-15:]
         seconds = round(time.monotonic() - self.since)
         self.finish(self.jobs[0], {"status": status, "seconds": seconds, "detail": "\n".join(tail)})
 
 
-def run(lanes: list[Lane], limit: float, deadline: float) -> None:
+def run(workers: list[Worker], limit: float, deadline: float) -> None:
     try:
-        while time.monotonic() < deadline and any(lane.jobs for lane in lanes):
-            for lane in lanes:
-                if lane.jobs:
-                    lane.poll(limit)
+        while time.monotonic() < deadline and any(worker.jobs for worker in workers):
+            for worker in workers:
+                if worker.jobs:
+                    worker.poll(limit)
             time.sleep(0.1)
     finally:
-        for lane in lanes:
-            if lane.process is not None:
-                lane.stop()
-                lane.read_events()
-                if lane.jobs:
-                    lane.blame("cut off")
-            for job in list(lane.jobs):
-                lane.finish(job, {"status": "not reached"})
+        for worker in workers:
+            if worker.process is not None:
+                worker.stop()
+                worker.read_events()
+                if worker.jobs:
+                    worker.fail_current_job("cut off")
+            for job in list(worker.jobs):
+                worker.finish(job, {"status": "not reached"})
