@@ -20,6 +20,7 @@ from .timing import InterleavedTimer, format_seconds
 
 BACKENDS = "sase_fast_eager", "sase_fast"
 ROUNDS, MIN_ROUNDS, ENOUGH_SECONDS = 11, 3, 30
+SHARE_SECONDS = 0.3  # at least, for measuring the poolings' share
 _WORST_SHOWN = 3
 _INFINITE = (
     "an error of inf is a NaN, a zero or a shape that only one side has; "
@@ -76,7 +77,7 @@ def _time_the_pooling(step: ModelStep, device: torch.device) -> _PoolingTime:
         timed = torch.compile(step.model, backend=pooling_timer.backend())
         step.run(timed, first=True)
         began = time.perf_counter()
-        while len(shares) < MIN_ROUNDS or time.perf_counter() < began + 0.3:
+        while len(shares) < MIN_ROUNDS or time.perf_counter() < began + SHARE_SECONDS:
             wait()
             pooling_timer.seconds, start = 0.0, time.perf_counter()
             step.run(timed)

@@ -6,7 +6,7 @@ import pytest
 import spellings
 import torch
 from against_eager import agree, fused, results
-from drawing import for_draws
+from drawing import for_draws, quick_and_slow
 from spellings import Model, Spelling, Tagger
 from torch import nn
 from torch.testing import assert_close
@@ -14,8 +14,9 @@ from torch.testing import assert_close
 import sase_fast
 
 
-@pytest.mark.parametrize(("dynamic", "count"), [(False, 50), (True, 10)])
-def test_drawn_spellings_are_fused(calls, dynamic, count):
+@pytest.mark.parametrize("scale", quick_and_slow(1, 5))
+@pytest.mark.parametrize(("dynamic", "count"), [(False, 10), (True, 2)])
+def test_drawn_spellings_are_fused(calls, dynamic, count, scale):
     def check(spelling):
         torch.manual_seed(0), calls.clear()
         model = Model(spelling)
@@ -29,10 +30,11 @@ def test_drawn_spellings_are_fused(calls, dynamic, count):
         if whole or spelling.extra not in ("unscaled", "raw", "masked"):
             assert (calls[0].values is not None) == (spelling.values or spelling.extra == "t")
 
-    for_draws(count, spellings.drawn, check)
+    for_draws(count * scale, spellings.drawn, check)
 
 
-def test_drawn_look_alikes_are_left_alone(calls):
+@pytest.mark.parametrize("count", quick_and_slow(8, 40))
+def test_drawn_look_alikes_are_left_alone(calls, count):
     def check(spelling):
         torch.manual_seed(0)
         model = Model(spelling)
@@ -40,7 +42,7 @@ def test_drawn_look_alikes_are_left_alone(calls):
         assert_close(results(compiled, *args), results(model, *args), equal_nan=True)
         assert not calls
 
-    for_draws(40, lambda pick: spellings.drawn(pick, look_alike=True), check)
+    for_draws(count, lambda pick: spellings.drawn(pick, look_alike=True), check)
 
 
 def agree_without_gradients(spelling):
@@ -55,9 +57,10 @@ def agree_without_gradients(spelling):
     assert_close((other.state_dict(), other_args), (model.state_dict(), args))
 
 
-def test_drawn_edits_change_no_result(calls):
-    for_draws(120, spellings.with_edits, agree_without_gradients)
-    assert len(calls) > 20
+@pytest.mark.parametrize("count", quick_and_slow(18, 120))
+def test_drawn_edits_change_no_result(calls, count):
+    for_draws(count, spellings.with_edits, agree_without_gradients)
+    assert len(calls) > count // 6
 
 
 @pytest.mark.parametrize("temperature", spellings.TEMPERATURES)

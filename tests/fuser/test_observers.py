@@ -7,6 +7,7 @@ import pytest
 import spellings
 import torch
 from against_eager import fused
+from drawing import quick_and_slow
 from spellings import MASKINGS, POOLINGS, PROJECTIONS, SOFTMAXES, Model, Spelling
 from torch import nn
 from torch.testing import assert_close
@@ -173,7 +174,7 @@ def agrees(case, backend="sase_fast_eager", **options):
     return True
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", quick_and_slow(*range(4)))
 def test_drawn_observers_and_changes(calls, seed):
     pick, valid, with_the_kernel = random.Random(seed).choice, 0, 0
     for _ in range(30):
@@ -184,13 +185,13 @@ def test_drawn_observers_and_changes(calls, seed):
     assert with_the_kernel >= 6
 
 
+@pytest.mark.parametrize("how", quick_and_slow("returned", "hooked", "detached"))
 @pytest.mark.parametrize("what", TENSORS)
-def test_each_tensor_returned_hooked_or_detached(what):
+def test_each_tensor_returned_hooked_or_detached(what, how):
     spelling = Spelling(masking="-1e9", input="time-major", bias=True, first="left", second="left")
-    for how in ("returned", "hooked", "detached"):
-        for when in (what, "m"):
-            valid = agrees(Case(spelling, ((when, what, how),), "constant"))
-            assert valid or how == "detached"  # as a view cannot be
+    for when in dict.fromkeys((what, "m")):
+        valid = agrees(Case(spelling, ((when, what, how),), "constant"))
+        assert valid or how == "detached"  # as a view cannot be
 
 
 @pytest.mark.parametrize(

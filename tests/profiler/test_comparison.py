@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from drawing import quick_and_slow
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -23,6 +24,7 @@ WHOLE_MODELS = runpy.run_path(str(Path(__file__).parents[2] / "bench/models.py")
 @pytest.fixture(autouse=True)
 def _few_rounds(monkeypatch):
     monkeypatch.setattr(comparison, "ROUNDS", 1)
+    monkeypatch.setattr(comparison, "SHARE_SECONDS", 0)
 
 
 @dataclass
@@ -145,7 +147,7 @@ def test_a_function_and_whatever_it_uses():
     given.sum().backward()
 
 
-@pytest.mark.parametrize("name", WHOLE_MODELS)
+@pytest.mark.parametrize("name", quick_and_slow(*WHOLE_MODELS))
 def test_the_whole_models_are_fused_and_agree(name):
     model = WHOLE_MODELS[name]()
     found = sase_fast.compare(model, *model.example(0.04), train=True)

@@ -3,6 +3,13 @@
 import importlib.util
 import random
 
+import pytest
+
+
+def quick_and_slow(quick, *slow):
+    """Values for `parametrize`: the first is for `make test`, and the others for `test-slow`."""
+    return [quick, *(pytest.param(value, marks=pytest.mark.slow) for value in slow)]
+
 
 def for_draws(count, build, check):
     """Checks `count` values of build(pick), where pick(options) chooses one option."""

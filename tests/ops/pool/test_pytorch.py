@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from drawing import quick_and_slow
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -134,7 +135,7 @@ class Padded(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
+@pytest.mark.parametrize("padding", quick_and_slow("mask", "lengths", "cu_seqlens"))
 def test_onnx_runtime(padding, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
 

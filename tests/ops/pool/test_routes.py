@@ -5,6 +5,7 @@ import warnings
 import oracle
 import pytest
 import torch
+from drawing import quick_and_slow
 from oracle import Case
 from torch import nn
 from torch.testing import assert_close
@@ -246,7 +247,7 @@ def test_the_scores_of_a_called_layer_may_be_changed_in_place():
     assert pool.ws1.weight.grad.abs().sum() > 0
 
 
-@pytest.mark.parametrize("name", ["ws1", "ws2"])
+@pytest.mark.parametrize("name", quick_and_slow("ws1", "ws2"))
 def test_each_route_compiles_whole_and_once_for_all_sizes(name):
     torch.compiler.reset()
     pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True)
