@@ -90,14 +90,17 @@ test-clang: $(VENV)/.dev stage
 
 # The suite on another torch, in an environment of its own: `make test-torch TORCH=2.11.0`.
 # With no version it takes the newest. uv shares the CUDA libraries that these builds bring.
+# The extension does not link against torch, so PACKAGE may name a wheel, which saves building it.
+TESTS := tests
+PACKAGE := .
 OTHER := $(abspath build/torch-$(or $(TORCH),newest))
 test-torch: $(VENV)/.dev
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(OTHER)
 	grep -v '^torch==' constraints.txt > $(OTHER)/constraints.txt
 	$(BIN)/uv pip install -q --python $(OTHER) -c $(OTHER)/constraints.txt --upgrade-package torch \
-		--reinstall-package sase-fast "torch$(if $(TORCH),==$(TORCH))" ".[test]"
+		--reinstall-package sase-fast "torch$(if $(TORCH),==$(TORCH))" "$(PACKAGE)[test]"
 	cd $(OTHER) && bin/python -c "import torch; print('torch', torch.__version__)"
-	cd $(OTHER) && $(subst $(BIN),bin,$(SUITE)) ../../tests $(ARGS)
+	cd $(OTHER) && $(subst $(BIN),bin,$(SUITE)) $(TESTS:%=../../%) $(ARGS)
 
 # Builds that Python cannot load run the same tests through tests/support/replay.cpp.
 REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -Icsrc -DSASE_GENERIC_ONLY \

@@ -23,9 +23,9 @@ def pytest_addoption(parser):
     parser.addoption("--replay", help="a command that stands in for the generic C++ build")
 
 
-def _backend_of(item):
+def _backend_of(item, fixtures=("backend", "kernel")):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("backend", params.get("kernel", "")).partition("-")[0]
+    return next((params[name] for name in fixtures if name in params), "").partition("-")[0]
 
 
 def pytest_itemcollected(item):
@@ -40,14 +40,15 @@ def pytest_collection_modifyitems(config, items):
     if names := config.getoption("--backends"):
         chosen = set(names.split(","))
         chosen |= set(ways.INSTRUCTION_SETS) if "cpp" in chosen else set()
-        items[:] = [item for item in items if _backend_of(item) in chosen]
+        fixtures = "backend", "kernel", "isa"  # the last is the GEMM's
+        items[:] = [item for item in items if _backend_of(item, fixtures) in chosen]
 
 
 def pytest_ignore_collect(collection_path, config):
     """A run for some backends must not need what the other files import."""
     if config.getoption("--backends") and collection_path.name.startswith("test_"):
         source = collection_path.read_text("utf-8")
-        return not re.search(r"def test_\w+\(\s*(backend|kernel)\b", source) or None
+        return not re.search(r"def \w+\(\s*(request, )?(backend|kernel|isa)\b", source) or None
     return None
 
 

@@ -91,11 +91,11 @@ def test_a_closed_pipe_loses_no_file():
 
 
 @pytest.mark.parametrize(
-    ("isa", "length", "precision"),
+    ("forced", "length", "precision"),
     [("", 2000, "auto"), ("", 2000, "tf32"), ("", 20, "tf32"), ("generic", 2000, "tf32")],
 )
-def test_the_product_that_ran_is_shown(isa, length, precision, monkeypatch):
-    monkeypatch.setenv("SASE_FAST_ISA", isa)
+def test_the_product_that_ran_is_shown(forced, length, precision, monkeypatch):
+    monkeypatch.setenv("SASE_FAST_ISA", forced)
     # Wide enough for integers to gain without VNNI too.
     sizes = "--batch", 1, "--length", length, "--input-dim", 600, "--attention-dim", 400
     shown = succeeds(*QUICK, *sizes, "--precision", precision, "--json", "out.json")

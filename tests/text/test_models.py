@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from drawing import quick_and_slow
 from texts import SAMPLE, TINY, tiny
 from torch.nn.utils import rnn
 from torch.testing import assert_close
@@ -62,6 +63,7 @@ def test_overlap_is_the_mean_cosine_between_two_hops():
     assert _overlap(torch.tensor([[1, 0], [0.5, 0.5], [0, 1]])) == pytest.approx(2**0.5 / 3)
 
 
+@pytest.mark.slow
 def test_by_default_the_hops_differ():
     default, unpenalised = (
         scores_on_the_reviews(train(*REVIEWS, replace(settings, epochs=150), progress=False))
@@ -71,7 +73,7 @@ def test_by_default_the_hops_differ():
     assert default.overlap < 0.5 < unpenalised.overlap
 
 
-@pytest.mark.parametrize("name", ["age", "yelp", "snli"])
+@pytest.mark.parametrize("name", quick_and_slow("snli", "age", "yelp"))
 def test_the_papers_presets_learn(name):
     narrow = replace(PRESETS[name], lstm_units=16, attention_dim=16, hidden_units=64, epochs=60)
     assert scores_on_the_reviews(train(*REVIEWS, narrow, progress=False)).accuracy > 0.9
