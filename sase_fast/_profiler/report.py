@@ -22,19 +22,15 @@ def _spread(samples: list[float]) -> str:
 def show(console: Console, record: Record) -> None:
     w, isa = record["workload"], record["instruction_set"]
     sizes = f"B={w['batch']} n={w['n']} d={w['d']} da={w['da']} r={w['r']}"
-    sizes += ", ReLU" * (w.get("activation") == "relu") + ", channels-first" * w.get(
-        "channels_first", 0
-    )
+    sizes += ", ReLU" * (w["activation"] == "relu") + ", channels-first" * w["channels_first"]
     real = record["tokens"] / (w["batch"] * w["n"])
     console.print(f"{w['name']}: {sizes}, {real:.0%} real tokens, {record['mode']}", style="bold")
     backend = f"{record['backend']} ({isa})" if isa else record["backend"]
     threads = f", threads: {record['threads']}" if record["device"] == "cpu" else ""
     console.print(f"backend: {backend}, {record['dtype']} on {record['device']}{threads}")
-    if route := record.get("route"):  # the first release did not record one
-        console.print(f"route: {route['name']}, as {route['reason']}")
-    if products := record.get("products"):
-        console.print(f"large products: {products}")
-    if record.get("precision") == "tf32" and record["device"] == "cpu":
+    console.print(f"route: {record['route']['name']}, as {record['route']['reason']}")
+    console.print(f"large products: {record['products']}")
+    if record["precision"] == "tf32" and record["device"] == "cpu":
         console.print("precision: tf32, against peers and a peak that are not rounded")
 
     table = Table("", box=None, header_style="dim")

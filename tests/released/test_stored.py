@@ -10,11 +10,10 @@ import pytest
 import torch
 import uses
 from commands import succeeds
-from rich.console import Console
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention
-from sase_fast._profiler import report
+from sase_fast._profiler.baseline import Baseline
 from sase_fast.text import Settings, TextModel
 
 HERE = Path(__file__).parent
@@ -110,9 +109,9 @@ def layout(value, path=""):
 
 def test_a_profile_still_reads_and_todays_has_all_its_fields(release, tmp_path):
     stored = json.loads((release / "profile.json").read_bytes())
-    console = Console(record=True)
-    report.show(console, stored["runs"][0])
-    assert "B=2 n=9 d=8 da=8 r=2" in console.export_text()
+    (run,) = stored["runs"]
+    threshold = Baseline(release / "profile.json").threshold(run)
+    assert threshold.baseline == run["timings"]["eager"]["ratio"]
     assert "| train |" in runpy.run_path(str(BENCH / "tables.py"))["timings"](stored["runs"])
 
     sizes = "--batch=2", "--length=9", "--input-dim=8", "--attention-dim=8", "--hops=2"
