@@ -112,7 +112,7 @@ def test_a_profile_still_reads_and_todays_has_all_its_fields(release, tmp_path):
     (run,) = stored["runs"]
     threshold = Baseline(release / "profile.json").threshold(run)
     assert threshold.baseline == run["timings"]["eager"]["ratio"]
-    assert "| train |" in runpy.run_path(str(BENCH / "tables.py"))["timings"](stored["runs"])
+    assert "| training |" in runpy.run_path(str(BENCH / "tables.py"))["timings"](stored["runs"])
 
     sizes = "--batch=2", "--length=9", "--input-dim=8", "--attention-dim=8", "--hops=2"
     succeeds("profile", *sizes, "--train", "--rounds=1", "--json", tmp_path / "today.json")
