@@ -107,7 +107,8 @@ def layout(value, path=""):
     return {(path, type(value).__name__)}
 
 
-def test_a_profile_still_reads_and_todays_has_all_its_fields(release, tmp_path):
+def test_a_profile_still_reads_and_todays_has_all_its_fields(release, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)  # tables.py imports its neighbours
     stored = json.loads((release / "profile.json").read_bytes())
     (run,) = stored["runs"]
     threshold = Baseline(release / "profile.json").threshold(run)
