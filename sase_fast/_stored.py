@@ -9,9 +9,12 @@ from torch import Tensor
 from ._core import torch_private
 from ._core.registration import LIBRARY, Op
 from ._ops.pool.function import attention_pool
-from ._ops.pool.module import call_with_layers
+from ._ops.pool.module import StructuredSelfAttention, call_with_layers
 from ._ops.pool.ops import POOL
 from ._ops.pool.types import Outputs
+
+# The modules that a030d87 pickled have no such attribute.
+StructuredSelfAttention.precision = "auto"
 
 # Programs exported by a030d87 call this op. Today's op does its work, and has its derivative.
 _POOL = Op(

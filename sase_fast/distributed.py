@@ -9,7 +9,7 @@ from torch import Tensor
 from ._ops.pool.call import look_up
 from ._ops.pool.in_parts import (
     after_global_hooks,
-    finished,
+    merged_result,
     pool_part,
     require_plain_module,
 )
@@ -134,4 +134,4 @@ def sequence_parallel_pool(
     summed = _SumOverRanks.apply(terms.to(part.m.dtype), group)
     m, gram = summed[:, :, : m.shape[2]], None if gram is None else summed[:, :, m.shape[2] :]
     whole = Partial(m=m, max=peak, sum=total, gram=gram)
-    return after_global_hooks(module, finished(whole, plan.dtype, plan.one_sequence))
+    return after_global_hooks(module, merged_result(whole, plan.dtype, plan.one_sequence))

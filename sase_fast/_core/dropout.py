@@ -7,7 +7,7 @@ order, on any backend, sees forward's draw.
 import torch
 from torch import Tensor
 
-WHOLE = 1 << 24  # rates are integers out of this
+RATE_DENOMINATOR = 1 << 24  # rates are integers out of this
 _LOW = 0xFFFFFFFF
 
 
@@ -16,7 +16,7 @@ def draw_seeds(device: torch.device) -> Tensor:
 
 
 def scale(rate: int) -> float:
-    return WHOLE / (WHOLE - rate) if rate < WHOLE else 0.0
+    return RATE_DENOMINATOR / (RATE_DENOMINATOR - rate) if rate < RATE_DENOMINATOR else 0.0
 
 
 def mix(x: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Wrapped(NamedTuple):
     cause: str  # such as "ws1 has a hook"
 
 
-class Read(NamedTuple):
+class LayerWeights(NamedTuple):
     """A layer's weight and bias, or else the layer to call."""
 
     weight: Tensor | None = None
@@ -48,7 +48,7 @@ class Read(NamedTuple):
     wrapped: Wrapped | None = None
 
 
-ABSENT = Read()
+ABSENT = LayerWeights()
 
 
 def wrap(layer: Callable[[Tensor], Tensor], h: Tensor, cause: str) -> Wrapped:
@@ -59,12 +59,12 @@ def wrap(layer: Callable[[Tensor], Tensor], h: Tensor, cause: str) -> Wrapped:
     return Wrapped(call=call, cause=cause)
 
 
-def read(name: str, layer: nn.Module, h: Tensor, global_hooks: bool) -> Read:
+def read(name: str, layer: nn.Module, h: Tensor, global_hooks: bool) -> LayerWeights:
     if global_hooks:
-        return Read(wrapped=wrap(layer, h, f"{name} has a global hook"))
+        return LayerWeights(wrapped=wrap(layer, h, f"{name} has a global hook"))
     bare = torch_private.parameters_if_bare(layer)
     if bare is not None and type(bare["weight"]) in torch_private.PLAIN_TYPES:
-        return Read(bare["weight"], bare["bias"])
+        return LayerWeights(bare["weight"], bare["bias"])
 
     cause = _what_else_it_does(layer)
     if cause is None:
@@ -72,11 +72,11 @@ def read(name: str, layer: nn.Module, h: Tensor, global_hooks: bool) -> Read:
             hook(layer, ())
         weight, bias = layer.weight, layer.bias
         if type(weight) in torch_private.PLAIN_TYPES:
-            return Read(weight, bias)  # type: ignore[arg-type]
+            return LayerWeights(weight, bias)  # type: ignore[arg-type]
         cause = f"has a {type(weight).__name__} for its weight"
     if not callable(layer):
         raise TypeError(f"{name} is a {type(layer).__name__}, expected a layer")
-    return Read(wrapped=wrap(layer, h, f"{name} {cause}"))
+    return LayerWeights(wrapped=wrap(layer, h, f"{name} {cause}"))
 
 
 def sizes(name: str, layer: nn.Module) -> tuple[int, int]:

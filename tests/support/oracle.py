@@ -14,7 +14,7 @@ from torch.nn.functional import linear, pad
 
 from sase_fast._core import dropout
 from sase_fast._core.layers import Wrapped
-from sase_fast._ops.pool.call import pooled
+from sase_fast._ops.pool.call import call_pool
 from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Layers, Request
 
 FLOATS = ("h", "w1", "w2", "b1", "b2", "wg", "bg", "values")
@@ -272,7 +272,7 @@ def product(case, x, mask, backend):
         penalty="P" in case.outputs,
         scores="S" in case.outputs,
     )
-    return pooled(inputs, request, Layers(**called) if called else NO_LAYERS)
+    return call_pool(inputs, request, Layers(**called) if called else NO_LAYERS)
 
 
 def inferred(case, backend):

@@ -19,10 +19,10 @@ from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, 
 _weights_of = attrgetter(*WEIGHTS)
 
 
-def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
+def call_pool(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
     """M, or a tuple of M and those of A, P and S that were asked for."""
     if torch_private.count_function_modes() and torch_private.only_default_device():
-        return torch_private.without_default_device(_pooled_restoring, given, request, layers)
+        return torch_private.without_default_device(_call_restoring, given, request, layers)
     x, plan, run = look_up(given, request, layers)
     out = run(x, layers)
 
@@ -44,13 +44,13 @@ def pooled(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> Any:
     return tuple(results)
 
 
-def _pooled_restoring(given: Inputs, request: Request, layers: Layers, restoring: Any) -> Any:
+def _call_restoring(given: Inputs, request: Request, layers: Layers, restoring: Any) -> Any:
     """Our own allocations all name their device. The user's layers may rely on the default."""
     if layers is not NO_LAYERS:
         layers = Layers._make(
             layer and layer._replace(call=partial(restoring, layer.call)) for layer in layers
         )
-    return pooled(given, request, layers)
+    return call_pool(given, request, layers)
 
 
 def look_up(
@@ -67,7 +67,7 @@ def look_up(
         given = _autocast(given)
     if observed or given.h is None or (described := signature(given)) is None:
         plan = make_plan(given, request, layers)
-        return _completed(given, plan.options, direct=False, checked=False), plan, plan.run
+        return _kernel_inputs(given, plan.options, direct=False, checked=False), plan, plan.run
 
     key = (
         described,
@@ -85,12 +85,12 @@ def look_up(
         raise
     if found is not None:
         plan, run, as_given = found
-        x = given if as_given else _completed(given, plan.options, direct=True, checked=True)
+        x = given if as_given else _kernel_inputs(given, plan.options, direct=True, checked=True)
         return x, plan, run
 
     any_size = "any size", _any_size(given, described), key[1:]
     plan = PLANS.get(any_size) or PLANS.keep(any_size, make_plan(given, request, layers))
-    x = _completed(given, plan.options, direct=True, checked=False)
+    x = _kernel_inputs(given, plan.options, direct=True, checked=False)
     run = specialise(plan, given, x, layers)
     PLANS.keep(key, (plan, run, x is given))
     return x, plan, run
@@ -101,7 +101,7 @@ def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
     x = _autocast(given)
     check_call(x, request, layers)
     route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
-    _completed(x, Options(route.backend), direct=True, checked=False)
+    _kernel_inputs(x, Options(route.backend), direct=True, checked=False)
     return route
 
 
@@ -130,7 +130,7 @@ def _batched(x: Inputs) -> Inputs:
     return x._replace(h=x.h[None], values=values, mask=mask)
 
 
-def _completed(x: Inputs, options: Options, *, direct: bool, checked: bool) -> Inputs:
+def _kernel_inputs(x: Inputs, options: Options, *, direct: bool, checked: bool) -> Inputs:
     """What has to be done afresh on every call."""
     if x.padded:
         x = padding.with_op_dtypes(x)

@@ -114,7 +114,7 @@ class _Scorer(torch.autograd.Function):
         return autograd.input_gradients(x, ctx.options, saved, grad_outputs, needs)
 
 
-class _Later(torch.autograd.Function):
+class _AfterScorer(torch.autograd.Function):
     """From S to A, or from either to M and P.
 
     Its last output stands for its start in a second derivative. The start itself cannot be saved,
@@ -163,7 +163,8 @@ class _Later(torch.autograd.Function):
         return None, dstart, dm, grads.get(pooled)
 
 
-_BARE_APPLY = torch_private.bare_apply(_Scorer), torch_private.bare_apply(_Later)
+_APPLY = _Scorer.apply, _AfterScorer.apply
+_BARE_APPLY = torch_private.bare_apply(_Scorer), torch_private.bare_apply(_AfterScorer)
 
 
 def _results(
@@ -210,7 +211,7 @@ def chained(
         copy_of = torch.clone if prepared is None else prepared.launch.copy_of
         given = _results(out, x.h.dtype, flags, axes, copy_of)
 
-    scorer, later = (_Scorer.apply, _Later.apply) if torch_private.transforming() else _BARE_APPLY
+    scorer, after_scorer = _APPLY if torch_private.transforming() else _BARE_APPLY
     link = _Link("scores" if flags.scores else "attention", WideGradient())
     saved, result = (*x, *autograd.to_save(out)), getattr(given, link.name)
     step = _Step(_with_dm_to_values_only(options), None, link, saved, (result,))
@@ -221,11 +222,11 @@ def chained(
     if flags.scores and flags.attention:
         before, link = link, _Link("attention", WideGradient())
         step = _Step(options, before, link, saved, (given.attention, None))
-        results["attention"] = later(step, results["scores"], None, None)[0]
+        results["attention"] = after_scorer(step, results["scores"], None, None)[0]
     if flags.attention:
         torch_private.forget_saved_values(results["attention"] if flags.scores else first)
     step = _Step(options, link, None, saved, (given.m, given.penalty))
-    m, penalty, _ = later(step, results[link.name], placeholder, x.pooled)
+    m, penalty, _ = after_scorer(step, results[link.name], placeholder, x.pooled)
     return new_outputs(m=m, penalty=penalty, **results)
 
 

@@ -10,7 +10,7 @@ from ..._core import checks, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged
 from ..._core.torch_private import fx_tracing
 from . import padding
-from .call import pooled
+from .call import call_pool
 from .types import new_inputs, new_request
 
 
@@ -172,7 +172,7 @@ def attention_pool(
         penalty=bool(return_penalty),
         scores=bool(return_scores),
     )
-    return pooled(x, request)
+    return call_pool(x, request)
 
 
 attention_pool.__module__ = "sase_fast"

@@ -98,7 +98,7 @@ def after_global_hooks(module: nn.Module, result: Any) -> Any:
     return result
 
 
-def finished(whole: Partial, dtype: torch.dtype, one_sequence: bool) -> Any:
+def merged_result(whole: Partial, dtype: torch.dtype, one_sequence: bool) -> Any:
     """What a merge gives the caller: M, or with a Gram matrix M and P."""
     m = whole.m.to(dtype, memory_format=torch.contiguous_format, copy=True)
     m = m[0] if one_sequence else m

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from ..._core import checks, layers, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged, unpack
 from . import padding
-from .call import pooled, route_of
+from .call import call_pool, route_of
 from .launchers import KERNELS
 from .plan import check_options
 from .routes import Route
@@ -49,8 +49,6 @@ class StructuredSelfAttention(nn.Module):
         backend: ``"auto"``, ``"cpp"``, ``"triton"`` or ``"reference"``.
         precision: ``"tf32"`` allows faster products, as accurate as TF32, on a CPU too.
     """
-
-    precision = "auto"  # for a module that was pickled without one
 
     input_dim = layers.Size("ws1", "in_features")
     attention_dim = layers.Size("ws1", "out_features")
@@ -194,7 +192,7 @@ class StructuredSelfAttention(nn.Module):
         request = self._request(
             attention=return_attention, penalty=return_penalty, scores=return_scores
         )
-        return pooled(x, request, wrapped)
+        return call_pool(x, request, wrapped)
 
     if TYPE_CHECKING:  # nn.Module's own returns Any
         __call__ = forward

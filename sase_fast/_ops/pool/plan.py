@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..._core import checks, torch_private
-from ..._core.dropout import WHOLE
+from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.padding import COPY
 from . import autograd, chain, flops, kernel, launchers, padding, plain, routes, shapes
 from .types import NO_LAYERS, Inputs, Layers, Options, OutputFlags, Outputs, Request
@@ -68,8 +68,8 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
     options = Options(
         backend=route.backend,
         relu=request.activation == "relu",
-        input_drop=round(request.input_dropout * WHOLE),
-        hidden_drop=round(request.hidden_dropout * WHOLE),
+        input_drop=round(request.input_dropout * RATE_DENOMINATOR),
+        hidden_drop=round(request.hidden_dropout * RATE_DENOMINATOR),
         auto=request.backend == "auto",
         tf32=tf32,
     )

@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 from ..._core.layers import wrap
 from ..._core.padding import Bounds
 from .call import look_up
-from .in_parts import after_global_hooks, finished, pool_part, require_plain_module
+from .in_parts import after_global_hooks, merged_result, pool_part, require_plain_module
 from .module import StructuredSelfAttention
 from .partial import Partial, merged
 from .types import WEIGHTS, Inputs, Layers
@@ -111,7 +111,7 @@ class StreamingPool(Generic[Result]):
             nothing = weight.new_empty(0, self._module.ws1.in_features)
             return cast(Result, self._module(nothing, return_penalty=self._penalty))
         shape, dtype, _ = self._form
-        result = finished(merged(self._parts), dtype, one_sequence=len(shape) == 2)
+        result = merged_result(merged(self._parts), dtype, one_sequence=len(shape) == 2)
         return cast(Result, after_global_hooks(self._module, result))
 
     def _through_sink(self, name: str, weight: Tensor) -> Tensor:

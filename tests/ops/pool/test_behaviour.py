@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import inf, nan
 
-from sase_fast._ops.pool.call import pooled
+from sase_fast._ops.pool.call import call_pool
 
 
 def close(got, expected):
@@ -188,7 +188,7 @@ def test_real_scores_of_minus_infinity_get_no_weight(backend):
 def test_a_shift_is_the_same_on_every_backend(backend):
     pool, h = backend.module(6, 5, 3, recompute=True), backend.randn(2, 4, 6, requires_grad=True)
     shift = backend.tensor([[0, -1, 2, 0], [-1e9] * 4])
-    got = pooled(pool._inputs(h)[0]._replace(shift=shift), pool._request())
+    got = call_pool(pool._inputs(h)[0]._replace(shift=shift), pool._request())
     expected = (pool.ws2(pool.ws1(h).tanh()).mT + shift[:, None]).softmax(2) @ h
     torch.testing.assert_close(
         *((m, *torch.autograd.grad(m.square().sum(), h)) for m in (got, expected))

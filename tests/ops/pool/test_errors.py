@@ -128,12 +128,12 @@ assert not any(name.startswith("sase_fast._fuser") for name in new)
         ((ones(2, 5, 4).half(),), TypeError, r"ws1\.weight is torch.float32.*\.to\(.*autocast"),
     ],
 )
-def test_the_module_speaks_in_its_own_names_and_gives_the_mend(arguments, error, message):
+def test_the_module_speaks_in_its_own_names_and_gives_the_fix(arguments, error, message):
     with pytest.raises(error, match=message):
         StructuredSelfAttention(4, 3, 6)(*arguments)
 
 
-def test_the_function_and_from_linears_give_the_mend_too():
+def test_the_function_and_from_linears_give_the_fix_too():
     with pytest.raises(ValueError, match=r"^h has shape.*channels-first"):
         attention_pool(**GOOD | {"h": ones(2, 4, 5)})
     with pytest.raises(ValueError, match=r"pass `w1\.t\(\)`"):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...._core.dropout import WHOLE, mix
+from ...._core.dropout import RATE_DENOMINATOR, mix
 from .. import plain, shapes
 from ..types import (
     NO_LAYERS,
@@ -127,7 +127,7 @@ class _Probe:
         self.exact = _exact(self.x)
         # Rates are no part of a binary. At one half, dropout rounds nothing.
         rates: dict[str, Any] = {
-            name: WHOLE // 2 if getattr(launch.options, name) else 0
+            name: RATE_DENOMINATOR // 2 if getattr(launch.options, name) else 0
             for name in ("input_drop", "hidden_drop")
         }
         self.options = launch.options._replace(**rates)
