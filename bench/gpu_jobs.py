@@ -114,6 +114,7 @@ class Reporter:
 
 
 def main(jobs: list[str]) -> None:
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the tests need none of the machine's
     if "::" in jobs[0]:
         files = dict.fromkeys(str(ROOT / job.partition("::")[0]) for job in jobs)
         pytest.main([*files, *PYTEST], [Reporter()])
