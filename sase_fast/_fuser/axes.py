@@ -127,7 +127,7 @@ def before_view(labeled: Labeled) -> Labeled | None:
 
 
 def back_through_views(labeled: Labeled | None) -> Iterator[Labeled]:
-    """`seen` itself, then each thing that it is a view or a cast of."""
+    """`labeled` itself, then each thing that it is a view or a cast of."""
     while labeled is not None:
         yield labeled
         value = labeled.value
@@ -135,7 +135,7 @@ def back_through_views(labeled: Labeled | None) -> Iterator[Labeled]:
 
 
 def origin(value: Value) -> Value:
-    """What it is a view or a cast of, at any remove."""
+    """What it is a view or a cast of, directly or not."""
     while (source := value.args["self"] if is_cast(value) else view_source(value)) is not None:
         value = source
     return value

@@ -1,4 +1,4 @@
-"""Reading the five formulas off the trace, from the weighted sum back to h."""
+"""Matching the pooling in a trace, from the weighted sum back to h."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -57,15 +57,15 @@ class Match:
     trace: AtenTrace
     softmax: Value
     product: Value
-    stages: dict[str, set[Value]] = field(default_factory=dict)  # what is computed on the way
+    stages: dict[str, set[Value]] = field(default_factory=dict)  # the values of each formula
     mask: masks.Mask | None = None
     scale: float | None = 1.0  # on the scores, from its temperatures; None if one is no constant
-    keep: float = 1.0  # the share of T that survives every dropout
+    keep_probability: float = 1.0  # the share of T that survives every dropout
 
     def __post_init__(self) -> None:
         self._stage = "sum"
         self.stages["masking"] = set()
-        self.found = self._pooling()
+        self.softmax_form = self._pooling()
         second = self._layer(self._scores())
         self.w2, self.b2, self._units = second.weight, second.bias, second.summed
         branches = self._branches(second.inputs)
@@ -82,12 +82,12 @@ class Match:
         self._assign_axes()
         self._check_dtypes([second.dtype, *(layer.dtype for _, layer in branches)])
 
-    def _take(self, *values: Value) -> None:
+    def _add_to_stage(self, *values: Value) -> None:
         self.stages.setdefault(self._stage, set()).update(values)
 
     def _source(self, labeled: Labeled) -> Labeled:
         chain = list(back_through_views(labeled))
-        self._take(*(link.value for link in chain))
+        self._add_to_stage(*(link.value for link in chain))
         return chain[-1]
 
     def root(self, labeled: Labeled) -> Labeled:
@@ -97,7 +97,7 @@ class Match:
             for link in back_through_views(labeled):
                 found = link if link.value.node else found
                 if (
-                    self._has_to_stay(link.value)
+                    self._must_stay(link.value)
                     or self._is_observed(link.value)
                     or modes[link.value.step][0] != modes[self.product.step][0]
                 ):
@@ -111,7 +111,7 @@ class Match:
         is_base = not torch_private.is_view(value.tensor)
         return value.node is not None and self.trace.is_observed(value, or_an_alias=is_base)
 
-    def _has_to_stay(self, value: Value) -> bool:
+    def _must_stay(self, value: Value) -> bool:
         """A cast that the model wrote, or a copy that keeps backward safe from later writes."""
         if value.node is None or value.op != "clone":
             return value.node is not None and is_cast(value)
@@ -126,7 +126,7 @@ class Match:
         product = as_product(self._source(self.m))
         if product is None or product.bias is not None:
             raise NoMatch("the attention is not used for a plain weighted sum")
-        self._take(*product.inner)
+        self._add_to_stage(*product.inner)
         weights, values = product.left, product.right
         if origin(weights.value) is not self.softmax:
             weights, values = values, weights
@@ -145,13 +145,14 @@ class Match:
 
     def _scores(self) -> Labeled:
         """A = softmax(S) over the real tokens. Returns S before any mask and temperature."""
-        labeled, self._stage = self.found.scores, "masking"
+        labeled, self._stage = self.softmax_form.scores, "masking"
         if masked := masks.read_mask(list(back_through_views(labeled))[-1]):
             self._source(labeled)
             labeled, self.mask = masked
-        if self.found.factor and self.mask:
-            raise NoMatch("it has two masks")
-        self.mask = masks.multiplied(self.found.factor) if self.found.factor else self.mask
+        if factor := self.softmax_form.factor:
+            if self.mask:
+                raise NoMatch("it has two masks")
+            self.mask = masks.multiplied(factor)
 
         self._stage = "scores"
         while (chain := list(back_through_views(labeled)))[-1].value.op in ("mul", "div"):
@@ -164,7 +165,7 @@ class Match:
                 "the scores exist only inside another operation; mask them by masked_fill"
             )
         self.s = named[-1]
-        self._take(*(link.value for link in chain[: chain.index(self.s) + 1]))
+        self._add_to_stage(*(link.value for link in chain[: chain.index(self.s) + 1]))
         self._stage = "hidden"
         return self.s
 
@@ -189,7 +190,7 @@ class Match:
                 raise NoMatch(f"found {found} where only a linear layer, and then one mask, may be")
         if bias and product.bias:
             raise NoMatch("a layer has two biases")
-        self._take(*product.inner)
+        self._add_to_stage(*product.inner)
         weight, inputs = sorted([product.left, product.right], key=self._over_tokens)
         if self._over_tokens(weight):
             raise NoMatch("the softmax runs along a weight's axis: over hops, or reshaped")
@@ -224,7 +225,7 @@ class Match:
         if value.op == "native_dropout" and value.args["train"] is not False:
             if not set(flat_axes(self._tokens + self._units)) <= set(labeled.axes):
                 raise NoMatch("one dropout draw is shared")
-            self.keep *= 1 - value.args["p"]
+            self.keep_probability *= 1 - value.args["p"]
             return self._branches(labeled.operand(value.args["input"]))
         if value.op == "mul" and len(value.inputs) == 2:
             return [found for x in value.inputs for found in self._branches(labeled.operand(x))]

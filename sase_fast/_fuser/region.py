@@ -131,7 +131,7 @@ def _after_projection(whole: Region) -> Region:
             "the scores are used elsewhere before their bias, so they would be made twice; "
             "use the final scores there"
         )
-    if match.keep < 1:
+    if match.keep_probability < 1:
         raise NoMatch("the hidden layer is used elsewhere too, and the kernel draws other dropout")
     if any(trace.writes(trace.result[node]) for node in read):
         raise NoMatch("the hidden layer is used elsewhere too, and is changed in place")

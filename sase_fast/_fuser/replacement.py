@@ -1,4 +1,4 @@
-"""The nodes that stand for a match: its operands arranged, one call, and its results."""
+"""The nodes that stand for a match: views of its operands, one call, and views of its results."""
 
 import math
 from collections.abc import Collection
@@ -40,14 +40,14 @@ def _pools_h(match: Match) -> bool:
 
 
 def _fused_call(region: Region, precision: str) -> FusedCall:
-    match, results = region.match, region.results
+    match, results, keep = region.match, region.results, region.match.keep_probability
     dtypes = {name: labeled.value.tensor.dtype for name, labeled in results.items()}
     wide_a = dtypes.get("attention", match.dtype) != match.dtype  # the kernel's has h's dtype
     request = Request(
         activation="relu" if match.relu else "tanh",
         precision=precision,
         # Dropout on each of two branches is, in distribution, one dropout on their product.
-        hidden_dropout=1 - (math.sqrt(match.keep) if match.gate else match.keep),
+        hidden_dropout=1 - (math.sqrt(keep) if match.gate else keep),
         attention="attention" in results and not wide_a,
         scores="scores" in results or wide_a,
         partial=True,

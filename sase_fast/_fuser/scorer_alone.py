@@ -34,7 +34,7 @@ def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
         raise NoMatch("the hidden layer is returned or hooked, so its gradient has to stay")
     if _is_observed(match, (value for name in _LATER for value in match.stages[name])):
         return "the scores or the attention are returned, hooked or detached"
-    if not match.found.stable:
+    if not match.softmax_form.stable:
         return "the hand-written softmax may overflow, or has a floor or a factor"
     if match.scale is None:
         return "the temperature is no constant"
@@ -51,7 +51,9 @@ def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
 def ignores_padding(match: Match) -> bool:
     """Whether nothing that follows the scorer depends on the scores of padding."""
     mask, trace, stages = match.mask, match.trace, match.stages
-    if mask is None or mask.masking.added or (mask.masking.multiplied and match.found.shifted):
+    if mask is None or mask.masking.added:
+        return False
+    if mask.masking.multiplied and match.softmax_form.shifted:
         return False
     unmasked, own = set(stages["scores"]), set().union(*stages.values())
     if mask.masking.multiplied:

@@ -22,7 +22,7 @@ def _number(label: str) -> Decimal | None:
 
 
 def _appearance(label: str) -> Decimal | str:
-    """Equal for labels that a reader would take as one: by value, or by what can be seen."""
+    """Equal for labels that a reader would take as one: by value, or by visible characters."""
     if (number := _number(label)) is not None:
         return number
     seen = (c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")
