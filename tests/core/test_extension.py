@@ -10,7 +10,7 @@ from sase_fast._ops.pool.launchers import cpp
 ROOT = Path(__file__).parents[2]
 FIRST_USE = """
 import sys
-sys.path.append("site")
+sys.path.insert(1, "site")  # after the clone, and before any real install
 import torch, sase_fast, sase_fast.kernels
 print(*sase_fast.get_route(sase_fast.StructuredSelfAttention(4, 3, 2), torch.ones(5, 4)))
 print(sase_fast.__file__, sys.modules["sase_fast._C"].__file__, sase_fast.kernels.__file__)
