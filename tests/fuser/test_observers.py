@@ -155,9 +155,13 @@ def agrees(case, backend="sase_fast_eager", **options):
     """False if PyTorch refuses the case itself."""
     torch.manual_seed(0)
     model = Observed(case)
-    args = model.example()
+    args, unfused = model.example(), model
+    # Under any backend, torch 2.11 runs a hook after retain_grad has taken its copy.
+    if torch.__version__ < "2.12" and any(how == "hooked" for _, _, how in case.actions):
+        torch.compiler.reset()
+        unfused = torch.compile(model, backend="eager")
     try:
-        expected = outputs_and_gradients(model, model, *args)
+        expected = outputs_and_gradients(model, unfused, *args)
     except RuntimeError:
         return False
     torch.compiler.reset()
