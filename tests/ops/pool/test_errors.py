@@ -108,7 +108,8 @@ before = set(sys.modules)
 import sase_fast
 sase_fast.StructuredSelfAttention(4, 3, 2)(torch.ones(5, 4)).sum().backward()
 new = set(sys.modules) - before
-assert not new & {"triton", "typer", "rich", "torch._dynamo", "sase_fast.text"}, new
+assert not new & {"triton", "torch._dynamo", "sase_fast.text"}, new
+assert not new & {"filelock", "platformdirs", "psutil", "rich", "typer"}, new
 assert not any(name.startswith("sase_fast._fuser") for name in new)
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
