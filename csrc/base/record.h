@@ -1,7 +1,7 @@
 // Structs that mirror Python's named tuples. Each is made from one list of its fields.
 #pragma once
 
-#include "base/index.h"
+#include "base/dtype.h"
 
 // A struct with the fields, whose each_field calls visit(name, field) on every one.
 #define SASE_MEMBER(type, name) type name;

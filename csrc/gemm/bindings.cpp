@@ -8,14 +8,18 @@
 namespace sase {
 namespace {
 
-const char* const kArithmeticNames[] = {"float32", "int16", "int16 with VNNI"};
+const char* const kArithmeticNames[] = {"float32", "int16", "int16 with VNNI",
+                                        "bfloat16 with AVX512-BF16", "bfloat16, modelled"};
 
 void run_gemm(py::handle tuple) {
   const auto args = from_tuple<GemmArgs>(tuple);
+  std::vector<const std::uint16_t*> rows(std::max(args.k, args.n));
   Workspace workspace;
   const GemmBuffers buffers = {workspace.take(panel_floats(args.k, args.n)),
+                               workspace.take(kGemmScratchFloats),
                                workspace.take(int16_matrix_floats(args.m, args.k)),
                                workspace.take(int16_matrix_floats(args.n, args.k)),
+                               rows.data(),
                                {workspace.take(args.k), workspace.take(args.k)}};
   active_instruction_set().kernels->gemm.run(args, buffers);
 }
@@ -43,6 +47,8 @@ void bind_gemm(py::module_& module) {
       std::vector(std::begin(kArithmeticNames), std::end(kArithmeticNames));
   module.def("tf32_arithmetic",
              [] { return kArithmeticNames[active_instruction_set().fastest.tf32]; });
+  module.def("bfloat16_arithmetic",
+             [] { return kArithmeticNames[active_instruction_set().fastest.bfloat16]; });
   module.def("take_int16_counts", take_int16_counts);
   module.def("fma_loop", fma_loop);
 }

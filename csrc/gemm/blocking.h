@@ -37,39 +37,56 @@ struct TileRange {
   Index block;  // counted along the depth
 };
 
-// Calls body(tile) on each, in blocks of depth `kc`, for which a column of B takes `floats`.
+// nc, if a column of B's block takes `floats`.
+SASE_INLINE Index block_width(Index floats) {
+  return floats * kMinNc > kCachedFloats ? kMinNc : kCachedFloats / floats / kNr * kNr;
+}
+
 template <class Body>
-SASE_INLINE void each_tile(GemmSize size, Index kc, Index floats, Body body) {
-  const Index nc = floats * kMinNc > kCachedFloats ? kMinNc : kCachedFloats / floats / kNr * kNr;
-  for (Index left = size.first_column; left < size.n; left += nc) {
-    const Index right = min(left + nc, size.n);
-    for (Index k = 0, block = 0; k < size.k; k += kc, ++block) {
-      for (Index i = 0; i < size.m; i += kMr) {
-        const Range rows = {i, min(i + kMr, size.m)};
-        for (Index j = left; j < right;) {
-          const Index end = min(round_up(j + 1, kNr), right);
-          body(TileRange{rows, {j, end}, {k, min(k + kc, size.k)}, block});
-          j = end;
-        }
-      }
+SASE_INLINE void each_tile_of_block(Range rows, Range columns, Range depth, Index block,
+                                    Body body) {
+  for (Index i = rows.begin; i < rows.end; i += kMr) {
+    for (Index j = columns.begin; j < columns.end;) {
+      const Index end = min(round_up(j + 1, kNr), columns.end);
+      body(TileRange{{i, min(i + kMr, rows.end)}, {j, end}, depth, block});
+      j = end;
     }
   }
 }
 
-// `steps` is the tile's depth in the operands' words.
-SASE_INLINE MicroKernelArgs args_for(const TileRange& tile, Range steps, Matrix c, Beta beta,
-                                     StridedView a, Matrix b) {
+// Calls body(tile) on each, in blocks of depth `kc`, for which a column of B takes `floats`.
+template <class Body>
+SASE_INLINE void each_tile(GemmSize size, Index kc, Index floats, Body body) {
+  const Index nc = block_width(floats);
+  for (Index left = size.first_column; left < size.n; left += nc) {
+    for (Index k = 0, block = 0; k < size.k; k += kc, ++block) {
+      each_tile_of_block({0, size.m}, {left, min(left + nc, size.n)}, {k, min(k + kc, size.k)},
+                         block, body);
+    }
+  }
+}
+
+// `a` and `b` start at the tile, and `steps` is its depth in their words.
+SASE_INLINE MicroKernelArgs args_for(const TileRange& tile, Matrix c, Beta beta, StridedView a,
+                                     Matrix b, Index steps) {
   MicroKernelArgs args{};
   args.row = tile.rows.begin;
   args.column = tile.columns.begin;
-  args.a = a.from(args.row, steps.begin);
-  args.b = b.at(steps.begin, args.column);
+  args.a = a;
+  args.b = b.data;
   args.c = c.at(args.row, args.column);
   args.b_stride = b.row_stride;
   args.c_stride = c.row_stride;
-  args.steps = size(steps);
+  args.steps = steps;
   args.beta = tile.block ? kAccumulate : beta.from_row(args.row);
   return args;
+}
+
+// The same from all of A and B.
+SASE_INLINE MicroKernelArgs args_for(const TileRange& tile, Range steps, Matrix c, Beta beta,
+                                     StridedView a, Matrix b) {
+  return args_for(tile, c, beta, a.from(tile.rows.begin, steps.begin),
+                  b.from_panel(tile.columns.begin).from_row(steps.begin), size(steps));
 }
 
 // Gives the micro-kernel as many lines to fetch as it has steps for.

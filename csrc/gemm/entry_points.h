@@ -47,22 +47,37 @@ inline Int16Operands quantize_operands(const GemmArgs& args, StridedView a, Matr
   return to;
 }
 
+inline OperandB operand_b(const GemmArgs& args, const GemmBuffers& buffers) {
+  const auto row = [&](Index k) { return args.b + k * args.b_stride; };
+  const Matrix packed = panels(buffers.b, args.k);
+  if (args.pack_b) {
+    pack_b_rows(args.arithmetic, packed, row, args.k, args.n);
+    return packed_b(args.arithmetic, packed);
+  }
+  if (args.b.dtype == kFloat32) return row_major(static_cast<float*>(args.b.data), args.b_stride);
+  SASE_CHECK(args.b.dtype == kBFloat16);
+  for (Index i = 0; i < (args.b_by_columns ? args.n : args.k); ++i) {
+    buffers.rows_of_b[i] = static_cast<const std::uint16_t*>(row(i).data);
+  }
+  if (!args.b_by_columns) return buffers.rows_of_b;
+  transpose_pairs(packed, buffers.rows_of_b, args.n, args.k);
+  return {packed, OperandB::kBFloat16Pairs};
+}
+
 template <class Epilogue>
 void run_gemm_with(const GemmArgs& args, const GemmBuffers& buffers, const Epilogue& epilogue) {
   const Matrix c = row_major(args.c, args.c_stride);
   const GemmSize size = {args.m, args.n, args.k, args.first_column};
   check_gemm(c, size);
   const Beta beta = args.beta ? Beta{args.beta, 1} : args.accumulate ? kAccumulate : kOverwrite;
-  const StridedView a = {args.a, args.a_row_stride, args.a_column_stride};
-  const Matrix b = args.pack_b ? panels(buffers.b, args.k) : row_major(args.b, args.b_stride);
-  for (Index k = 0; args.pack_b && k < args.k; ++k) {
-    pack_row<Float32>(b.from_row(k), args.b + k * args.b_stride, args.n);
+  const OperandA a = {args.a.data, args.a_row_stride, args.a_column_stride, args.a.dtype};
+  const OperandB b = operand_b(args, buffers);
+  if (!is_int16(args.arithmetic)) {
+    return gemm(c, beta, a, b, size, {args.arithmetic, buffers.scratch}, epilogue);
   }
-  if (is_int16(args.arithmetic)) {
-    gemm(c, beta, a, b, quantize_operands(args, a, b, buffers), size, nullptr, epilogue);
-  } else {
-    gemm(c, beta, a, b, size, nullptr, epilogue);
-  }
+  SASE_CHECK(a.dtype == kFloat32 && b.kind == OperandB::kFloats);
+  const Int16Operands operands = quantize_operands(args, a.floats(), b.matrix, buffers);
+  gemm(c, beta, a.floats(), b.matrix, operands, size, nullptr, epilogue);
 }
 
 inline void run_gemm(const GemmArgs& args, const GemmBuffers& buffers) {

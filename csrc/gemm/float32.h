@@ -2,25 +2,40 @@
 #pragma once
 
 #include "gemm/blocking.h"
+#include "gemm/operands.h"
 
 namespace sase {
 namespace {
 
 struct Float32Dot {
   using Lanes = Vec;
-  static constexpr bool kScaled = false;
+  static constexpr bool kScaled = false, kInAssembly = false;
+  static constexpr Index kPerWord = 1;
+  static constexpr Dtype kDtype = kFloat32;
+  static constexpr OperandB::Kind kKind = OperandB::kFloats;
+
   static SASE_INLINE Vec broadcast(const float* from) { return splat(*from); }
 
   template <int N>
   static SASE_INLINE void multiply_add(Vec (&sums)[N], Vec a, const Vec (&b)[N]) {
     SASE_EACH(j) sums[j] += a * b[j];
   }
+
+  template <class Type, class Element>
+  static SASE_INLINE Vec along_depth(Type, const Element* from, Index count) {
+    return read_lanes<Type>(from, 1, count);
+  }
+
+  template <class Type, class Element>
+  static SASE_INLINE Vec across_lines(Type, const Element* from, const Element*, Index count) {
+    return read_lanes<Type>(from, 1, count);
+  }
 };
 
-template <class Epilogue = NoEpilogue>
-void gemm(Matrix c, Beta beta, StridedView a, Matrix b, GemmSize size, Prefetch* prefetch = nullptr,
-          const Epilogue& epilogue = {}) {
-  check_gemm(c, size);
+// Both operands in place.
+template <class Epilogue>
+SASE_INLINE void float32_gemm(Matrix c, Beta beta, StridedView a, Matrix b, GemmSize size,
+                              Prefetch* prefetch, const Epilogue& epilogue) {
   const Index kc = even_depth(size.k, kKc);
   each_tile(size, kc, kc, [&](const TileRange& tile) SASE_INLINED {
     run_tile<Float32Dot>(args_for(tile, tile.depth, c, beta, a, b), tile, prefetch, c, size.k,

@@ -14,12 +14,13 @@ namespace sase {
   X(Index, n)                                                                                    \
   X(Index, k)                                                                                    \
   X(Index, first_column)                                                                         \
-  X(const float*, a)                                                                             \
+  X(TypedPointer, a)                                                                             \
   X(Index, a_row_stride)                                                                         \
   X(Index, a_column_stride)                                                                      \
-  X(float*, b)                                                                                   \
+  X(TypedPointer, b)                                                                             \
   X(Index, b_stride)                                                                             \
   X(bool, pack_b)               /* or else it is read in place */                                \
+  X(bool, b_by_columns)         /* bfloat16, to be packed, and b_stride is between columns */     \
   X(float*, c)                                                                                   \
   X(Index, c_stride)                                                                             \
   X(bool, accumulate)           /* beta is 1, and not 0 */                                       \
@@ -31,7 +32,8 @@ namespace sase {
 SASE_RECORD(GemmArgs, SASE_GEMM_ARGS);
 
 struct GemmBuffers {
-  float *b, *int16_a, *int16_b;
+  float *b, *scratch, *int16_a, *int16_b;
+  const std::uint16_t** rows_of_b;
   Equilibration factors;
 };
 

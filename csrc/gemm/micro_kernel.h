@@ -63,7 +63,7 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
       for (int k = 0; k < kStepsPerLine; ++k) step(sums[0]);
     }
   }
-  if constexpr (Rows == kMr && Dot::kScaled) {  // in the last loop GCC copies the sums
+  if constexpr (Rows == kMr && Dot::kInAssembly) {  // in the last loop GCC copies the sums
     for (; left >= kStepsPerLine; left -= kStepsPerLine) {
       SASE_UNROLL
       for (int k = 0; k < kStepsPerLine; ++k) step(sums[0]);

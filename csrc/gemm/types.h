@@ -10,8 +10,18 @@ constexpr Index kMaxLanes = 16;    // floats in the widest vector
 constexpr Index kNrMultiple = 48;  // divisible by the width of every register tile
 constexpr Index kMrMultiple = 24;  // and by its height
 
-// How the micro-kernel multiplies. Pairs of int16 take two instructions, or one with VNNI.
-enum Arithmetic : Index { kFloat32Fma, kInt16Madd, kInt16Vnni };
+// How the micro-kernel multiplies.
+enum Arithmetic : Index {
+  kFloat32Fma,
+  kInt16Madd,      // vpmaddwd and vpaddd
+  kInt16Vnni,      // vpdpwssd
+  kBFloat16Dot,    // vdpbf16ps
+  kBFloat16Model,  // the same in plain C++, so that any CPU can test that path
+};
+
+static constexpr bool is_bfloat16(Arithmetic arithmetic) {
+  return arithmetic == kBFloat16Dot || arithmetic == kBFloat16Model;
+}
 
 static constexpr bool is_int16(Arithmetic arithmetic) {
   return arithmetic == kInt16Madd || arithmetic == kInt16Vnni;
@@ -19,8 +29,10 @@ static constexpr bool is_int16(Arithmetic arithmetic) {
 
 // The fastest arithmetic that a CPU has at each accuracy.
 struct FastestArithmetic {
-  Arithmetic tf32;
+  Arithmetic tf32, bfloat16;
 };
+
+constexpr Index kGemmScratchFloats = 150 * 1024;  // for blocks of A and of B that are converted
 
 // Floats that a matrix in panels takes. See `panels`.
 static constexpr Index panel_floats(Index rows, Index columns) {

@@ -16,6 +16,8 @@ CpuFeatures detect() {
   has.avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   has.avx_vnni = a >> 4 & 1;
   has.avx512_vnni = __builtin_cpu_supports("avx512vnni");
+  has.avx512_bf16 = has.avx512 && a >> 5 & 1;
+  has.fast_vdpbf16ps = has.avx512_bf16 && __builtin_cpu_is("amd");
   has.fast_vpmaddwd = __builtin_cpu_supports("vpclmulqdq");  // which came with the same cores
 #endif
   return has;

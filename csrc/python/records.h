@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,12 @@ inline PyObject* interned(const char* name) { return PyUnicode_InternFromString(
 inline py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+// It runs no Python code, which could hand the GIL to a thread that waits for the same static.
+inline PyObject* torch_name(const char* name) {
+  const py::object torch = checked(PyImport_GetModule(interned("torch")));
+  return checked(PyObject_GetAttrString(torch.ptr(), name)).release().ptr();
 }
 
 inline Index integer(PyObject* value) {
@@ -46,6 +53,17 @@ void fill(Element*& field, PyObject* tensor) {
   static PyObject* const data_ptr = interned("data_ptr");
   const py::object address = checked(PyObject_CallMethodNoArgs(tensor, data_ptr));
   field = static_cast<Element*>(PyLong_AsVoidPtr(address.ptr()));
+}
+
+inline void fill(TypedPointer& field, PyObject* tensor) {
+  static PyObject* const dtype = interned("dtype");
+  static PyObject* const known[] = {torch_name("float32"), torch_name("bfloat16"),
+                                    torch_name("float16")};  // by Dtype
+  fill(field.data, tensor);
+  const auto found =
+      std::find(known, std::end(known), checked(PyObject_GetAttr(tensor, dtype)).ptr());
+  if (found == std::end(known)) throw py::type_error("expected float32, bfloat16 or float16");
+  field.dtype = static_cast<Dtype>(found - known);
 }
 
 inline void fill(Tokens& field, PyObject* tensor) {

@@ -9,6 +9,17 @@ namespace {
 
 using Shorts = std::uint16_t __attribute__((vector_size(SASE_VECTOR_BYTES / 2)));
 
+// Given __builtin_convertvector, GCC would do each half of the vector apart.
+SASE_INLINE Bits zero_extend(Shorts x) {
+#if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#elif defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(kAllLanes, (__m256i)x);
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
 struct Float32 {
   using Element = float;
   using Packed = Vec;
@@ -19,7 +30,7 @@ struct Float32 {
 struct BFloat16 {
   using Element = std::uint16_t;
   using Packed = Shorts;
-  static SASE_INLINE Vec widen(Shorts x) { return (Vec)(__builtin_convertvector(x, Bits) << 16); }
+  static SASE_INLINE Vec widen(Shorts x) { return (Vec)(zero_extend(x) << 16); }
   static SASE_INLINE Shorts narrow(Vec x) {
     const Bits bits = (Bits)x;
     const Bits rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
@@ -112,6 +123,23 @@ SASE_INLINE void write_lanes(typename Type::Element* to, Vec x, Index count) {
   } else {
     store_some(to, packed, count);
   }
+}
+
+// `count` elements, of which either side's are floats.
+inline void convert(TypedPointer to, TypedPointer from, Index count) {
+  const bool widens = to.dtype == kFloat32;
+  with_dtype(widens ? from.dtype : to.dtype, [&](auto type) {
+    using Type = decltype(type);
+    auto* elements = static_cast<typename Type::Element*>(widens ? from.data : to.data);
+    auto* floats = static_cast<float*>(widens ? to.data : from.data);
+    for (Index i = 0; i < count; i += kLanes) {
+      if (widens) {
+        write_lanes<Float32>(floats + i, read_lanes<Type>(elements + i, 1, count - i), count - i);
+      } else {
+        write_lanes<Type>(elements + i, read_lanes<Float32>(floats + i, 1, count - i), count - i);
+      }
+    }
+  });
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ def amid_nan(t, step=1):
 
 def gemm(arithmetic, c, a, b, **options):
     (m, k), n = a.shape, b.shape[1]
+    b = b.T if options.get("b_by_columns") else b
     args = Args(_C.ARITHMETICS.index(arithmetic), m, n, k, a=a, b=b, c=c, **options)
     strides = {"a_row_stride": a.stride(0), "a_column_stride": a.stride(1)}
     _C.gemm(args._replace(**strides, b_stride=b.stride(0), c_stride=c.stride(0)))

@@ -15,20 +15,32 @@ DEPTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 319, 321, 511, 513, 10
 LAYOUTS = {
     "by rows": amid_nan,
     "by columns": lambda a: amid_nan(a.T).T,
+    "contiguous": lambda a: a,
     "every other": lambda a: amid_nan(a, step=2),
     "broadcast": lambda a: a[:1].expand_as(a),
 }
 
 
-@pytest.fixture(params=["float32", "int16", "int16 with VNNI"])
+@pytest.fixture(params=_C.ARITHMETICS)
 def arithmetic(request, isa):
-    if request.param not in ("float32", "int16", _C.tf32_arithmetic()):
+    anywhere = "float32", "int16", "bfloat16, modelled"
+    if request.param not in (*anywhere, _C.tf32_arithmetic(), _C.bfloat16_arithmetic()):
+        pytest.skip("this CPU or instruction set lacks it")
+    return request.param
+
+
+@pytest.fixture(params=[name for name in _C.ARITHMETICS if "int16" not in name])
+def converting(request, isa):
+    """The arithmetics that take operands of any dtype."""
+    if request.param not in ("float32", "bfloat16, modelled", _C.bfloat16_arithmetic()):
         pytest.skip("this CPU or instruction set lacks it")
     return request.param
 
 
 def assert_product(arithmetic, got, a, b, added=0.0):
     """A bound for each element, which one in the wrong place misses hundreds of times over."""
+    if "bfloat16" in arithmetic:  # which rounds its operands to nearest even, and nothing else
+        a, b = a.bfloat16(), b.bfloat16()
     a, b = a.double(), b.double()
     size = a.norm(dim=1, keepdim=True) * b.norm(dim=0)
     bound = 1e-6 * (size + abs(added))
@@ -41,8 +53,9 @@ def assert_nothing_else_written(c):
     assert c._base.isnan().sum() == c._base.numel() - c.numel()
 
 
-def check(arithmetic, m, n, k, layout="by rows", **options):
-    a, b = LAYOUTS[layout](torch.randn(m, k)), amid_nan(torch.randn(k, n))
+def check(arithmetic, m, n, k, layout="by rows", dtypes=(torch.float32,) * 2, **options):
+    a, b = torch.randn(m, k, dtype=dtypes[0]), torch.randn(k, n, dtype=dtypes[1])
+    a, b = LAYOUTS[layout](a), LAYOUTS["by columns" if "b_by_columns" in options else "by rows"](b)
     c = gemm(arithmetic, amid_nan(torch.full((m, n), torch.nan)), a, b, **options)
     assert_product(arithmetic, c, a, b)
     assert_nothing_else_written(c)
@@ -56,7 +69,7 @@ def test_every_shape_of_the_register_tile(isa, arithmetic, pack_b):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_depth_with_any_strides_of_a(isa, arithmetic, layout):
-    if "int16" in arithmetic and layout == "every other":
+    if arithmetic != "float32" and layout == "every other":
         with pytest.raises(RuntimeError, match="row_stride == 1"):
             check(arithmetic, 5, 5, 5, layout)
         return
@@ -67,6 +80,42 @@ def test_every_depth_with_any_strides_of_a(isa, arithmetic, layout):
 @pytest.mark.parametrize(("n", "k"), [(1000, 100), (200, 1100), (9000, 5)])
 def test_several_blocks_of_columns(isa, arithmetic, n, k):
     check(arithmetic, 25, n, k, pack_b=True)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "by rows", "by columns"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_in_16_bits(isa, converting, dtype, layout):
+    for k, (m, n) in itertools.product(DEPTHS, [(1, 5), (19, 49)]):
+        check(converting, m, n, k, layout, (dtype, torch.float32))
+
+
+@pytest.mark.parametrize("form", ["rows", "packed", "packed float16", "columns"])
+def test_b_in_16_bits(isa, converting, form):
+    dtypes = torch.float32, torch.float16 if "float16" in form else torch.bfloat16
+    options = {"b_by_columns": True} if form == "columns" else {"pack_b": "packed" in form}
+    if form == "columns" and converting == "float32":
+        with pytest.raises(RuntimeError, match="kFloats"):
+            check(converting, 5, 5, 5, dtypes=dtypes, **options)
+        return
+    for k, (m, n) in itertools.product(DEPTHS, [(1, 5), (3, 200), (19, 49)]):
+        check(converting, m, n, k, dtypes=dtypes, **options)
+
+
+@pytest.mark.parametrize("layout", ["by rows", "by columns"])
+@pytest.mark.parametrize(("m", "n", "k"), [(130, 200, 2100), (1300, 20, 3), (450, 700, 150)])
+def test_several_blocks_of_converted_operands(isa, converting, layout, m, n, k):
+    check(converting, m, n, k, layout, (torch.float16, torch.bfloat16))
+
+
+def test_rounding_to_bfloat16_keeps_ties_and_special_values(isa, converting):
+    values = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.39e38, 3.4e38, -torch.inf, torch.nan, 2e-38])
+    values = torch.cat([values, torch.tensor([0x7F800001], dtype=torch.int32).view(torch.float32)])
+    expected = values.bfloat16().float() if "bfloat16" in converting else values
+    one = amid_nan(torch.ones(1, 1))
+    as_a = gemm(converting, torch.empty(8, 1), values[:, None], one)[:, 0]
+    as_b = gemm(converting, torch.empty(1, 8), one, amid_nan(values[None]))[0]
+    for got in (as_a, as_b):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("k", [5, 2100])

@@ -102,7 +102,7 @@ def many_huge_features(x):
 
 
 # These must still be multiplied as integers, nearly throughout.
-ROUNDED = {
+FOR_INT16 = {
     "normal": None,
     "units-1e8": in_units(lambda d: torch.logspace(-4, 4, d)),
     "two-units-1e8": in_units(lambda d: torch.where(torch.arange(d) % 2 == 0, 1e4, 1e-4)),

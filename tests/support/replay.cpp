@@ -1,8 +1,8 @@
 // Runs one kernel call that arrives on stdin, so that the test suite can drive a build which
 // Python cannot load: another architecture under an emulator, or another vector width.
 //
-// In: a line "name number bytes strides..." for each field that is present, followed by that many
-// bytes. A tensor's number is its offset in those bytes. Out: the bytes of each field in turn.
+// In: a line "name number bytes dtype strides..." for each field that is present, followed by that
+// many bytes. A tensor's number is its offset in those bytes. Out: the bytes of each field in turn.
 #include <algorithm>
 #include <iostream>
 #include <string>
@@ -16,7 +16,7 @@ namespace pool = sase::pool;
 
 struct Field {
   std::string name;
-  Index number;
+  Index number, dtype;
   sase::Tokens strides;
   std::vector<char> bytes;
 };
@@ -39,6 +39,11 @@ static void fill(Element*& to, Field& from) {
   if (!from.bytes.empty()) to = reinterpret_cast<Element*>(&from.bytes[from.number]);
 }
 
+static void fill(sase::TypedPointer& to, Field& from) {
+  to.dtype = static_cast<sase::Dtype>(from.dtype);
+  if (!from.bytes.empty()) to.data = &from.bytes[from.number];
+}
+
 static void fill(sase::Tokens& to, Field& from) {
   to = from.strides;
   fill(to.data, from);
@@ -53,8 +58,9 @@ static void fill_record(Record& record, const std::string& prefix) {
 
 int main() {
   Field field{};
-  for (Index size; std::cin >> field.name >> field.number >> size >> field.strides.batch_stride >>
-                   field.strides.token_stride >> field.strides.feature_stride;) {
+  for (Index size; std::cin >> field.name >> field.number >> size >> field.dtype >>
+                   field.strides.batch_stride >> field.strides.token_stride >>
+                   field.strides.feature_stride;) {
     field.bytes.resize(size);
     std::cin.ignore().read(field.bytes.data(), size);
     fields.push_back(field);

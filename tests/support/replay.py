@@ -6,6 +6,8 @@ import subprocess
 
 import torch
 
+from sase_fast._ops.pool.launchers import cpp
+
 
 def _memory(value):
     """The address and size of all of a tensor's storage."""
@@ -16,11 +18,12 @@ def _memory(value):
 
 def _encoded(name, value):
     address, size = _memory(value)
-    number, strides = value, (0, 0, 0)
+    number, dtype, strides = value, 0, (0, 0, 0)
     if isinstance(value, torch.Tensor):
         number = value.data_ptr() - address if size else 0
+        dtype = cpp.extension.DTYPES.get(str(value.dtype), 0)
         strides = value.stride() if value.dim() == 3 else strides
-    line = " ".join(map(str, (name, int(number), size, *strides)))
+    line = " ".join(map(str, (name, int(number), size, dtype, *strides)))
     return f"{line}\n".encode() + ctypes.string_at(address, size)
 
 

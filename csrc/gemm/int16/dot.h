@@ -9,7 +9,7 @@ namespace {
 // Each lane gains low(a) low(b) + high(a) high(b), exactly. Every form gives the same integers.
 struct Int16Dot {
   using Lanes = Ints;
-  static constexpr bool kScaled = true;
+  static constexpr bool kScaled = true, kInAssembly = true;
   static SASE_INLINE Ints broadcast(const float* from) { return Ints{} + load<std::int32_t>(from); }
 
 #if defined(__AVX512BW__) || (defined(__AVX2__) && SASE_VECTOR_BYTES == 32)

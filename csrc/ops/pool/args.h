@@ -24,19 +24,20 @@ namespace sase::pool {
   X(Index, hidden_drop)                                                                          \
   X(bool, detached)        /* M = A.detach() h: dM reaches the values, and not A */              \
   X(bool, tf32)            /* the large products may take 16-bit integers */                     \
-  X(bool, always_int16)   /* and do so even where it is slower, for tests */                    \
+  X(bool, always_int16)    /* and do so even where it is slower, for tests */                     \
+  X(bool, always_bfloat16) /* for tests: bfloat16 products on any CPU, and for any r */          \
   X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
   X(Dtype, dtype)          /* of tokens, their gradients and the attention */                    \
   X(Dtype, shift_dtype)    /* what shifted scores are rounded to */
 
 #define SASE_INPUTS(X)                                                                           \
   X(Tokens, h)                  /* without w1, h is the projection already */                    \
-  X(const float*, w1)           /* [da, d] */                                                    \
-  X(const float*, w2)           /* [r, da] */                                                    \
-  X(const float*, b1)                                                                            \
-  X(const float*, b2)                                                                            \
-  X(const float*, gate_weight)                                                                   \
-  X(const float*, gate_bias)                                                                     \
+  X(TypedPointer, w1)           /* [da, d] */                                                    \
+  X(TypedPointer, w2)           /* [r, da] */                                                    \
+  X(TypedPointer, b1)                                                                            \
+  X(TypedPointer, b2)                                                                            \
+  X(TypedPointer, gate_weight)                                                                   \
+  X(TypedPointer, gate_bias)                                                                     \
   X(Tokens, values)                                                                              \
   X(Tokens, gate)               /* the gate's projection, when h is one */                       \
   X(const std::uint8_t*, mask)  /* [batch, n] */                                                 \
@@ -57,23 +58,23 @@ namespace sase::pool {
   X(float*, hidden)     /* [real tokens / kGroup, units, kGroup], before gating and dropout */
 
 // The gradients of the outputs.
-#define SASE_GRAD_OUTPUTS(X)                                                                         \
-  X(const float*, dm)                                                                            \
+#define SASE_GRAD_OUTPUTS(X)                                                                     \
+  X(TypedPointer, dm)                                                                            \
   X(const float*, dsum)                                                                          \
   X(const float*, dgram)                                                                         \
   X(const float*, dscores)                                                                       \
-  X(const float*, dattention)                                                                    \
+  X(TypedPointer, dattention)                                                                    \
   X(const float*, dpenalty)
 
 // The gradients of the inputs. Or else that of S or of A alone, [batch, r, n].
 #define SASE_GRADIENTS(X)                                                                        \
   X(void*, h)                                                                                    \
-  X(float*, w1)                                                                                  \
-  X(float*, w2)                                                                                  \
-  X(float*, b1)                                                                                  \
-  X(float*, b2)                                                                                  \
-  X(float*, gate_weight)                                                                         \
-  X(float*, gate_bias)                                                                           \
+  X(TypedPointer, w1)                                                                            \
+  X(TypedPointer, w2)                                                                            \
+  X(TypedPointer, b1)                                                                            \
+  X(TypedPointer, b2)                                                                            \
+  X(TypedPointer, gate_weight)                                                                   \
+  X(TypedPointer, gate_bias)                                                                     \
   X(void*, values)                                                                               \
   X(void*, gate)                                                                                 \
   X(float*, scores)                                                                              \

@@ -18,6 +18,11 @@ struct Int16Weights {
   float* max_error;       // one number: the deviation allowed in Z
 };
 
+// Sums over some tokens, for the gradients that are wanted.
+struct WeightGradients {
+  float *w1, *w2, *b1, *b2, *gate_weight, *gate_bias;
+};
+
 struct Call : KernelSettings {
   Inputs in;
   Outputs out;
@@ -25,11 +30,12 @@ struct Call : KernelSettings {
   Gradients grad;
 
   // The driver works out the rest.
-  Index units;            // rows of the hidden layer: da, or 2 da with a gate
-  const Span* spans;      // [B]
-  float* delta;           // [B, r]
-  float* q;               // [B, r, r], when a gradient arrives on G or P
-  Arithmetic arithmetic;  // of the projection and of backward's two large products
+  Index units;                // rows of the hidden layer: da, or 2 da with a gate
+  const Span* spans;          // [B]
+  float* delta;               // [B, r]
+  float* q;                   // [B, r, r], when a gradient arrives on G or P
+  Arithmetic arithmetic;      // of the projection and of backward's two large products
+  Arithmetic hop_arithmetic;  // of the products that have r as a size
   Int16Weights int16;
 };
 

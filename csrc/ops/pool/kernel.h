@@ -15,6 +15,30 @@ static constexpr bool needs_hidden(const Call& call) {
   return wants_dz(call.grad) || call.grad.w2 || !call.out.scores;
 }
 
+// Whether the products read a tensor's tokens where they lie, with no copy in float32.
+static constexpr bool reads_in_place(const Call& call, const Tokens& tensor) {
+  return is_bfloat16(call.arithmetic) && tensor.feature_stride == 1;
+}
+
+static constexpr bool keys_in_place(const Call& call) {
+  return call.in.w1 && !call.input_drop && reads_in_place(call, call.in.h);
+}
+
+// What is pooled.
+static constexpr const Tokens& values_of(const Call& call) {
+  return call.in.values.data ? call.in.values : call.in.h;
+}
+
+// Separate values or input dropout part that from the scorer's input.
+static constexpr bool has_own_values(const Call& call) {
+  return call.in.values.data || call.input_drop;
+}
+
+// That of dA = dM h^T.
+static constexpr Arithmetic value_arithmetic(const Call& call) {
+  return reads_in_place(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
+}
+
 constexpr Index kGroup = kMaxLanes;       // tasks start at multiples of this many tokens
 constexpr Index kTile = 2 * kNrMultiple;  // tokens that go through the weights together
 constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd number of cache lines
@@ -42,13 +66,14 @@ struct Segment {
 
 // A tile's own memory. The comments give rows by columns.
 struct TileBuffers {
-  float *x, *xt;   // the scorer's input: tokens by d, and transposed
-  float* gt;       // on the split route, the gate's projection, transposed
-  float *v, *vt;   // the pooled values: tokens by dv, and transposed
-  float* u;        // both branches after their activations: units by tokens
-  float *t, *tt;   // T: da by tokens, and transposed
-  float *s, *a;    // in backward, S and then dS, and A: r by tokens
-  float *dz, *dx;  // units by tokens, and tokens by d or dv
+  float *x, *xt;                           // the scorer's input: tokens by d, and transposed
+  const std::uint16_t **x_rows, **v_rows;  // in the place of x and v, for tokens that are in place
+  float* gt;                               // on the split route, the gate's projection, transposed
+  float *v, *vt;                           // the pooled values: tokens by dv, and transposed
+  float* u;                                // both branches after their activations: units by tokens
+  float *t, *tt;                           // T: da by tokens, and transposed
+  float *s, *a;                            // in backward, S and then dS, and A: r by tokens
+  float *dz, *dx;                          // units by tokens, and tokens by d or dv
   float *int16_x, *int16_gate_x, *int16_xt, *int16_dz, *int16_dzt;  // as integers
 };
 
@@ -69,12 +94,13 @@ struct Scratch {
   float *s, *a, *at;  // in forward: hops by tokens, and A transposed
   float* rescale;     // the factor of each hop's earlier M
   float *dattention, *dm;
+  float* gemm;  // for operands that are converted
 };
 
 // Backward reads the weights along their other axis.
 struct BackwardWeights {
-  float* w1;  // w1 above the gate's weight, in panels
-  float* w2;  // [da, r]
+  float* w1;        // w1 above the gate's weight, in panels
+  TypedPointer w2;  // [da, r]
 };
 
 // One share of a stage: some tiles, in order, and a range of the axis along which it can be cut.
@@ -85,7 +111,7 @@ struct Work {
   const Scratch* scratch;
   const Tile* next;  // the tile that this thread will read after these, if it knows
   const BackwardWeights* weights;
-  const Gradients* sums;  // where the weights' gradients are added up
+  const WeightGradients* sums;
 };
 
 using Stage = void (*)(const Call&, const Work&);
@@ -113,6 +139,7 @@ struct Kernel {
   void (*equilibrate_weights)(const Call&, ThreadShare);
   void (*quantize_weight_rows)(const Call&, ThreadShare);
   void (*pack_weights)(const Call&, const BackwardWeights&, ThreadShare);
+  void (*convert)(TypedPointer to, TypedPointer from, Index count);
 };
 
 }  // namespace sase::pool

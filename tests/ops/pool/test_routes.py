@@ -201,21 +201,15 @@ def test_other_causes_take_the_plain_route_quietly(change, reason):
     assert reason in get_route(pool, h).reason
 
 
-@pytest.mark.parametrize("units", [False, True])
-def test_large_bfloat16_projections_go_to_matrix_units(units, monkeypatch):
-    monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16"} if units else set())
+def test_large_bfloat16_projections_are_fused_without_amx(monkeypatch):
+    monkeypatch.setattr(cpp, "_AMX", set())
     large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()
-    assert get_route(large, h).name == ("split" if units else "fused")
-    assert get_route(large, h, lengths=[9, 1]).name == "fused"
-    assert get_route(large, h.mT.contiguous().mT).name == "fused"
-    assert get_route(StructuredSelfAttention(512, 16, 2).bfloat16(), h).name == "fused"
-    assert get_route(StructuredSelfAttention(512, 256, 500).bfloat16(), h).name == "fused"
-    assert get_route(large.float(), h.float()).name == "fused"
+    assert get_route(large, h).name == "fused"
     oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
 
 
 def test_amx_takes_large_projections_of_its_dtype(monkeypatch):
-    monkeypatch.setattr(cpp, "_UNITS", {"avx512_bf16", "amx_bf16"})
+    monkeypatch.setattr(cpp, "_AMX", {torch.bfloat16})
     pool, h = StructuredSelfAttention(256, 128, 500).bfloat16(), torch.randn(2, 9, 256).bfloat16()
     assert get_route(pool, h, lengths=[9, 1]).name == "split"
     assert get_route(pool, h.mT.contiguous().mT).name == "fused"

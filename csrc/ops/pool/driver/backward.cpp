@@ -29,16 +29,47 @@ void prepare_hop_gradient(const Call& call, const Padding& padding, float* gradi
   padding.fill_by_hop(gradient, 0.f, threads);
 }
 
-// Calls body(field, floats) on each weight gradient that is wanted.
+// Calls body(gradient, its field among the sums, its size) on each weight's that is wanted.
 template <class Body>
 void each_weight(const Call& call, Body body) {
-  const std::pair<float* Gradients::*, Index> fields[] = {
-      {&Gradients::w1, call.da * call.d},          {&Gradients::b1, call.da},
-      {&Gradients::gate_weight, call.da * call.d}, {&Gradients::gate_bias, call.da},
-      {&Gradients::w2, call.r * call.da},          {&Gradients::b2, call.r}};
-  for (const auto& [field, floats] : fields) {
-    if (call.grad.*field) body(field, floats);
-  }
+  const auto visit = [&](TypedPointer gradient, float* WeightGradients::* field, Index floats) {
+    if (gradient) body(gradient, field, floats);
+  };
+  visit(call.grad.w1, &WeightGradients::w1, call.da * call.d);
+  visit(call.grad.b1, &WeightGradients::b1, call.da);
+  visit(call.grad.gate_weight, &WeightGradients::gate_weight, call.da * call.d);
+  visit(call.grad.gate_bias, &WeightGradients::gate_bias, call.da);
+  visit(call.grad.w2, &WeightGradients::w2, call.r * call.da);
+  visit(call.grad.b2, &WeightGradients::b2, call.r);
+}
+
+// One for each task. The first is the gradient itself, if that is float32.
+std::vector<WeightGradients> take_sums(const Call& call, Index tasks, Workspace& workspace) {
+  std::vector<WeightGradients> sums(tasks);
+  each_weight(call, [&](TypedPointer gradient, auto field, Index floats) {
+    for (Index task = 0; task < tasks; ++task) {
+      const bool in_place = task == 0 && gradient.dtype == kFloat32;
+      sums[task].*field = in_place ? static_cast<float*>(gradient.data) : workspace.take(floats);
+    }
+  });
+  return sums;
+}
+
+void add_up(const Kernel& kernel, const Call& call, const std::vector<WeightGradients>& sums,
+            Index threads) {
+  each_weight(call, [&](TypedPointer gradient, auto field, Index floats) {
+    const Index passes = sums.size() - (gradient.dtype == kFloat32);
+    if (passes == 0) return;
+    parallel_ranges(floats, passes, threads, [&](Index begin, Index end) {
+      float* total = sums[0].*field;
+      for (std::size_t task = 1; task < sums.size(); ++task) {
+        const float* part = sums[task].*field;
+        for (Index i = begin; i < end; ++i) total[i] += part[i];
+      }
+      if (total == gradient.data) return;
+      kernel.convert(gradient + begin, {total + begin, kFloat32}, end - begin);
+    });
+  });
 }
 
 void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
@@ -53,7 +84,7 @@ void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index
 }
 
 void run_stages(const Kernel& kernel, const Call& call, const Plan& plan,
-                const BackwardWeights& weights, const Gradients* sums, Workspace& workspace,
+                const BackwardWeights& weights, const WeightGradients* sums, Workspace& workspace,
                 Index threads) {
   const Gradients& grad = call.grad;
   const bool wants_ds = wants_dz(grad) || grad.w2 || grad.b2 || grad.scores;
@@ -96,7 +127,8 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   call.units = call.gated ? 2 * call.da : call.da;
   Workspace workspace;
   const Padding padding(call, workspace);
-  call.arithmetic = choose_arithmetic(fastest, call, padding.tokens);
+  choose_arithmetic(fastest, call, padding.tokens);
+  widen_parameters(kernel, call, workspace, threads);
   const Plan plan = plan_backward(call, padding, threads);
   const Index tasks = plan.tasks.size();
   prepare_token_gradient(call, padding, call.grad.h, call.d, threads);
@@ -105,19 +137,15 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   prepare_hop_gradient(call, padding, call.grad.scores, threads);
   prepare_hop_gradient(call, padding, call.grad.attention, threads);
   if (tasks == 0) {
-    return each_weight(
-        call, [&](auto field, Index floats) { std::fill_n(call.grad.*field, floats, 0.f); });
+    return each_weight(call, [](TypedPointer gradient, auto, Index count) {
+      std::memset(gradient.data, 0, count * element_bytes(gradient.dtype));
+    });
   }
 
   const Index packed = panel_floats(call.units, call.d);
   const BackwardWeights weights = {workspace.take(call.grad.h && call.in.w1 ? packed : 0),
-                                   workspace.take(call.da * call.r)};
-  // The first task sums into the outputs, and each other into a copy.
-  std::vector<Gradients> grads(tasks, call.grad);
-  for (Index task = 1; task < tasks; ++task) {
-    each_weight(call,
-                [&](auto field, Index floats) { grads[task].*field = workspace.take(floats); });
-  }
+                                   {workspace.take(call.da * call.r), call.in.w2.dtype}};
+  const std::vector<WeightGradients> sums = take_sums(call, tasks, workspace);
 
   compute_delta(kernel, call, workspace, threads);
   if (needs_hidden(call)) {
@@ -126,17 +154,8 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
       kernel.pack_weights(call, weights, {part, plan.threads});
     });
   }
-  run_stages(kernel, call, plan, weights, grads.data(), workspace, threads);
-  if (tasks == 1) return;
-  each_weight(call, [&](auto field, Index floats) {
-    parallel_ranges(floats, tasks - 1, threads, [&](Index begin, Index end) {
-      float* total = call.grad.*field;
-      for (Index task = 1; task < tasks; ++task) {
-        const float* part = grads[task].*field;
-        for (Index i = begin; i < end; ++i) total[i] += part[i];
-      }
-    });
-  });
+  run_stages(kernel, call, plan, weights, sums.data(), workspace, threads);
+  add_up(kernel, call, sums, threads);
 }
 
 }  // namespace sase::pool

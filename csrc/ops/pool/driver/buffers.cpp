@@ -16,14 +16,19 @@ Index int16_floats(const Call& call, Index lines, Index depth, bool used) {
 
 template <class Take>
 void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
-  const bool own_values = call.in.values.data || call.input_drop;
-  const bool projects = !(backward && call.out.hidden);
-  const bool values_transposed = channels_first(call.in.values.data ? call.in.values : call.in.h);
-  b.x = take(buffer_floats(call.d, true));
+  const bool own_values = has_own_values(call), projects = !(backward && call.out.hidden);
+  const bool x_in_place = keys_in_place(call);
+  const bool v_in_place = own_values && reads_in_place(call, values_of(call));
+  const auto addresses = [&](bool used) {
+    return used ? reinterpret_cast<const std::uint16_t**>(take(2 * kTile)) : nullptr;
+  };
+  b.x = take(buffer_floats(call.d, !x_in_place));
   b.xt = take(buffer_floats(call.d, projects || !own_values || channels_first(call.in.h)));
+  b.x_rows = addresses(x_in_place);
   b.gt = take(buffer_floats(call.da, projects && call.in.gate.data));
-  b.v = take(buffer_floats(call.dv, own_values));
-  b.vt = take(buffer_floats(call.dv, own_values && (backward || values_transposed)));
+  b.v = take(buffer_floats(call.dv, own_values && !v_in_place));
+  b.vt = take(buffer_floats(call.dv, own_values && (backward || channels_first(values_of(call)))));
+  b.v_rows = addresses(v_in_place);
   b.int16_xt = take(int16_floats(call, kTile, call.d, projects));
 }
 
@@ -34,14 +39,14 @@ TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
   token_buffers(b, call, backward, take);
   b.u = take(buffer_floats(call.units, true));
   b.t = take(buffer_floats(call.da, call.gated || call.hidden_drop));
-  b.tt = take(buffer_floats(call.da, call.grad.w2));
+  b.tt = take(buffer_floats(call.da, call.grad.w2.data));
   b.s = take(buffer_floats(call.r, backward));
   b.a = take(buffer_floats(call.r, backward));
   b.dz = take(buffer_floats(call.units, backward));
   b.dx = take(buffer_floats(std::max(call.d, call.dv), token_gradients));
   const bool weight_gradients = call.grad.w1 || call.grad.gate_weight;
-  b.int16_x = take(int16_floats(call, call.d, kTile, call.grad.w1));
-  b.int16_gate_x = take(int16_floats(call, call.d, kTile, call.grad.gate_weight));
+  b.int16_x = take(int16_floats(call, call.d, kTile, call.grad.w1.data));
+  b.int16_gate_x = take(int16_floats(call, call.d, kTile, call.grad.gate_weight.data));
   b.int16_dz = take(int16_floats(call, call.units, kTile, weight_gradients));
   b.int16_dzt = take(int16_floats(call, kTile, call.units, call.grad.h));
   return b;
@@ -76,6 +81,7 @@ Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool ba
   s.rescale = workspace.take(hops);
   s.dattention = workspace.take(buffer_floats(hops, backward));
   s.dm = workspace.take(buffer_floats(call.dv, call.grad.h || call.grad.values));
+  s.gemm = workspace.take(call.dtype == kFloat32 ? 0 : kGemmScratchFloats);
   return s;
 }
 

@@ -110,7 +110,8 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
   call.units = call.gated ? 2 * call.da : call.da;
   Workspace workspace;
   const Padding padding(call, workspace);
-  call.arithmetic = choose_arithmetic(fastest, call, padding.tokens);
+  choose_arithmetic(fastest, call, padding.tokens);
+  widen_parameters(kernel, call, workspace, threads);
   allocate_missing_outputs(call, workspace);
   Plan plan = plan_forward(call, padding, threads);
   place_partials(call, padding, plan, workspace);

@@ -12,6 +12,14 @@ constexpr Index kWithoutVnni = 3;                         // times as many
 // With hops that take this many times the projection's work, no gain would be noticed.
 constexpr Index kMaxHopWork = 2;
 
+// With fewer hops, converting a product's other operand to bfloat16 takes longer than it saves.
+constexpr Index kMinBFloat16Hops = 8;
+
+bool weights_are(Dtype dtype, const Inputs& in) {
+  const auto is = [=](TypedPointer weight) { return !weight || weight.dtype == dtype; };
+  return is(in.w1) && is(in.gate_weight) && is(in.w2);
+}
+
 bool repays(Arithmetic arithmetic, const Call& call, Index tokens) {
   const Index weights = projection_work(call);
   if (arithmetic == kFloat32Fma || hop_work(call) > kMaxHopWork * weights) return false;
@@ -26,10 +34,36 @@ Equilibration take_equilibration(Workspace& workspace, Index count) {
 
 }  // namespace
 
-Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index tokens) {
-  const bool allowed = call.tf32 && call.in.w1 && tokens > 0;
-  if (!allowed || !(repays(fastest.tf32, call, tokens) || call.always_int16)) return kFloat32Fma;
-  return fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;
+void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens) {
+  const bool int16 = call.tf32 && call.in.w1 && tokens > 0;
+  const bool bfloat16 = call.dtype == kBFloat16 && weights_are(kBFloat16, call.in) &&
+                        (is_bfloat16(fastest.bfloat16) || call.always_bfloat16);
+  call.arithmetic = call.hop_arithmetic = kFloat32Fma;
+  if (int16 && (call.always_int16 || (!bfloat16 && repays(fastest.tf32, call, tokens)))) {
+    call.arithmetic = fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;
+  } else if (bfloat16) {
+    call.arithmetic = is_bfloat16(fastest.bfloat16) ? fastest.bfloat16 : kBFloat16Model;
+    if (call.r >= kMinBFloat16Hops) call.hop_arithmetic = call.arithmetic;
+  }
+}
+
+void widen_parameters(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
+  const auto widen = [&](TypedPointer& parameter, Index count) {
+    if (!parameter || parameter.dtype == kFloat32) return;
+    const TypedPointer floats = {workspace.take(count), kFloat32};
+    parallel_ranges(count, 1, threads, [&](Index begin, Index end) {
+      kernel.convert(floats + begin, parameter + begin, end - begin);
+    });
+    parameter = floats;
+  };
+  Inputs& in = call.in;
+  widen(in.b1, call.da);
+  widen(in.gate_bias, call.da);
+  widen(in.b2, call.r);
+  if (!is_int16(call.arithmetic) && weights_are(call.dtype, in)) return;
+  widen(in.w1, call.da * call.d);
+  widen(in.gate_weight, call.da * call.d);
+  widen(in.w2, call.r * call.da);
 }
 
 void quantize_weights(const Kernel& kernel, Call& call, bool projects, Workspace& workspace,

@@ -1,4 +1,4 @@
-// Whether a call's large products take 16-bit integers, and its weights for them.
+// The arithmetic of a call's products, and its weights in the forms that it takes.
 #pragma once
 
 #include "ops/pool/kernel.h"
@@ -8,7 +8,10 @@
 namespace sase::pool {
 
 // Forward and backward must agree, so this rests on sizes and real tokens, and not on threads.
-Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index tokens);
+void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens);
+
+// Points the call at float32 copies of 16-bit biases, and of weights that the GEMM cannot take.
+void widen_parameters(const Kernel& kernel, Call& call, Workspace& workspace, Index threads);
 
 // Fills call.int16, on `working` of torch's `pool` threads. In backward, pack_weights finishes
 // it.

@@ -25,7 +25,7 @@ struct Pass {
   std::initializer_list<StagePlan> steps;  // the first reads the tokens
   bool backward;
   const BackwardWeights* weights;
-  const Gradients* sums;  // one for each task
+  const WeightGradients* sums;  // one for each task
 };
 
 // As many hops as keep their rows of M and of w2 in cache while tiles go by. With fewer, such as

@@ -25,9 +25,9 @@ inline void read_for_backward(const Call& call, const Work& work) {
   const bool projects = !call.out.hidden && needs_hidden(call);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    if (scorer.own_values || call.detached) {
+    if (has_own_values(call) || call.detached) {
       scorer.read_keys(projects, keeps_rows);
-      if (!call.detached) scorer.v.read(tile, scorer.values(), call.dtype, false, true);
+      if (!call.detached) scorer.v.read(tile, values_of(call), call.dtype, false, true);
     } else {  // the projection and dM h^T both take h transposed
       scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
       if (projects && uses_int16(call)) quantize_keys(call, tile, scorer.x.transposed);
@@ -40,7 +40,7 @@ inline void hidden_layer(const Call& call, const Work& work) {
   const Range units = work.range;
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    call.out.hidden ? scorer.restore_hidden(units) : scorer.project(units, nullptr);
+    call.out.hidden ? scorer.restore_hidden(units) : scorer.project(work, nullptr);
     scorer.combine(units);
     if (call.grad.w2) transpose_rows(panels(tile.buffers.tt, kTile), scorer.t, units, tile.count);
   }
@@ -54,7 +54,7 @@ inline void attention(const Call& call, const Work& work) {
     if (call.out.scores) {
       read_hops(scores, call, tile, call.out.scores, hops);
     } else {
-      Scorer(call, tile).score(scores, hops);
+      Scorer(call, tile).score(scores, work);
     }
     for (Index i = hops.begin; i < hops.end; ++i) {
       float *s = tile.buffers.s + i * kRowStride, *a = tile.buffers.a + i * kRowStride;
@@ -91,19 +91,21 @@ inline void add_grad_outputs(const Call& call, const Tile& tile, Range hops, Mat
 
 // dM h^T + Q A for a segment's tokens, into `to`, which has a row for each of the hops.
 inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
-                               const Segment& segment, Range hops) {
+                               const Segment& segment, const Work& work) {
+  const Range hops = work.range;
   const Index r = call.r, dv = call.dv, hop = segment.chunk->sequence * r + hops.begin;
   const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
   if (call.detached) {
     each_vector({0, size(hops)}, right - left,
                 [&](Index i, Index j) { store(to.at(i, left + j), Vec{}); });
   } else {
-    gemm(to, kOverwrite, {call.grad_out.dm + hop * dv, dv, 1}, Scorer(call, tile).v.transposed,
-         {size(hops), right, dv, left});
+    gemm(to, kOverwrite, row_major_a(call.grad_out.dm + hop * dv, dv),
+         Scorer(call, tile).v.columns(), {size(hops), right, dv, left},
+         {value_arithmetic(call), work.scratch->gemm});
   }
   if (!call.q) return;
   gemm(to, kAccumulate, {call.q + hop * r, r, 1}, tile_rows(tile.buffers.a),
-       {size(hops), right, r, left});
+       {size(hops), right, r, left}, for_hops(call, work));
 }
 
 // dA = dM h^T + Q A, for a caller who holds A.
@@ -113,7 +115,7 @@ inline void attention_gradient(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     const Matrix whole = tile_rows(tile.buffers.s).from_row(hops.begin);
     for (const Segment& segment : segments_of(tile)) {
-      gradient_from_sums(part, call, tile, segment, hops);
+      gradient_from_sums(part, call, tile, segment, work);
       for (Index i = 0; i < size(hops); ++i) {
         for (Index j = segment.begin; j < segment.end; j += kLanes) {
           store(whole.data + i * kRowStride + j, load(part.data + i * kRowStride + j));
@@ -135,7 +137,7 @@ inline void score_gradient(const Call& call, const Work& work) {
     // dS = A (dM h^T + Q A + dA - delta) + what arrives on S. It takes the place of S.
     for (const Segment& segment : segments_of(tile)) {
       const Index hop = segment.chunk->sequence * call.r + hops.begin;
-      gradient_from_sums(dattention, call, tile, segment, hops);
+      gradient_from_sums(dattention, call, tile, segment, work);
       for (Index i = 0; i < rows; ++i) {
         const Index row = i * kRowStride;
         for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
@@ -150,7 +152,8 @@ inline void score_gradient(const Call& call, const Work& work) {
     sum_rows(work.sums->b2, tile, tile.buffers.s, hops);
     if (!work.sums->w2) continue;
     gemm(row_major(work.sums->w2 + hops.begin * call.da, call.da), beta_for(tile),
-         {ds, kRowStride, 1}, panels(tile.buffers.tt, kTile), {rows, call.da, tile.count});
+         {ds, kRowStride, 1}, panels(tile.buffers.tt, kTile), {rows, call.da, tile.count},
+         for_hops(call, work));
   }
 }
 
@@ -189,9 +192,9 @@ inline void weight_gradient(const Call& call, const Work& work) {
       if (!weight) return;
       const Index row = first_row + units.begin;
       large_gemm(row_major(weight + units.begin * call.d, call.d), beta_for(tile),
-                 {tile.buffers.dz + row * kRowStride, kRowStride, 1}, Scorer(call, tile).x.rows,
-                 for_weight_gradient(call, tile, row), {size(units), call.d, tile.count},
-                 &next.prefetch);
+                 {tile.buffers.dz + row * kRowStride, kRowStride, 1},
+                 Scorer(call, tile).x.rows_from(0), for_weight_gradient(call, tile, row),
+                 {size(units), call.d, tile.count}, work, &next.prefetch);
     };
     layer(work.sums->w1, 0);
     layer(work.sums->gate_weight, call.da);
@@ -205,8 +208,8 @@ inline void hidden_gradient(const Call& call, const Work& work) {
 
     // dT = w2^T dS
     gemm(tile_rows(tile.buffers.dz).from_row(units.begin), kOverwrite,
-         {work.weights->w2 + units.begin * call.r, call.r, 1}, tile_rows(tile.buffers.s),
-         {size(units), scorer.lanes(), call.r});
+         row_major_a(work.weights->w2, call.r).from(units.begin, 0), tile_rows(tile.buffers.s),
+         {size(units), scorer.lanes(), call.r}, for_hops(call, work));
     through_activations(call, tile, scorer.u, units);
 
     sum_rows(work.sums->b1, tile, tile.buffers.dz, units);
@@ -228,15 +231,16 @@ inline void pooled_gradient(const Call& call, const Work& work, Beta beta) {
     for (const Tile& tile : tiles_of(work)) {
       for (const Segment& segment : segments_of(tile)) {
         const Index sequence = segment.chunk->sequence;
-        const float* rows = call.grad_out.dm + (sequence * call.r + hop) * call.dv + columns.begin;
-        for (Index i = 0; sequence != packed && i < hops; ++i) {
-          pack_row<Float32>(dm.from_row(i), rows + i * call.dv, size(columns));
-        }
+        const TypedPointer dm_rows = call.grad_out.dm + (sequence * call.r + hop) * call.dv;
+        const auto row = [&](Index i) { return dm_rows + (i * call.dv + columns.begin); };
+        if (sequence != packed) pack_b_rows(call.hop_arithmetic, dm, row, hops, size(columns));
         packed = sequence;
         gemm(dx_of(tile).from_row(segment.begin).from_panel(columns.begin),
              hop ? kAccumulate : beta,
-             {tile.buffers.a + hop * kRowStride + segment.begin, 1, kRowStride}, dm,
-             {segment.end - segment.begin, round_up(size(columns), kLanes), hops});
+             {tile.buffers.a + hop * kRowStride + segment.begin, 1, kRowStride},
+             packed_b(call.hop_arithmetic, dm),
+             {segment.end - segment.begin, round_up(size(columns), kLanes), hops},
+             for_hops(call, work));
       }
     }
   }
@@ -263,8 +267,10 @@ inline void token_gradient(const Call& call, const Work& work) {
   }
   for (const Tile& tile : tiles_of(work)) {
     large_gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
-               panels(work.weights->w1, call.units), for_token_gradient(call, tile),
-               {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, nullptr);
+               packed_b(call.arithmetic, panels(work.weights->w1, call.units)),
+               for_token_gradient(call, tile),
+               {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, work,
+               nullptr);
     Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
   }
   if (!call.in.values.data) pooled_gradient(call, work, kAccumulate);
@@ -285,22 +291,25 @@ inline void pack_weights(const Call& call, const BackwardWeights& to, ThreadShar
   const Range columns = range_of(share, call.d, kNrMultiple);
   if (call.grad.h && call.in.w1 && size(columns) > 0) {
     const Matrix w1 = panels(to.w1, call.units);
-    each_weight(call, [&](StridedView w, Index first) {
-      for (Index i = 0; i < call.da; ++i) {
-        pack_row<Float32>(w1.from_panel(columns.begin).from_row(first + i),
-                          w.data + i * call.d + columns.begin, size(columns));
-      }
-    });
+    const auto row = [&](Index i) {
+      const TypedPointer weight = i < call.da ? call.in.w1 : call.in.gate_weight;
+      return weight + ((i < call.da ? i : i - call.da) * call.d + columns.begin);
+    };
+    pack_b_rows(call.arithmetic, w1.from_panel(columns.begin), row, call.units, size(columns));
     if (uses_int16(call)) quantize_weight_columns(call, w1, columns);
   }
   const Range units = range_of(share, call.da, kGroup);
-  for (Index hop = 0; hop < call.r; hop += kGroup) {
-    for (Index i = units.begin; i < units.end; ++i) {
-      for (Index j = hop; j < min(hop + kGroup, call.r); ++j) {
-        to.w2[i * call.r + j] = call.in.w2[j * call.da + i];
+  with_dtype(to.w2.dtype, [&](auto type) {
+    using Element = typename decltype(type)::Element;
+    const auto* w2 = static_cast<const Element*>(call.in.w2.data);
+    auto* transposed = static_cast<Element*>(to.w2.data);
+    const Index r = call.r, da = call.da;
+    for (Index hop = 0; hop < r; hop += kGroup) {
+      for (Index i = units.begin; i < units.end; ++i) {
+        for (Index j = hop; j < min(hop + kGroup, r); ++j) transposed[i * r + j] = w2[j * da + i];
       }
     }
-  }
+  });
 }
 
 }  // namespace

@@ -12,6 +12,38 @@ SASE_INLINE float dot(const float* a, const float* b, Index count) {
   });
 }
 
+// rowsum(dM M) for one hop, with dM as the product dM h^T takes it: the two have to cancel.
+inline float dm_dot_m(const Call& call, Index number) {
+  const Index dv = call.dv;
+  const TypedPointer dm = call.grad_out.dm + number * dv;
+  const bool rounds = dm.dtype == kFloat32 && is_bfloat16(value_arithmetic(call));
+  float sum = 0.f;
+  with_dtype(dm.dtype, [&](auto type) {
+    using Type = decltype(type);
+    sum = sum_over(dv, [&](Index j) {
+      Vec x = read_lanes<Type>(static_cast<typename Type::Element*>(dm.data) + j, 1, dv - j);
+      if (rounds) x = BFloat16::widen(BFloat16::narrow(x));
+      return x * read_lanes<Float32>(call.out.m + number * dv + j, 1, dv - j);
+    });
+  });
+  return sum;
+}
+
+// rowsum(dA A). dA counts for nothing where A is 0, as with the infinite slope of A log A on
+// padding.
+inline float da_dot_a(TypedPointer dattention, const Hop& at) {
+  float sum = 0.f;
+  with_dtype(dattention.dtype, [&](auto type) {
+    using Type = decltype(type);
+    const auto* row = static_cast<typename Type::Element*>(dattention.data) + at.first;
+    sum = sum_over(at.count, [&](Index j) {
+      const Vec a = at.attention(j);
+      return a == 0.f ? Vec{} : a * read_lanes<Type>(row + j, 1, at.count - j);
+    });
+  });
+  return sum;
+}
+
 // One row of Q = dG + dG^T + 4 dP (G - I).
 inline void write_q(const Call& call, const Hop& at, Index number) {
   const Index r = call.r;
@@ -31,20 +63,12 @@ inline void start_backward(const Call& call, Range hops) {
   const GradOutputs& grad_out = call.grad_out;
   for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
-    const Index row = number * call.dv;
-    float delta = call.detached ? 0.f : dot(grad_out.dm + row, call.out.m + row, call.dv);
+    float delta = call.detached ? 0.f : dm_dot_m(call, number);
     if (call.q) {
       write_q(call, at, number);
       delta += dot(call.out.gram + number * call.r, call.q + number * call.r, call.r);
     }
-    if (grad_out.dattention) {
-      // What arrives where A is 0 is dropped, such as the infinite slope of A log A on padding.
-      delta += sum_over(at.count, [&](Index j) {
-        const Vec a = at.attention(j);
-        const Vec da = read_lanes<Float32>(grad_out.dattention + at.first + j, 1, at.count - j);
-        return a == 0.f ? Vec{} : a * da;
-      });
-    }
+    if (grad_out.dattention) delta += da_dot_a(grad_out.dattention, at);
     if (grad_out.dsum) delta -= call.out.sum[number] * grad_out.dsum[number];
     call.delta[number] = delta;
   }

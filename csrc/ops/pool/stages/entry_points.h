@@ -29,6 +29,7 @@ constexpr Kernel entry_points() {
   kernel.equilibrate_weights = equilibrate_weights;
   kernel.quantize_weight_rows = quantize_weight_rows;
   kernel.pack_weights = pack_weights;
+  kernel.convert = convert;
   return kernel;
 }
 

@@ -29,8 +29,10 @@ SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max
   return earlier / divisor;
 }
 
-inline void pool_segment(const Call& call, const Segment& segment, Range hops, Matrix values,
-                         const Scratch& scratch) {
+inline void pool_segment(const Call& call, const Work& work, const Segment& segment,
+                         const TileViews& values) {
+  const Range hops = work.range;
+  const Scratch& scratch = *work.scratch;
   const Partial& out = segment.chunk->partial;
   const Index count = segment.end - segment.begin, r = call.r;
   float* rescale = scratch.rescale;
@@ -42,12 +44,12 @@ inline void pool_segment(const Call& call, const Segment& segment, Range hops, M
     const Index row = i * kRowStride;
     rescale[i] = softmax_step(scratch.a + row, scratch.s + row + segment.begin, count, max, sum);
   }
-  const StridedView a = {scratch.a, kRowStride, 1};
+  const OperandA a = {scratch.a, kRowStride, 1};
   const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};
 
   // M = A h
-  gemm(row_major(out.m + hops.begin * call.dv, call.dv), beta, a, values.from_row(segment.begin),
-       {size(hops), call.dv, count});
+  gemm(row_major(out.m + hops.begin * call.dv, call.dv), beta, a, values.rows_from(segment.begin),
+       {size(hops), call.dv, count}, for_hops(call, work));
 
   // G = A A^T, whose earlier value is scaled on both sides
   if (!out.gram) return;
@@ -56,14 +58,14 @@ inline void pool_segment(const Call& call, const Segment& segment, Range hops, M
   }
   const Matrix at = panels(scratch.at, kTile);
   transpose(at, tile_rows(scratch.a), r, count);
-  gemm(row_major(out.gram, r), beta, a, at, {r, r, count});
+  gemm(row_major(out.gram, r), beta, a, at, {r, r, count}, for_hops(call, work));
 }
 
 inline void read(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    scorer.read_keys(true, !scorer.own_values);
-    if (scorer.own_values) scorer.v.read(tile, scorer.values(), call.dtype, true, false);
+    scorer.read_keys(true, !has_own_values(call));
+    if (has_own_values(call)) scorer.v.read(tile, values_of(call), call.dtype, true, false);
   }
 }
 
@@ -72,7 +74,7 @@ inline void project(const Call& call, const Work& work) {
   NextTile next(call, work.next, false);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    scorer.project(work.range, &next.prefetch);
+    scorer.project(work, &next.prefetch);
     if (call.out.hidden) scorer.save_hidden(work.range);
     scorer.combine(work.range);
   }
@@ -83,11 +85,11 @@ inline void score_and_pool(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     // S = w2 T + b2
     const Scorer scorer(call, tile);
-    scorer.score(s, work.range);
+    scorer.score(s, work);
     if (call.out.scores) write_hops(call.out.scores, call, tile, work.range, s);
 
     for (const Segment& segment : segments_of(tile)) {
-      pool_segment(call, segment, work.range, scorer.v.rows, *work.scratch);
+      pool_segment(call, work, segment, scorer.v);
     }
   }
 }

@@ -4,7 +4,7 @@
 //   dw1 = dZ h      by token, on those of dZ's columns, and the gate's apart
 //   dh = dZ^T w1    by unit, on those of w1's rows
 //
-// Throughout, the gate's weight lies below w1.
+// Throughout, the gate's weight lies below w1, and the driver has made all weights float32.
 #pragma once
 
 #include "ops/pool/stages/tile.h"
@@ -20,10 +20,12 @@ constexpr float kMaxError = 2e-3f, kMaxScoreError = 1e-2f;
 inline bool uses_int16(const Call& call) { return is_int16(call.arithmetic); }
 
 // One of the three, in the call's arithmetic.
-inline void large_gemm(Matrix c, Beta beta, StridedView a, Matrix b, const Int16Operands& operands,
-                       GemmSize size, Prefetch* prefetch) {
-  is_int16(operands.arithmetic) ? gemm(c, beta, a, b, operands, size, prefetch)
-                                : gemm(c, beta, a, b, size, prefetch);
+inline void large_gemm(Matrix c, Beta beta, OperandA a, const OperandB& b,
+                       const Int16Operands& operands, GemmSize size, const Work& work,
+                       Prefetch* prefetch) {
+  is_int16(operands.arithmetic)
+      ? gemm(c, beta, a.floats(), b.matrix, operands, size, prefetch)
+      : gemm(c, beta, a, b, size, {operands.arithmetic, work.scratch->gemm, prefetch});
 }
 
 inline Int16Matrix weight_rows(const Call& call) {
@@ -58,14 +60,15 @@ inline Int16Operands for_token_gradient(const Call& call, const Tile& tile) {
 // Calls body(weight, its first unit).
 template <class Body>
 SASE_INLINE void each_weight(const Call& call, Body body) {
-  body(StridedView{call.in.w1, call.d, 1}, 0);
-  if (call.gated) body(StridedView{call.in.gate_weight, call.d, 1}, call.da);
+  body(row_major_a(call.in.w1, call.d).floats(), 0);
+  if (call.gated) body(row_major_a(call.in.gate_weight, call.d).floats(), call.da);
 }
 
 inline float max_error(const Call& call) {
   Vec longest = splat(kMaxScoreError / kMaxError);
   for (Index i = 0; i < call.r; i += kLanes) {
-    longest = at_least(longest, row_norms({call.in.w2, call.da, 1}, i, call.r, call.da));
+    longest =
+        at_least(longest, row_norms(row_major_a(call.in.w2, call.da).floats(), i, call.r, call.da));
   }
   return kMaxScoreError / max_lanes(longest);
 }

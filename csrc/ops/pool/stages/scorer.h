@@ -17,23 +17,26 @@ SASE_INLINE void each_vector(Range rows, Index tokens, Body body) {
   }
 }
 
+inline GemmOptions for_hops(const Call& call, const Work& work) {
+  return {call.hop_arithmetic, work.scratch->gemm};
+}
+
 struct Scorer {
   const Call& call;
   const Tile& tile;
-  const bool own_values;  // separate values or input dropout part what is pooled from x
-  const TileViews x;      // the scorer's copy of h
-  const TileViews v;      // what is pooled
-  const Matrix gt;        // the gate's projection, on the split route
-  const Matrix u;         // the activation's rows, then the gate's
-  const Matrix t;         // T: u itself, unless there is a gate or dropout
+  const TileViews x;  // the scorer's copy of h
+  const TileViews v;  // what is pooled
+  const Matrix gt;    // the gate's projection, on the split route
+  const Matrix u;     // the activation's rows, then the gate's
+  const Matrix t;     // T: u itself, unless there is a gate or dropout
 
   Scorer(const Call& c, const Tile& tokens)
       : call(c),
         tile(tokens),
-        own_values(c.in.values.data || c.input_drop),
-        x{panels(tile.buffers.x, kTile), panels(tile.buffers.xt, c.d), c.d},
-        v(own_values ? TileViews{panels(tile.buffers.v, kTile), panels(tile.buffers.vt, c.dv), c.dv}
-                     : x),
+        x{panels(tile.buffers.x, kTile), panels(tile.buffers.xt, c.d), c.d, tile.buffers.x_rows},
+        v(has_own_values(c) ? TileViews{panels(tile.buffers.v, kTile),
+                                        panels(tile.buffers.vt, c.dv), c.dv, tile.buffers.v_rows}
+                            : x),
         gt(panels(tile.buffers.gt, c.da)),
         u(panels(tile.buffers.u, c.units)),
         t(c.gated || c.hidden_drop ? panels(tile.buffers.t, c.da) : u) {}
@@ -63,19 +66,17 @@ struct Scorer {
     }
   }
 
-  const Tokens& values() const { return call.in.values.data ? call.in.values : call.in.h; }
-
   // tanh(w1 h^T + b1), and the gate's sigmoid below it.
-  void project(Range units, Prefetch* prefetch) const {
+  void project(const Work& work, Prefetch* prefetch) const {
     if (call.relu) {
-      branch(0, units, call.in.w1, call.in.b1, x.transposed, prefetch,
+      branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
              [](auto& z) SASE_INLINED { relu(z); });
     } else {
-      branch(0, units, call.in.w1, call.in.b1, x.transposed, prefetch,
+      branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
              [](auto& z) SASE_INLINED { tanh(z); });
     }
     if (call.gated) {
-      branch(call.da, units, call.in.gate_weight, call.in.gate_bias, gt, prefetch,
+      branch(call.da, work, call.in.gate_weight, call.in.gate_bias, gt, prefetch,
              [](auto& z) SASE_INLINED { sigmoid(z); });
     }
   }
@@ -95,11 +96,11 @@ struct Scorer {
   }
 
   // S = w2 T + b2, into s [hops, tokens].
-  void score(Matrix s, Range hops) const {
-    const StridedView w2 = {call.in.w2 + hops.begin * call.da, call.da, 1};
-    gemm(s, kOverwrite, w2, t, {size(hops), lanes(), call.da});
-    const Range rows = {0, size(hops)};
-    if (const float* b2 = call.in.b2) {
+  void score(Matrix s, const Work& work) const {
+    const Range hops = work.range, rows = {0, size(hops)};
+    gemm(s, kOverwrite, row_major_a(call.in.w2, call.da).from(hops.begin, 0), t,
+         {size(hops), lanes(), call.da}, for_hops(call, work));
+    if (const auto* b2 = static_cast<const float*>(call.in.b2.data)) {
       each_vector(rows, tile.count, [&](Index i, Index j) {
         store(s.at(i, j), load(s.at(i, j)) + b2[hops.begin + i]);
       });
@@ -146,13 +147,16 @@ struct Scorer {
 
   // With no weight, as on the split route, the projection is `given`.
   template <class Activation>
-  void branch(Index first_row, Range units, const float* weight, const float* bias, Matrix given,
-              Prefetch* prefetch, Activation activation) const {
+  void branch(Index first_row, const Work& work, TypedPointer weight, TypedPointer biases,
+              Matrix given, Prefetch* prefetch, Activation activation) const {
+    const Range units = work.range;
     const Matrix to = u.from_row(first_row);
+    const auto* bias = static_cast<const float*>(biases.data);
     if (weight) {
-      large_gemm(to.from_row(units.begin), kOverwrite, {weight + units.begin * call.d, call.d, 1},
-                 x.transposed, for_projection(call, tile, first_row + units.begin),
-                 {size(units), lanes(), call.d}, prefetch);
+      large_gemm(to.from_row(units.begin), kOverwrite,
+                 row_major_a(weight, call.d).from(units.begin, 0), x.columns(),
+                 for_projection(call, tile, first_row + units.begin),
+                 {size(units), lanes(), call.d}, work, prefetch);
     }
     for (Index j = 0; j < tile.count; j += kLanes) {
       float *target = to.at(0, j), *source = weight ? target : given.at(0, j);

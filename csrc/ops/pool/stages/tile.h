@@ -66,13 +66,16 @@ SASE_INLINE void read_by_token(Matrix to, const Tile& tile, const Tokens& tensor
 }
 
 // A contiguous [batch, r, n] has its hops where a channels-first tensor has its features.
-inline Tokens by_hop(const Call& call, const float* tensor) {
-  return {tensor, call.r * call.n, 1, call.n};
+inline void read_hops(Matrix to, const Call& call, const Tile& tile, TypedPointer tensor,
+                      Range hops) {
+  with_dtype(tensor.dtype, [&](auto type) {
+    read_by_token<decltype(type)>(to, tile, {tensor.data, call.r * call.n, 1, call.n}, hops);
+  });
 }
 
 inline void read_hops(Matrix to, const Call& call, const Tile& tile, const float* tensor,
                       Range hops) {
-  read_by_token<Float32>(to, tile, by_hop(call, tensor), hops);
+  read_hops(to, call, tile, {const_cast<float*>(tensor), kFloat32}, hops);
 }
 
 inline void write_hops(float* tensor, const Call& call, const Tile& tile, Range hops, Matrix from) {
@@ -118,10 +121,23 @@ inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype
 struct TileViews {
   Matrix rows, transposed;  // tokens by width, and width by tokens
   Index width;
+  // If not null, the tokens stay where they lie: this has their addresses in the place of `rows`,
+  // and `transposed` holds pairs of bfloat16.
+  const std::uint16_t** in_place;
+
+  OperandB rows_from(Index token) const {
+    return in_place ? OperandB(in_place + token) : OperandB(rows.from_row(token));
+  }
+  OperandB columns() const {
+    return {transposed, in_place ? OperandB::kBFloat16Pairs : OperandB::kFloats};
+  }
 
   void read(const Tile& tile, const Tokens& tensor, Dtype dtype, bool want_rows,
             bool want_transposed) const {
-    if (channels_first(tensor)) {
+    if (in_place) {
+      for (Index i = 0; i < tile.count; ++i) in_place[i] = token_in<BFloat16>(tensor, tile, i);
+      if (want_transposed) transpose_tile(tile);
+    } else if (channels_first(tensor)) {
       with_dtype(dtype, [&](auto type) {
         read_by_token<decltype(type)>(transposed, tile, tensor, {0, width});
       });
@@ -132,7 +148,10 @@ struct TileViews {
     }
   }
 
-  void transpose_tile(const Tile& tile) const { transpose(transposed, rows, tile.lanes, width); }
+  void transpose_tile(const Tile& tile) const {
+    in_place ? transpose_pairs(transposed, in_place, tile.count, width)
+             : transpose(transposed, rows, tile.lanes, width);
+  }
 
  private:
   // The columns that round `to` up to whole vectors must be finite, as they are multiplied too.

@@ -48,9 +48,9 @@ def check(case, backend):
     assert (got["S"] - truth["S"]).norm() <= 1.1 * (rival["S"] - truth["S"]).norm()
 
 
-@pytest.mark.parametrize("name", hard_inputs.ROUNDED)
+@pytest.mark.parametrize("name", hard_inputs.FOR_INT16)
 def test_hard_inputs_are_quantized_and_as_accurate_as_tf32(backend, name, int16_share):
-    check(replace(WIDE, change=hard_inputs.ROUNDED[name]), backend)
+    check(replace(WIDE, change=hard_inputs.FOR_INT16[name]), backend)
     assert int16_share() > 0.95
 
 
@@ -194,7 +194,7 @@ def test_nan_and_inf_reach_what_they_reach_in_float32(backend, name, bad):
     "name", ["normal", "peaked", "zeros", "one-huge-1000", "all-huge-sparse-20", "two-sources-10"]
 )
 def test_16_bits_may_be_quantized_too(backend, dtype, name, int16_share):
-    change = (hard_inputs.ROUNDED | hard_inputs.OTHERS)[name]
+    change = (hard_inputs.FOR_INT16 | hard_inputs.OTHERS)[name]
     oracle.check(replace(WIDE, n=50, dtype=dtype, change=change), backend)
     assert int16_share() > 0.5
 

@@ -1,0 +1,113 @@
+"""The C++ kernel's products in bfloat16: by the instruction where it is fast, or else its model."""
+
+from dataclasses import replace
+
+import hard_inputs
+import oracle
+import pytest
+import torch
+import ways
+from drawing import for_draws
+from oracle import EVERYTHING, Case
+
+from sase_fast import StreamingPool
+from sase_fast._core.plan_cache import PLANS
+from sase_fast._ops.pool.launchers import cpp
+
+pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
+
+BF16 = Case(dtype=torch.bfloat16)
+# With few hops only the large products take bfloat16.
+HOPS = pytest.mark.parametrize("r", [3, 19])
+
+
+@pytest.fixture(autouse=True)
+def _on_any_cpu(monkeypatch):
+    monkeypatch.setattr(cpp, "always_bfloat16", True)
+    PLANS.clear()  # launches hold that setting
+    yield
+    PLANS.clear()
+
+
+@pytest.mark.smoke
+def test_the_scores_take_the_hidden_layer_in_bfloat16(backend):
+    """tanh(3) and tanh(3.1) differ by less than a bfloat16's last place, so float32 would show."""
+    h, w1 = torch.ones(1, 1).bfloat16(), torch.tensor([[3.0], [3.1]]).bfloat16()
+    w2 = torch.tensor([[1024.0, -1024.0]] * 8).bfloat16()
+    assert not backend.pool(h, w1, w2, return_scores=True)[1].any()
+
+
+@HOPS
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.smoke
+def test_all_options_at_once(backend, r, recompute):
+    oracle.check(replace(EVERYTHING, dtype=torch.bfloat16, r=r, recompute=recompute), backend)
+
+
+@HOPS
+@pytest.mark.parametrize("layout", oracle.LAYOUTS)
+@pytest.mark.parametrize("width", [31, 64])
+def test_strides_and_odd_sizes(backend, r, layout, width):
+    case = replace(BF16, d=width, da=width, r=r, gated=True, layout=layout, padding="lengths")
+    oracle.check(case, backend)
+
+
+@HOPS
+@pytest.mark.parametrize("name", hard_inputs.FOR_INT16 | hard_inputs.OTHERS)
+def test_hard_inputs(backend, r, name):
+    change = (hard_inputs.FOR_INT16 | hard_inputs.OTHERS)[name]
+    oracle.check(replace(BF16, n=100, d=512, da=96, r=r, dv=16, change=change), backend)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"batch": 1, "n": 20, "d": 300, "da": 200, "r": 30},
+        {"batch": 2, "n": 110, "d": 2201, "da": 33, "r": 9, "gated": True},
+        {"batch": 2, "n": 40, "d": 9, "da": 1100, "r": 12, "gated": True},
+        {"batch": 3, "n": 250, "d": 300, "da": 60, "r": 1500, "outputs": "MAS"},
+        {"batch": 30, "n": 7, "d": 70, "r": 200, "padding": "packed"},
+        {"batch": 1, "n": 9000, "d": 12, "da": 9, "r": 8, "padding": "mask"},
+    ],
+    ids=["sentence", "wide", "tall", "hops", "short", "long"],
+)
+def test_sizes_that_span_blocks_and_threads(backend, threads, sizes):
+    torch.set_num_threads(threads)
+    case = replace(BF16, **sizes)
+    trained, inferred = oracle.check(case, backend), oracle.inferred(case, backend)
+    assert all(torch.equal(inferred[name], trained[name]) for name in inferred)
+
+
+def test_drawn_combinations(backend):
+    def drawn(pick):
+        return replace(oracle.drawn_case(pick), dtype=torch.bfloat16)
+
+    for_draws(60, drawn, lambda case: oracle.check(case, backend))
+
+
+@HOPS
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_pair_of_tokens_never_spans_two_sequences(backend, r, bad):
+    pool = backend.module(9, 7, r, dtype=torch.bfloat16)
+    h = torch.randn(3, 5, 9).bfloat16()
+    spoilt = h.clone().index_fill_(0, torch.tensor(1), bad)
+    results = []
+    for tokens in (h.requires_grad_(), spoilt.requires_grad_()):
+        m = pool(tokens)
+        results.append([t[::2] for t in (m, *torch.autograd.grad(m.sum(), tokens))])
+    assert all(map(torch.equal, *results))
+
+
+@HOPS
+def test_a_float32_gradient_of_m_cancels_as_a_bfloat16_one_does(backend, r):
+    """A stream's chunks get one. Equal values leave the scores without any gradient."""
+    pool = backend.module(16, 12, r, dtype=torch.bfloat16)
+    values = torch.randn(16).mul(100).bfloat16().expand(1, 16, 16).contiguous()
+    with torch.no_grad():
+        pool.ws2.weight.zero_()  # so that A is 1 / 16, which bfloat16 holds
+    stream = StreamingPool(pool)
+    for _ in range(3):
+        stream.update(torch.randn(1, 16, 16).bfloat16(), values=values)
+    stream.result().backward(torch.randn(1, r, 16).bfloat16())
+    assert pool.ws2.weight.grad.abs().max() < 1e-3
