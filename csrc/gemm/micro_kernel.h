@@ -52,8 +52,12 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
   };
   // C may be large, and far out in the caches.
   SASE_UNROLL
-  for (int i = 0; i < Rows; ++i)
-    __builtin_prefetch(args.c + i * args.c_stride + Vectors * kLanes - 1, 1);
+  for (int i = 0; i < Rows; ++i) {
+    SASE_UNROLL
+    for (int j = Vectors * kLanes - 1; j > 0; j -= kMaxLanes) {
+      __builtin_prefetch(args.c + i * args.c_stride + j, 1);
+    }
+  }
   Index left = args.steps;
   if constexpr (Rows == kMr) {
     const char *line = args.prefetch, *const end = line + args.lines * kLineBytes;

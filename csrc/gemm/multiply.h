@@ -24,6 +24,24 @@ void gemm(Matrix c, Beta beta, OperandA a, const OperandB& b, GemmSize size,
   }
 }
 
+// An epilogue that also writes C to a contiguous matrix of any dtype, with `n` columns.
+struct WriteTo {
+  TypedPointer matrix;
+  Index n;
+  Arithmetic arithmetic;
+
+  template <int N>
+  SASE_INLINE void operator()(Vec (&values)[N], Index row, Index column) const {
+    with_result_dtype(matrix.dtype, arithmetic, [&](auto type) SASE_INLINED {
+      using Type = decltype(type);
+      auto* to = static_cast<typename Type::Element*>(matrix.data) + row * n + column;
+      SASE_EACH(j) {
+        write_lanes<Type>(to + j * kLanes, values[j], j + 1 < N ? kLanes : n - column - j * kLanes);
+      }
+    });
+  }
+};
+
 // How pack_b_rows leaves B.
 inline OperandB packed_b(Arithmetic arithmetic, Matrix b) {
   return {b, is_bfloat16(arithmetic) ? OperandB::kBFloat16Pairs : OperandB::kFloats};

@@ -12,9 +12,9 @@ def calls(monkeypatch):
     """The inputs and options of each forward call of the kernel."""
     seen, forward = [], kernel.forward
 
-    def recorded(prepared, x, flags):
+    def recorded(prepared, x, *rest):
         seen.append(SimpleNamespace(**by_name(x, prepared.options)))
-        return forward(prepared, x, flags)
+        return forward(prepared, x, *rest)
 
     monkeypatch.setattr(kernel, "forward", recorded)
     torch.compiler.reset()

@@ -64,9 +64,26 @@ struct BFloat16Instructions : BFloat16Model {
     return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)narrow(even, odd));
   }
 };
+
+// BFloat16 with one instruction for its rounding.
+struct NativeBFloat16 : BFloat16 {
+  static SASE_INLINE Shorts narrow(Vec x) {
+    Shorts rounded;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+    return rounded;
+  }
+};
 #else
+using NativeBFloat16 = BFloat16;
 using BFloat16Instructions = BFloat16Model;
 #endif
+
+// As with_dtype, for writing the results of a product in this arithmetic.
+template <class Body>
+SASE_INLINE void with_result_dtype(Dtype dtype, Arithmetic arithmetic, Body body) {
+  dtype == kBFloat16&& arithmetic == kBFloat16Dot ? body(NativeBFloat16{})
+                                                  : with_dtype(dtype, body);
+}
 
 }  // namespace
 }  // namespace sase

@@ -48,7 +48,7 @@ namespace sase::pool {
 
 // Forward writes these, and backward reads all but the attention and the penalty.
 #define SASE_OUTPUTS(X)                                                                          \
-  X(float*, m)          /* [B, r, dv] */                                                         \
+  X(TypedPointer, m)    /* [B, r, dv]; in 16 bits only if backward does not read it */           \
   X(float*, max)        /* [B, r] */                                                             \
   X(float*, sum)        /* [B, r] */                                                             \
   X(float*, gram)       /* [B, r, r] */                                                          \

@@ -15,6 +15,9 @@ static constexpr bool needs_hidden(const Call& call) {
   return wants_dz(call.grad) || call.grad.w2 || !call.out.scores;
 }
 
+// Whether backward reads M. dA alone needs no delta.
+static constexpr bool reads_m(const Call& call) { return !call.detached && !call.grad.attention; }
+
 // Whether the products read a tensor's tokens where they lie, with no copy in float32.
 static constexpr bool reads_in_place(const Call& call, const Tokens& tensor) {
   return is_bfloat16(call.arithmetic) && tensor.feature_stride == 1;
@@ -44,6 +47,8 @@ constexpr Index kTile = 2 * kNrMultiple;  // tokens that go through the weights 
 constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd number of cache lines
 constexpr Index kHopBlock = kTile;  // rows of dM packed at a time
 
+constexpr Index kColumnBlock = 16 * kNrMultiple;  // of a token gradient, that stay in L2
+
 // Softmax pooling over some of a sequence's tokens, normalised by its own sum.
 struct Partial {
   float *m, *max, *sum, *gram;  // [r, dv], [r], [r], [r, r]
@@ -55,13 +60,14 @@ struct Chunk {
   Index position;  // along n, at or before the first token
   Index count;
   Partial partial;  // forward's result
+  bool writes_m;    // whether it is a whole sequence, whose M is wanted in 16 bits
 };
 
 // The tokens [begin, end) of a tile, which belong to one chunk.
 struct Segment {
   const Chunk* chunk;
   Index begin, end;
-  bool opens_chunk;
+  bool opens_chunk, closes_chunk;
 };
 
 // A tile's own memory. The comments give rows by columns.

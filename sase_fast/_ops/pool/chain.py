@@ -181,7 +181,7 @@ def _results(
         scores = for_caller(own(out.scores), dtype, axes)
     attention = for_caller(out.attention, dtype, axes) if flags.attention else None
     # Beside A, backward needs only the shape of M. `.data` has a version counter of its own.
-    shares_m = flags.attention and dtype == torch.float32 and not torch_private.observed()
+    shares_m = flags.attention and dtype == out.m.dtype and not torch_private.observed()
     m = out.m.data if shares_m else own(out.m)
     return new_outputs(m=m, scores=scores, attention=attention, penalty=out.penalty)
 
@@ -207,7 +207,10 @@ def chained(
     """M, A, P and S as the caller gets them. Without `prepared`, the kernel runs through its op."""
     with torch.no_grad() if prepared is None else torch_private.below_autograd():
         x = with_copies(x) if prepared is None else x
-        out = _by_op(x, options, kept) if prepared is None else kernel.forward(prepared, x, kept)
+        if prepared is None:
+            out = _by_op(x, options, kept)
+        else:
+            out = kernel.forward(prepared, x, kept, flags.attention)  # see _callers_form
         copy_of = torch.clone if prepared is None else prepared.launch.copy_of
         given = _results(out, x.h.dtype, flags, axes, copy_of)
 

@@ -78,25 +78,35 @@ def _empty(like: Tensor, shape: shapes.Shape) -> Tensor:
 
 
 def empty_outputs(
-    x: Inputs, options: Options, shape: dict[str, shapes.Shape], flags: OutputFlags
+    x: Inputs,
+    options: Options,
+    shape: dict[str, shapes.Shape],
+    flags: OutputFlags,
+    rounded_m: bool = False,
 ) -> Outputs:
+    """M is float32, or if `rounded_m` of h's dtype."""
     h = x.h
     single = h.dtype == torch.float32
-    m = _empty(h, shape["m"]) if single else h.new_empty(shape["m"], dtype=torch.float32)
+    m = (
+        _empty(h, shape["m"])
+        if single or rounded_m
+        else h.new_empty(shape["m"], dtype=torch.float32)
+    )
     if flags == M_ALONE:
         return new_outputs(m)
+    wide = h.new_empty(0, dtype=torch.float32) if rounded_m and not single else m
     hidden = None
     if flags.hidden:
         hidden_shape, dtype = launchers.KERNELS[options.backend].hidden_layout(x)
-        hidden = _empty(m if dtype == torch.float32 else h, hidden_shape)
+        hidden = _empty(wide if dtype == torch.float32 else h, hidden_shape)
     return new_outputs(
         m=m,
-        max=_empty(m, shape["max"]) if flags.statistics else None,
-        sum=_empty(m, shape["sum"]) if flags.statistics else None,
-        gram=_empty(m, shape["gram"]) if flags.gram else None,
-        scores=_empty(m, shape["scores"]) if flags.scores else None,
+        max=_empty(wide, shape["max"]) if flags.statistics else None,
+        sum=_empty(wide, shape["sum"]) if flags.statistics else None,
+        gram=_empty(wide, shape["gram"]) if flags.gram else None,
+        scores=_empty(wide, shape["scores"]) if flags.scores else None,
         attention=_empty(h, shape["attention"]) if flags.attention else None,
-        penalty=_empty(m, shape["penalty"]) if flags.penalty else None,
+        penalty=_empty(wide, shape["penalty"]) if flags.penalty else None,
         hidden=hidden,
     )
 
@@ -114,8 +124,12 @@ def empty_gradients(x: Inputs, needed: Collection[str], rounded: bool = False) -
     return new_gradients(**grads)
 
 
-def forward(prepared: PreparedKernel, x: Inputs, flags: OutputFlags) -> Outputs:
-    out = empty_outputs(x, prepared.options, prepared.shapes, flags)
+def forward(
+    prepared: PreparedKernel, x: Inputs, flags: OutputFlags, final_m: bool = False
+) -> Outputs:
+    """A `final_m` is read by no merge and no backward, so the kernel may round it to h's dtype."""
+    rounded_m = final_m and prepared.launch.ROUNDS_M
+    out = empty_outputs(x, prepared.options, prepared.shapes, flags, rounded_m)
     prepared.launch.forward(x, out)
     return out
 

@@ -117,7 +117,8 @@ def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> 
     """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
     flags, axes = plan.flags, plan.axes
     if not training:
-        return lambda x, _: kernel.forward(prepared, x, flags)
+        final_m = not flags.statistics
+        return lambda x, _: kernel.forward(prepared, x, flags, final_m)
     kept = flags.for_backward(hidden=not plan.recompute)
     if axes is None:
         return lambda x, _: Outputs._make(autograd.apply_direct(prepared, flags, kept, *x))

@@ -220,6 +220,7 @@ def check_backward(
     for name, t in zip(Outputs._fields, saved, strict=True):
         if t is not None:
             dtype = hidden_dtype if name == "hidden" else torch.float32
+            dtype = h.dtype if name == "m" and t.dtype == h.dtype else dtype  # beside a returned A
             _check_tensor(name, t, shape[name], dtype, h)
     for name, t in zip(GradOutputs._fields, grad_outputs, strict=True):
         if t is not None:

@@ -283,9 +283,9 @@ def test_forward_mode_goes_through_the_reference_or_raises():
 def test_what_is_allocated_and_saved(kernel, monkeypatch):
     seen, allocate = [], kernel_calls.empty_outputs
 
-    def recorded(x, options, shapes, flags):
+    def recorded(x, options, shapes, flags, *rest):
         seen.append(flags)
-        return allocate(x, options, shapes, flags)
+        return allocate(x, options, shapes, flags, *rest)
 
     monkeypatch.setattr(kernel_calls, "empty_outputs", recorded)
     pool, h = kernel.module(6, 5, 4), kernel.randn(2, 9, 6)

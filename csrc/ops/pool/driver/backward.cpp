@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/check.h"
 #include "ops/pool/driver/driver.h"
 #include "ops/pool/driver/precision.h"
 #include "ops/pool/driver/schedule.h"
@@ -77,8 +78,8 @@ void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index
   call.delta = workspace.take(hops);
   if (call.grad_out.dgram || call.grad_out.dpenalty) call.q = workspace.take(hops * call.r);
   const Index tokens_each = call.batch * call.n / call.sequences;
-  const Index floats =
-      call.dv + (call.q ? 2 * call.r : 0) + (call.grad_out.dattention ? 4 * tokens_each : 0);
+  const Index floats = (reads_m(call) ? call.dv : 1) + (call.q ? 2 * call.r : 0) +
+                       (call.grad_out.dattention ? 4 * tokens_each : 0);
   parallel_ranges(hops, floats, threads,
                   [&](Index begin, Index end) { kernel.start_backward(call, {begin, end}); });
 }
@@ -124,6 +125,7 @@ void run_stages(const Kernel& kernel, const Call& call, const Plan& plan,
 }  // namespace
 
 void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
+  SASE_CHECK(!reads_m(call) || call.out.m.dtype == kFloat32);
   call.units = call.gated ? 2 * call.da : call.da;
   Workspace workspace;
   const Padding padding(call, workspace);

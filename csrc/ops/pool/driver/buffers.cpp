@@ -23,11 +23,13 @@ void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
     return used ? reinterpret_cast<const std::uint16_t**>(take(2 * kTile)) : nullptr;
   };
   b.x = take(buffer_floats(call.d, !x_in_place));
-  b.xt = take(buffer_floats(call.d, projects || !own_values || channels_first(call.in.h)));
+  b.xt = take(buffer_floats(x_in_place ? call.d / 2 + 1 : call.d,
+                            projects || !own_values || channels_first(call.in.h)));
   b.x_rows = addresses(x_in_place);
   b.gt = take(buffer_floats(call.da, projects && call.in.gate.data));
   b.v = take(buffer_floats(call.dv, own_values && !v_in_place));
-  b.vt = take(buffer_floats(call.dv, own_values && (backward || channels_first(values_of(call)))));
+  b.vt = take(buffer_floats(v_in_place ? call.dv / 2 + 1 : call.dv,
+                            own_values && (backward || channels_first(values_of(call)))));
   b.v_rows = addresses(v_in_place);
   b.int16_xt = take(int16_floats(call, kTile, call.d, projects));
 }

@@ -27,10 +27,12 @@ void allocate_missing_outputs(Call& call, Workspace& workspace) {
   }
 }
 
+// M is null if it is wanted in 16 bits.
 Partial output_of(const Call& call, Index sequence) {
   const Index hop = sequence * call.r;
-  return {call.out.m + hop * call.dv, call.out.max + hop, call.out.sum + hop,
-          call.out.gram ? call.out.gram + hop * call.r : nullptr};
+  const TypedPointer m = call.out.m + hop * call.dv;
+  return {m.dtype == kFloat32 ? static_cast<float*>(m.data) : nullptr, call.out.max + hop,
+          call.out.sum + hop, call.out.gram ? call.out.gram + hop * call.r : nullptr};
 }
 
 // A sequence's first chunk is built in the output, and the others in the workspace.
@@ -52,13 +54,31 @@ void place_partials(const Call& call, const Padding& padding, Plan& plan, Worksp
   }
 }
 
+// An M in 16 bits is summed in the workspace. A task's whole sequences take turns in one place,
+// which stays in cache.
+void place_sums_of_m(const Call& call, const Padding& padding, Plan& plan, Workspace& workspace) {
+  std::size_t next_task = 0;
+  float* shared = nullptr;
+  for (Chunk& chunk : plan.chunks) {
+    if (next_task < plan.tasks.size() && &chunk == plan.tasks[next_task].chunks) {
+      ++next_task;
+      shared = nullptr;
+    }
+    if (chunk.partial.m) continue;
+    chunk.writes_m = chunk.count == padding.real[chunk.sequence].count;
+    if (chunk.writes_m && !shared) shared = workspace.take(call.r * call.dv);
+    chunk.partial.m = chunk.writes_m ? shared : workspace.take(call.r * call.dv);
+  }
+}
+
 // The parts of the outputs that no real token writes.
 void fill_unreached(const Call& call, const Padding& padding, Index threads) {
   const Index r = call.r;
   for (Index b = 0; b < call.sequences; ++b) {
     if (padding.real[b].count > 0) continue;
     const Partial out = output_of(call, b);
-    std::fill_n(out.m, r * call.dv, 0.f);
+    const TypedPointer m = call.out.m + b * r * call.dv;
+    std::memset(m.data, 0, r * call.dv * element_bytes(m.dtype));
     std::fill_n(out.max, r, kMinusInfinity);
     std::fill_n(out.sum, r, 0.f);
     if (out.gram) std::fill_n(out.gram, r * r, 0.f);
@@ -115,16 +135,18 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
   allocate_missing_outputs(call, workspace);
   Plan plan = plan_forward(call, padding, threads);
   place_partials(call, padding, plan, workspace);
+  if (call.out.m.dtype != kFloat32) place_sums_of_m(call, padding, plan, workspace);
 
   const Index tokens = call.batch * call.n;
-  prefer_huge_pages(call.out.m, call.sequences * call.r * call.dv * sizeof(float));
+  prefer_huge_pages(call.out.m.data,
+                    call.sequences * call.r * call.dv * element_bytes(call.out.m.dtype));
   prefer_huge_pages(call.out.scores, tokens * call.r * sizeof(float));
   prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
   prefer_huge_pages(call.out.hidden, tokens * call.units * sizeof(float));
   fill_unreached(call, padding, threads);
   quantize_weights(kernel, call, true, workspace, {threads, plan.threads});
   run_stages(kernel, call, plan, workspace, threads);
-  merge_chunks(call, plan.chunks, threads);
+  merge_chunks(kernel, call, plan.chunks, threads);
   finish(kernel, call, workspace, threads);
 }
 

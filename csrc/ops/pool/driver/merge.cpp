@@ -57,7 +57,8 @@ void merge_row(const Split& split, Index r, Index hop, Index width) {
 
 }  // namespace
 
-void merge_chunks(const Call& call, const std::vector<Chunk>& chunks, Index threads) {
+void merge_chunks(const Kernel& kernel, const Call& call, const std::vector<Chunk>& chunks,
+                  Index threads) {
   std::vector<Split> splits;
   Index floats = 0;
   for (std::size_t first = 0, end; first < chunks.size(); first = end) {
@@ -76,6 +77,10 @@ void merge_chunks(const Call& call, const std::vector<Chunk>& chunks, Index thre
     for (const Split& split : splits) {
       for (Index hop = call.r * part / parts; hop < call.r * (part + 1) / parts; ++hop) {
         merge_row<false>(split, call.r, hop, call.dv);
+        if (call.out.m.dtype != kFloat32) {
+          kernel.convert(call.out.m + (split.chunks->sequence * call.r + hop) * call.dv,
+                         {split.chunks->partial.m + hop * call.dv, kFloat32}, call.dv);
+        }
         if (call.out.gram) merge_row<true>(split, call.r, hop, call.r);
       }
     }

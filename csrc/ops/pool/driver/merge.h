@@ -8,7 +8,9 @@
 
 namespace sase::pool {
 
-// Merges each sequence's chunks into its first, in token order and in float64.
-void merge_chunks(const Call& call, const std::vector<Chunk>& chunks, Index threads);
+// Merges each sequence's chunks into its first, in token order and in float64, and writes an M
+// that is wanted in 16 bits.
+void merge_chunks(const Kernel& kernel, const Call& call, const std::vector<Chunk>& chunks,
+                  Index threads);
 
 }  // namespace sase::pool

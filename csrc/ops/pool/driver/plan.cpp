@@ -46,7 +46,7 @@ Plan partition(const Call& call, const Padding& padding, Partition by, Index thr
       }
       const Index batch = call.spans[sequence].batch;
       const Index count = std::min({left, end - token, kMaxChunk});
-      plan.chunks.push_back({sequence, batch, position, count, {}});
+      plan.chunks.push_back({sequence, batch, position, count, {}, false});
       token += count;
       left -= count;
       if (left > 0) position = skip(call, batch, position, count);

@@ -16,7 +16,8 @@ bool TileIterator::next(Tile& tile) {
     if (taken_ == chunk_->count) ++chunk_, taken_ = 0;
     if (taken_ == 0) position_ = chunk_->position;
     const Index end = std::min(tile.count, i + chunk_->count - taken_);
-    tile.segments[tile.segment_count++] = {chunk_, i, end, taken_ == 0};
+    tile.segments[tile.segment_count++] = {chunk_, i, end, taken_ == 0,
+                                           taken_ + end - i == chunk_->count};
     taken_ += end - i;
     const std::uint8_t* mask = call_.in.mask ? call_.in.mask + chunk_->batch * call_.n : nullptr;
     for (; i < end; ++i) {

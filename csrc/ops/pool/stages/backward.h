@@ -221,9 +221,16 @@ inline void hidden_gradient(const Call& call, const Work& work) {
 
 inline Matrix dx_of(const Tile& tile) { return panels(tile.buffers.dx, kTile); }
 
+// Calls body(columns) on even blocks of a share's columns, whose dx then stays in cache.
+template <class Body>
+SASE_INLINE void each_column_block(Range all, Body body) {
+  const Index width = round_up(even_depth(size(all), kColumnBlock), kNrMultiple);
+  for (Index left = all.begin; left < all.end; left += width)
+    body({left, min(left + width, all.end)});
+}
+
 // dx = beta dx + A^T dM. A block of dM is packed once for all the tiles of its sequence.
-inline void pooled_gradient(const Call& call, const Work& work, Beta beta) {
-  const Range columns = work.range;
+inline void pooled_gradient(const Call& call, const Work& work, Range columns, Beta beta) {
   const Matrix dm = panels(work.scratch->dm, kHopBlock);
   for (Index hop = 0; hop < call.r; hop += kHopBlock) {
     const Index hops = min(kHopBlock, call.r - hop);
@@ -259,31 +266,34 @@ inline void projection_gradient(const Call& call, const Work& work, void* gradie
 
 // dh = dZ^T w1 + A^T dM, where the second term goes to the values if they are separate.
 inline void token_gradient(const Call& call, const Work& work) {
-  const Range columns = work.range;
   if (!call.in.w1) {
     projection_gradient(call, work, call.grad.h, 0);
     projection_gradient(call, work, call.grad.gate, call.da);
     return;
   }
-  for (const Tile& tile : tiles_of(work)) {
-    large_gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
-               packed_b(call.arithmetic, panels(work.weights->w1, call.units)),
-               for_token_gradient(call, tile),
-               {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, work,
-               nullptr);
-    Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
-  }
-  if (!call.in.values.data) pooled_gradient(call, work, kAccumulate);
-  for (const Tile& tile : tiles_of(work)) {
-    write_tokens(call.grad.h, call, call.d, tile, columns, dx_of(tile));
-  }
+  each_column_block(work.range, [&](Range columns) {
+    for (const Tile& tile : tiles_of(work)) {
+      large_gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+                 packed_b(call.arithmetic, panels(work.weights->w1, call.units)),
+                 for_token_gradient(call, tile),
+                 {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, work,
+                 nullptr);
+      Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
+    }
+    if (!call.in.values.data) pooled_gradient(call, work, columns, kAccumulate);
+    for (const Tile& tile : tiles_of(work)) {
+      write_tokens(call.grad.h, call, call.d, tile, columns, dx_of(tile));
+    }
+  });
 }
 
 inline void value_gradient(const Call& call, const Work& work) {
-  pooled_gradient(call, work, kOverwrite);
-  for (const Tile& tile : tiles_of(work)) {
-    write_tokens(call.grad.values, call, call.dv, tile, work.range, dx_of(tile));
-  }
+  each_column_block(work.range, [&](Range columns) {
+    pooled_gradient(call, work, columns, kOverwrite);
+    for (const Tile& tile : tiles_of(work)) {
+      write_tokens(call.grad.values, call, call.dv, tile, columns, dx_of(tile));
+    }
+  });
 }
 
 inline void pack_weights(const Call& call, const BackwardWeights& to, ThreadShare share) {

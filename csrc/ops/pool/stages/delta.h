@@ -16,6 +16,7 @@ SASE_INLINE float dot(const float* a, const float* b, Index count) {
 inline float dm_dot_m(const Call& call, Index number) {
   const Index dv = call.dv;
   const TypedPointer dm = call.grad_out.dm + number * dv;
+  const auto* m = static_cast<const float*>(call.out.m.data) + number * dv;
   const bool rounds = dm.dtype == kFloat32 && is_bfloat16(value_arithmetic(call));
   float sum = 0.f;
   with_dtype(dm.dtype, [&](auto type) {
@@ -23,7 +24,7 @@ inline float dm_dot_m(const Call& call, Index number) {
     sum = sum_over(dv, [&](Index j) {
       Vec x = read_lanes<Type>(static_cast<typename Type::Element*>(dm.data) + j, 1, dv - j);
       if (rounds) x = BFloat16::widen(BFloat16::narrow(x));
-      return x * read_lanes<Float32>(call.out.m + number * dv + j, 1, dv - j);
+      return x * read_lanes<Float32>(m + j, 1, dv - j);
     });
   });
   return sum;
@@ -63,7 +64,7 @@ inline void start_backward(const Call& call, Range hops) {
   const GradOutputs& grad_out = call.grad_out;
   for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
-    float delta = call.detached ? 0.f : dm_dot_m(call, number);
+    float delta = reads_m(call) ? dm_dot_m(call, number) : 0.f;
     if (call.q) {
       write_q(call, at, number);
       delta += dot(call.out.gram + number * call.r, call.q + number * call.r, call.r);

@@ -1,8 +1,8 @@
 // A and P, once the merge has settled each hop's max and sum, and G.
 #pragma once
 
+#include "gemm/gemm.h"
 #include "ops/pool/kernel.h"
-#include "simd/dtypes.h"
 #include "simd/maths.h"
 
 namespace sase::pool {
@@ -57,7 +57,7 @@ inline void finish(const Call& call, Range hops, float* terms) {
 
     // A = softmax(S). It may take the place of S.
     if (call.out.attention) {
-      with_dtype(call.dtype, [&](auto type) {
+      with_result_dtype(call.dtype, call.arithmetic, [&](auto type) {
         using Type = decltype(type);
         auto* a = static_cast<typename Type::Element*>(call.out.attention) + at.first;
         for (Index j = 0; j < at.count; j += kLanes) {

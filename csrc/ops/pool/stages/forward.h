@@ -48,8 +48,16 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
   const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};
 
   // M = A h
-  gemm(row_major(out.m + hops.begin * call.dv, call.dv), beta, a, values.rows_from(segment.begin),
-       {size(hops), call.dv, count}, for_hops(call, work));
+  const auto pool = [&](const auto& epilogue) {
+    gemm(row_major(out.m + hops.begin * call.dv, call.dv), beta, a, values.rows_from(segment.begin),
+         {size(hops), call.dv, count}, for_hops(call, work), epilogue);
+  };
+  if (segment.closes_chunk && segment.chunk->writes_m) {
+    const Index first = (segment.chunk->sequence * r + hops.begin) * call.dv;
+    pool(WriteTo{call.out.m + first, call.dv, call.arithmetic});
+  } else {
+    pool(NoEpilogue{});
+  }
 
   // G = A A^T, whose earlier value is scaled on both sides
   if (!out.gram) return;

@@ -33,9 +33,8 @@ struct Scorer {
   Scorer(const Call& c, const Tile& tokens)
       : call(c),
         tile(tokens),
-        x{panels(tile.buffers.x, kTile), panels(tile.buffers.xt, c.d), c.d, tile.buffers.x_rows},
-        v(has_own_values(c) ? TileViews{panels(tile.buffers.v, kTile),
-                                        panels(tile.buffers.vt, c.dv), c.dv, tile.buffers.v_rows}
+        x(tile.buffers.x, tile.buffers.xt, tile.buffers.x_rows, c.d),
+        v(has_own_values(c) ? TileViews(tile.buffers.v, tile.buffers.vt, tile.buffers.v_rows, c.dv)
                             : x),
         gt(panels(tile.buffers.gt, c.da)),
         u(panels(tile.buffers.u, c.units)),

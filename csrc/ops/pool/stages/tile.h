@@ -125,6 +125,12 @@ struct TileViews {
   // and `transposed` holds pairs of bfloat16.
   const std::uint16_t** in_place;
 
+  TileViews(float* by_row, float* by_column, const std::uint16_t** addresses, Index features)
+      : rows(panels(by_row, kTile)),
+        transposed(panels(by_column, addresses ? ceil_div(features, 2) : features)),
+        width(features),
+        in_place(addresses) {}
+
   OperandB rows_from(Index token) const {
     return in_place ? OperandB(in_place + token) : OperandB(rows.from_row(token));
   }
@@ -166,7 +172,7 @@ struct TileViews {
 // Some columns of the tile's tokens into a contiguous [batch, n, width].
 inline void write_tokens(void* tensor, const Call& call, Index width, const Tile& tile,
                          Range columns, Matrix from) {
-  with_dtype(call.dtype, [&](auto type) {
+  with_result_dtype(call.dtype, call.arithmetic, [&](auto type) {
     using Type = decltype(type);
     for (Index i = 0; i < tile.count; ++i) {
       auto* to = static_cast<typename Type::Element*>(tensor) + row_of(call, tile, i) * width;

@@ -106,7 +106,7 @@ def _with_copies(record: Any, names: list[str]) -> Any:
 
 
 class _Launch:
-    ROUNDS_GRADIENTS = True
+    ROUNDS_GRADIENTS = ROUNDS_M = True
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
         batch, n, d = x.h.shape

@@ -12,6 +12,7 @@ class Launch(Protocol):
     """A kernel, ready for inputs of one signature. It holds no tensor."""
 
     ROUNDS_GRADIENTS: bool  # whether it can write a weight's gradient in 16 bits
+    ROUNDS_M: bool  # and M
 
     def forward(self, x: Inputs, out: Outputs) -> None:
         """Fills every output that is present."""
