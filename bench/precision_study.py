@@ -36,8 +36,8 @@ def hidden_states(name, texts):
 
 
 def share_on_integers():
-    rounded, refused = cpp.extension.take_int16_counts()
-    return f"{rounded / max(rounded + refused, 1):.1%}"
+    quantized, in_float32 = cpp.extension.take_int16_counts()
+    return f"{quantized / max(quantized + in_float32, 1):.1%}"
 
 
 def on_tokens(tokens):

@@ -24,12 +24,14 @@ void run_gemm(py::handle tuple) {
   active_instruction_set().kernels->gemm.run(args, buffers);
 }
 
-double fma_loop(Index steps, Index threads) {
-  const GemmKernel& kernel = active_instruction_set().kernels->gemm;
+double peak_loop(Index steps, Index threads, bool bfloat16) {
+  const InstructionSet& isa = active_instruction_set();
+  const GemmKernel& kernel = isa.kernels->gemm;
+  const auto loop =
+      bfloat16 && is_bfloat16(isa.fastest.bfloat16) ? kernel.bfloat16_peak : kernel.float32_peak;
   const py::gil_scoped_release released;
   std::vector<double> flops(threads);
-  parallel_for(threads, {threads, threads},
-               [&](Index task, Index) { flops[task] = kernel.fma_loop(steps); });
+  parallel_for(threads, {threads, threads}, [&](Index task, Index) { flops[task] = loop(steps); });
   return std::accumulate(flops.begin(), flops.end(), 0.0);
 }
 
@@ -50,7 +52,7 @@ void bind_gemm(py::module_& module) {
   module.def("bfloat16_arithmetic",
              [] { return kArithmeticNames[active_instruction_set().fastest.bfloat16]; });
   module.def("take_int16_counts", take_int16_counts);
-  module.def("fma_loop", fma_loop);
+  module.def("peak_loop", peak_loop);
 }
 
 }  // namespace sase

@@ -85,7 +85,35 @@ inline void run_gemm(const GemmArgs& args, const GemmBuffers& buffers) {
   run_gemm_with(args, buffers, BiasRelu{args.row_bias, args.column_bias, args.n});
 }
 
-constexpr GemmKernel gemm_entry_points() { return {run_gemm, fma_loop}; }
+// The register tile with no loads: this core's peak. Returns the floating-point operations done.
+template <class Dot>
+double peak_loop_of(Index steps) {
+  volatile float opaque = 0.5f;
+  Vec sums[kMr][kNrVectors], b[kNrVectors];
+  for (Vec& x : b) x = splat(opaque);
+  for (auto& row : sums) {
+    for (Vec& sum : row) sum = splat(opaque);
+  }
+  for (Index step = 0; step < steps; ++step) {
+    SASE_UNROLL
+    for (int i = 0; i < kMr; ++i) {
+      if constexpr (Dot::kInAssembly) {
+        Dot::multiply_add(sums[i], b[0], b);
+      } else {  // the compiler would take a constant product out of the loop
+        SASE_UNROLL
+        for (int j = 0; j < kNrVectors; ++j) sums[i][j] = sums[i][j] * b[0] + b[0];
+      }
+    }
+  }
+  for (const auto& row : sums) {
+    for (const Vec& sum : row) opaque = sum_lanes(sum);
+  }
+  return 2.0 * kMr * kNr * Dot::kPerWord * static_cast<double>(steps);
+}
+
+constexpr GemmKernel gemm_entry_points() {
+  return {run_gemm, peak_loop_of<Float32Dot>, peak_loop_of<BFloat16Instructions>};
+}
 
 }  // namespace
 }  // namespace sase

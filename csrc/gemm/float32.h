@@ -43,24 +43,5 @@ SASE_INLINE void float32_gemm(Matrix c, Beta beta, StridedView a, Matrix b, Gemm
   });
 }
 
-// The register tile with no loads: this core's peak, for the profiler. Returns the operations done.
-inline double fma_loop(Index steps) {
-  volatile float opaque = 0.5f;
-  const Vec factor = splat(opaque);
-  Vec sums[kMr * kNrVectors];
-  for (Vec& sum : sums) sum = splat(opaque);
-  for (Index i = 0; i < steps; ++i) {
-    SASE_UNROLL
-    for (int row = 0; row < kMr; ++row) {
-      SASE_UNROLL
-      for (int j = row * kNrVectors; j < (row + 1) * kNrVectors; ++j) {
-        sums[j] = sums[j] * factor + factor;
-      }
-    }
-  }
-  for (const Vec& sum : sums) opaque = sum_lanes(sum);
-  return 2.0 * kMr * kNr * static_cast<double>(steps);
-}
-
 }  // namespace
 }  // namespace sase

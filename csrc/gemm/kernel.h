@@ -39,7 +39,7 @@ struct GemmBuffers {
 
 struct GemmKernel {
   void (*run)(const GemmArgs&, const GemmBuffers&);
-  double (*fma_loop)(Index steps);
+  double (*float32_peak)(Index steps), (*bfloat16_peak)(Index steps);
 };
 
 }  // namespace sase

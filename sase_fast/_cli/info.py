@@ -24,6 +24,7 @@ def info() -> None:
         choices = ", ".join(cpp.extension.instruction_sets())
         facts["instruction set"] = f"{cpp.extension.instruction_set()} (this CPU runs {choices})"
         facts["tf32 products"] = cpp.extension.tf32_arithmetic()
+        facts["bfloat16 products"] = cpp.extension.bfloat16_arithmetic()
         facts["thread pool"] = (
             "torch's" if cpp.extension.shares_torch_threads() else "started on each call"
         )

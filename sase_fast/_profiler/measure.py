@@ -58,13 +58,15 @@ def matmul_arithmetic(p: Problem, step: peers.Step, route: routes.Route, precisi
         return "TF32" if rounds else dtype
     cpp.extension.take_int16_counts()
     step()
-    rounded, refused = cpp.extension.take_int16_counts()
+    quantized, in_float32 = cpp.extension.take_int16_counts()
     fastest = cpp.extension.tf32_arithmetic()
-    if refused:
-        share = refused / (rounded + refused)
+    if in_float32:
+        share = in_float32 / (quantized + in_float32)
         return f"{fastest}, but float32 for the {share:.1%} whose numbers were too uneven or large"
-    if rounded:
+    if quantized:
         return fastest
+    if dtype == "bfloat16" and (native := cpp.extension.bfloat16_arithmetic()) != "float32":
+        return native
     if precision != "tf32":
         return "float32"
     where = "on this CPU" if fastest == "float32" else "at this size"

@@ -101,13 +101,14 @@ def _padded(p: Problem) -> Step:
 
 
 def _as_onnx(p: Problem) -> tuple[bytes, list[Any]]:
-    """Eager as an ONNX model of these very sizes, and its inputs as arrays."""
+    """Eager as a float32 ONNX model of these very sizes, and its inputs as arrays."""
+    weights = {name: t.float() for name, t in p.weights.items()}
 
     class Model(torch.nn.Module):
         def forward(self, h: Tensor, mask: Tensor | None = None) -> Tensor:
-            return eager(h, mask, p.weights, p.workload.activation)
+            return eager(h, mask, weights, p.workload.activation)
 
-    args = (p.h,) if p.mask is None else (p.h, p.mask)
+    args = (p.h.float(),) if p.mask is None else (p.h.float(), p.mask)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
@@ -131,14 +132,23 @@ def _openvino(p: Problem) -> Step:
     import openvino
 
     model, arrays = _as_onnx(p)
+    bfloat16 = p.h.dtype == torch.bfloat16
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the CPU has that
+        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # pinning would outlast its turn, and slow the others
     }
     core = openvino.Core()
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    graph = core.read_model(model)
+    if bfloat16:  # so that it converts neither h nor M
+        ends = openvino.preprocess.PrePostProcessor(graph)
+        for end in (ends.input(0), ends.output(0)):
+            end.tensor().set_element_type(openvino.Type.bf16)
+        graph, bits = ends.build(), p.h.contiguous().view(torch.int16).numpy()
+        arrays[0] = openvino.Tensor(openvino.Type.bf16, bits.shape)
+        arrays[0].data.view(bits.dtype)[:] = bits
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
@@ -163,8 +173,9 @@ def applicable(p: Problem) -> list[str]:
 def obstacle(name: str, p: Problem) -> str | None:
     if name not in ("onnx", "openvino"):
         return None
-    if p.train or p.h.dtype != torch.float32 or not p.h.is_cpu:
-        return "only float32 inference on the CPU"
+    dtypes = ["float32"] if name == "onnx" else ["float32", "bfloat16"]
+    if p.train or str(p.h.dtype).removeprefix("torch.") not in dtypes or not p.h.is_cpu:
+        return f"only {' or '.join(dtypes)} inference on the CPU"
     if not all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript"))):
         return "needs the extra sase-fast[profile]"
     if name == "openvino" and not importlib.util.find_spec("openvino"):

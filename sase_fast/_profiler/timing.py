@@ -76,12 +76,12 @@ class InterleavedTimer:
 
 
 def peak_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
-    """A step that runs at the machine's peak, and its FLOPs: FMAs alone, or a large product."""
+    """A step that runs at the machine's peak, and its FLOPs: multiply-adds alone, or a large product."""
     if device.type == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
         return lambda: square @ square, 2 * 8192**3
 
     def step() -> float:
-        return cpp.extension.fma_loop(2_000_000, torch.get_num_threads())
+        return cpp.extension.peak_loop(2_000_000, torch.get_num_threads(), dtype == torch.bfloat16)
 
     return step, step()

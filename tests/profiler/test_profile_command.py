@@ -57,6 +57,15 @@ def test_every_peer_computes_the_same_thing(name):
         torch.testing.assert_close((got[0], got[-1]), (expected[0], expected[-1]))
 
 
+def test_openvino_computes_the_same_thing_in_bfloat16():
+    w = replace(WORKLOADS["paper"], batch=3, n=20, d=8, da=6, r=2, ragged=True)
+    p = make_problem(w, torch.device("cpu"), torch.bfloat16, train=False)
+    if reason := peers.obstacle("openvino", p):
+        pytest.skip(reason)
+    got = torch.from_numpy(peers.PEERS["openvino"](p)()).view(torch.bfloat16)
+    torch.testing.assert_close(got, peers.fused(p)(), rtol=0, atol=0.05)
+
+
 def test_a_sweep_with_its_files():
     sizes = "--batch", 2, "--input-dim", 8, "--padding", 0.5, "--sweep", "20,40"
     shown = succeeds(*QUICK, *sizes, "--train", "--json", "out.json", "--plot", "out.png")
