@@ -25,7 +25,7 @@ namespace sase::pool {
   X(bool, detached)        /* M = A.detach() h: dM reaches the values, and not A */              \
   X(bool, tf32)            /* the large products may take 16-bit integers */                     \
   X(bool, always_int16)    /* and do so even where it is slower, for tests */                     \
-  X(bool, always_bfloat16) /* for tests: bfloat16 products on any CPU, and for any r */          \
+  X(bool, always_bfloat16) /* for tests: bfloat16 products on any CPU */                         \
   X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
   X(Dtype, dtype)          /* of tokens, their gradients and the attention */                    \
   X(Dtype, shift_dtype)    /* what shifted scores are rounded to */
