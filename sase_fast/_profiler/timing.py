@@ -76,7 +76,7 @@ class InterleavedTimer:
 
 
 def peak_step(device: torch.device, dtype: torch.dtype) -> tuple[Step, float]:
-    """A step that runs at the machine's peak, and its FLOPs: multiply-adds alone, or a large product."""
+    """A step at the machine's peak, and its FLOPs: multiply-adds alone, or a large product."""
     if device.type == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
         return lambda: square @ square, 2 * 8192**3
