@@ -80,7 +80,13 @@ Matrix pack_b(float* memory, const OperandB& b, Range depth, Range columns) {
   const Matrix to = panels(memory, ceil_div(size(depth), Packing::kPerWord));
   if (b.kind == OperandB::kBFloat16Rows) {
     const RowPointers rows = b.rows + depth.begin;
-    const auto row = [=](Index k, Index j) { return rows[k] + columns.begin + j; };
+    const Index last = size(depth) - 1;
+    const auto row = [=](Index k, Index j) SASE_INLINED {
+      const std::uint16_t* later = rows[min(k + 4, last)] + columns.begin + j;
+      __builtin_prefetch(later);  // each row is too short a stream for the CPU to foresee
+      __builtin_prefetch(later + kNr / 2);
+      return rows[k] + columns.begin + j;
+    };
     pack_rows<Packing>(to, BFloat16{}, row, size(depth), size(columns));
   } else {
     SASE_CHECK(b.kind == OperandB::kFloats);

@@ -9,6 +9,7 @@ namespace sase {
 namespace {
 
 struct BiasRelu {
+  static constexpr bool kKeepsC = true;
   const float *by_row, *by_column;
   Index n;
 
@@ -90,10 +91,15 @@ template <class Dot>
 double peak_loop_of(Index steps) {
   volatile float opaque = 0.5f;
   Vec sums[kMr][kNrVectors], b[kNrVectors];
-  for (Vec& x : b) x = splat(opaque);
-  for (auto& row : sums) {
-    for (Vec& sum : row) sum = splat(opaque);
-  }
+  const auto each_sum = [&](auto body) SASE_INLINED {  // unrolled, so that they stay in registers
+    SASE_UNROLL
+    for (int i = 0; i < kMr; ++i) {
+      SASE_UNROLL
+      for (int j = 0; j < kNrVectors; ++j) body(sums[i][j], b[j]);
+    }
+  };
+  each_sum([&](Vec& sum, Vec& factor)
+               SASE_INLINED { sum = splat(opaque), factor = splat(opaque); });
   for (Index step = 0; step < steps; ++step) {
     SASE_UNROLL
     for (int i = 0; i < kMr; ++i) {
@@ -105,9 +111,7 @@ double peak_loop_of(Index steps) {
       }
     }
   }
-  for (const auto& row : sums) {
-    for (const Vec& sum : row) opaque = sum_lanes(sum);
-  }
+  each_sum([&](Vec sum, Vec) SASE_INLINED { opaque = sum_lanes(sum); });
   return 2.0 * kMr * kNr * Dot::kPerWord * static_cast<double>(steps);
 }
 

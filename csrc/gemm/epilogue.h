@@ -3,7 +3,8 @@
 //   template <int N> void operator()(Vec (&values)[N], Index row, Index column) const;
 //
 // `values` is one row of the register tile: N vectors of C from [row, column] on. Every element of
-// C is seen once. Lanes beyond C's last column hold anything, and are dropped.
+// C is seen once. Lanes beyond C's last column hold anything, and are dropped. If its
+// kKeepsC is false, it stores the result elsewhere itself, and C may be left with anything.
 #pragma once
 
 #include "gemm/views.h"
@@ -13,6 +14,7 @@ namespace sase {
 namespace {
 
 struct NoEpilogue {
+  static constexpr bool kKeepsC = true;
   template <int N>
   SASE_INLINE void operator()(Vec (&)[N], Index, Index) const {}
 };
@@ -35,7 +37,8 @@ void apply_epilogue(Matrix c, Range rows, Range columns, const Epilogue& epilogu
     Vec values[N];
     SASE_EACH(j) values[j] = read_lanes<Float32>(row + j * kLanes, 1, lanes(j));
     epilogue(values, i, columns.begin);
-    SASE_EACH(j) write_lanes<Float32>(row + j * kLanes, values[j], lanes(j));
+    if constexpr (Epilogue::kKeepsC)
+      SASE_EACH(j) write_lanes<Float32>(row + j * kLanes, values[j], lanes(j));
   }
 }
 

@@ -2,7 +2,8 @@
 //
 // A `Dot` is an arithmetic. It has the type of its sums (Lanes), says whether they need scales
 // (kScaled), and has `broadcast` and `multiply_add`, which does sums[j] += a b[j] for one row.
-// Every arithmetic reads 32-bit words: a float, or two 16-bit numbers that are neighbours in depth.
+// Every arithmetic reads 32-bit words: a float, or kPerWord = 2 16-bit numbers that are neighbours
+// in depth.
 #pragma once
 
 #include "gemm/epilogue.h"
@@ -50,12 +51,15 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
     if constexpr (Contiguous)
       asm volatile("" ::: "memory");  // GCC would mix steps, and run out of registers
   };
-  // C may be large, and far out in the caches.
-  SASE_UNROLL
-  for (int i = 0; i < Rows; ++i) {
+  // C may be far out in the caches. At float32's rate the CPU finds a row's other lines in time.
+  constexpr int kFirstFetched = Dot::kPerWord == 1 ? Vectors * kLanes - 1 : 0;
+  if (Epilogue::kKeepsC || args.beta.values) {
     SASE_UNROLL
-    for (int j = Vectors * kLanes - 1; j > 0; j -= kMaxLanes) {
-      __builtin_prefetch(args.c + i * args.c_stride + j, 1);
+    for (int i = 0; i < Rows; ++i) {
+      SASE_UNROLL
+      for (int j = Vectors * kLanes - 1; j >= kFirstFetched; j -= kMaxLanes) {
+        __builtin_prefetch(args.c + i * args.c_stride + j, 1);
+      }
     }
   }
   Index left = args.steps;
@@ -106,6 +110,7 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
       }
     }
     epilogue(values, args.row + i, args.column);
+    if constexpr (!Epilogue::kKeepsC) continue;
     SASE_UNROLL
     for (int j = 0; j < Vectors; ++j) write_lanes<Float32>(c + j * kLanes, values[j], lanes(j));
   }

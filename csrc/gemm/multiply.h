@@ -24,8 +24,9 @@ void gemm(Matrix c, Beta beta, OperandA a, const OperandB& b, GemmSize size,
   }
 }
 
-// An epilogue that also writes C to a contiguous matrix of any dtype, with `n` columns.
+// An epilogue that writes the result to a contiguous matrix of any dtype, with `n` columns.
 struct WriteTo {
+  static constexpr bool kKeepsC = false;
   TypedPointer matrix;
   Index n;
   Arithmetic arithmetic;
@@ -35,6 +36,8 @@ struct WriteTo {
     with_result_dtype(matrix.dtype, arithmetic, [&](auto type) SASE_INLINED {
       using Type = decltype(type);
       auto* to = static_cast<typename Type::Element*>(matrix.data) + row * n + column;
+      __builtin_prefetch(to + kMr * n, 1);  // for the register tile below this one
+      __builtin_prefetch(to + kMr * n + kNr / 2, 1);
       SASE_EACH(j) {
         write_lanes<Type>(to + j * kLanes, values[j], j + 1 < N ? kLanes : n - column - j * kLanes);
       }

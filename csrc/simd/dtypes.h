@@ -36,6 +36,11 @@ struct BFloat16 {
     const Bits rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
     return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7fc0u, Shorts);
   }
+  // To the nearest that it holds, as a float.
+  static SASE_INLINE Vec round(Vec x) {
+    const Bits bits = (Bits)x;
+    return x == x ? (Vec)((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u) : x;
+  }
 };
 
 struct Float16 {
@@ -94,7 +99,24 @@ SASE_INLINE void store_some(float* to, Vec x, Index count) {
 SASE_INLINE void store_some(std::uint16_t* to, Shorts x, Index count) {
   _mm256_mask_storeu_epi16(to, first(count), (__m256i)x);
 }
+
+// Elements from `from` on into some lanes. The others keep their values.
+SASE_INLINE __mmask16 mask_of(Range lanes) { return first(lanes.end) & ~first(lanes.begin); }
+SASE_INLINE void load_into(Vec& x, Range lanes, const float* from) {
+  x = _mm512_mask_loadu_ps(x, mask_of(lanes), from - lanes.begin);
+}
+SASE_INLINE void load_into(Shorts& x, Range lanes, const std::uint16_t* from) {
+  x = (Shorts)_mm256_mask_loadu_epi16((__m256i)x, mask_of(lanes), from - lanes.begin);
+}
 #else
+template <class Element, class Packed>
+SASE_INLINE void load_into(Packed& x, Range lanes, const Element* from) {
+  SASE_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i >= lanes.begin && i < lanes.end) x[i] = from[i - lanes.begin];
+  }
+}
+
 template <class Element, class Packed>
 SASE_INLINE void store_some(Element* to, Packed x, Index count) {
   std::memcpy(to, &x, count * sizeof *to);

@@ -53,6 +53,7 @@ inline void transpose_pairs(Matrix b, RowPointers columns, Index count, Index de
       Vec square[kLanes];
       SASE_UNROLL
       for (int i = 0; i < kLanes; ++i) {
+        if (i < lanes) __builtin_prefetch(columns[j + i] + k + 8 * kMaxLanes);
         square[i] = i < lanes ? load_pairs(columns[j + i] + k, left) : Vec{};
       }
       transpose_square(square);

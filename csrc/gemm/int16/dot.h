@@ -10,6 +10,7 @@ namespace {
 struct Int16Dot {
   using Lanes = Ints;
   static constexpr bool kScaled = true, kInAssembly = true;
+  static constexpr Index kPerWord = 2;
   static SASE_INLINE Ints broadcast(const float* from) { return Ints{} + load<std::int32_t>(from); }
 
 #if defined(__AVX512BW__) || (defined(__AVX2__) && SASE_VECTOR_BYTES == 32)

@@ -22,9 +22,9 @@ namespace sase::pool {
   X(bool, relu)                                                                                  \
   X(Index, input_drop)     /* dropout rates, in units of 2^-24 */                                \
   X(Index, hidden_drop)                                                                          \
-  X(bool, detached)        /* M = A.detach() h: dM reaches the values, and not A */              \
+  X(bool, dm_to_values_only)  /* M = A.detach() h: dM does not reach A */                        \
   X(bool, tf32)            /* the large products may take 16-bit integers */                     \
-  X(bool, always_int16)    /* and do so even where it is slower, for tests */                     \
+  X(bool, always_int16)    /* and do so even where it is slower, for tests */                    \
   X(bool, always_bfloat16) /* for tests: bfloat16 products on any CPU */                         \
   X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
   X(Dtype, dtype)          /* of tokens, their gradients and the attention */                    \
@@ -55,7 +55,7 @@ namespace sase::pool {
   X(float*, scores)     /* [batch, r, n] */                                                      \
   X(void*, attention)   /* [batch, r, n] */                                                      \
   X(float*, penalty)    /* [B] */                                                                \
-  X(float*, hidden)     /* [real tokens / kGroup, units, kGroup], before gating and dropout */
+  X(TypedPointer, hidden)  /* [real tokens / kGroup, units, kGroup], before gating and dropout */
 
 // The gradients of the outputs.
 #define SASE_GRAD_OUTPUTS(X)                                                                     \

@@ -16,15 +16,17 @@ static constexpr bool needs_hidden(const Call& call) {
 }
 
 // Whether backward reads M. dA alone needs no delta.
-static constexpr bool reads_m(const Call& call) { return !call.detached && !call.grad.attention; }
-
-// Whether the products read a tensor's tokens where they lie, with no copy in float32.
-static constexpr bool reads_in_place(const Call& call, const Tokens& tensor) {
-  return is_bfloat16(call.arithmetic) && tensor.feature_stride == 1;
+static constexpr bool reads_m(const Call& call) {
+  return !call.dm_to_values_only && !call.grad.attention;
 }
 
-static constexpr bool keys_in_place(const Call& call) {
-  return call.in.w1 && !call.input_drop && reads_in_place(call, call.in.h);
+// Whether the products read a tensor's tokens as bfloat16, with no copy in float32.
+static constexpr bool stays_bfloat16(const Call& call, const Tokens& tensor) {
+  return is_bfloat16(call.arithmetic) && (tensor.feature_stride == 1 || channels_first(tensor));
+}
+
+static constexpr bool keys_stay_bfloat16(const Call& call) {
+  return call.in.w1 && !call.input_drop && stays_bfloat16(call, call.in.h);
 }
 
 // What is pooled.
@@ -39,7 +41,7 @@ static constexpr bool has_own_values(const Call& call) {
 
 // That of dA = dM h^T.
 static constexpr Arithmetic value_arithmetic(const Call& call) {
-  return reads_in_place(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
+  return stays_bfloat16(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
 }
 
 constexpr Index kGroup = kMaxLanes;       // tasks start at multiples of this many tokens
@@ -63,6 +65,13 @@ struct Chunk {
   bool writes_m;    // whether it is a whole sequence, whose M is wanted in 16 bits
 };
 
+// A sequence of several chunks, with each one's share of each hop's softmax sum.
+struct SplitSequence {
+  const Chunk* chunks;
+  Index count;
+  double* shares;  // [count, r]
+};
+
 // The tokens [begin, end) of a tile, which belong to one chunk.
 struct Segment {
   const Chunk* chunk;
@@ -73,7 +82,7 @@ struct Segment {
 // A tile's own memory. The comments give rows by columns.
 struct TileBuffers {
   float *x, *xt;                           // the scorer's input: tokens by d, and transposed
-  const std::uint16_t **x_rows, **v_rows;  // in the place of x and v, for tokens that are in place
+  const std::uint16_t **x_rows, **v_rows;  // each token's address, if it stays in bfloat16
   float* gt;                               // on the split route, the gate's projection, transposed
   float *v, *vt;                           // the pooled values: tokens by dv, and transposed
   float* u;                                // both branches after their activations: units by tokens
@@ -142,6 +151,7 @@ struct Kernel {
   // These two take hops numbered through the batch. `terms` [B, r] sum to P.
   void (*finish)(const Call&, Range hops, float* terms);
   void (*start_backward)(const Call&, Range hops);
+  void (*merge)(const Call&, const SplitSequence&, Range hops);
   void (*equilibrate_weights)(const Call&, ThreadShare);
   void (*quantize_weight_rows)(const Call&, ThreadShare);
   void (*pack_weights)(const Call&, const BackwardWeights&, ThreadShare);

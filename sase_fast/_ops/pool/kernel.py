@@ -86,15 +86,11 @@ def empty_outputs(
 ) -> Outputs:
     """M is float32, or if `rounded_m` of h's dtype."""
     h = x.h
-    single = h.dtype == torch.float32
-    m = (
-        _empty(h, shape["m"])
-        if single or rounded_m
-        else h.new_empty(shape["m"], dtype=torch.float32)
-    )
+    as_h = rounded_m or h.dtype == torch.float32
+    m = _empty(h, shape["m"]) if as_h else h.new_empty(shape["m"], dtype=torch.float32)
     if flags == M_ALONE:
         return new_outputs(m)
-    wide = h.new_empty(0, dtype=torch.float32) if rounded_m and not single else m
+    wide = m if m.dtype == torch.float32 else h.new_empty(0, dtype=torch.float32)
     hidden = None
     if flags.hidden:
         hidden_shape, dtype = launchers.KERNELS[options.backend].hidden_layout(x)

@@ -84,7 +84,7 @@ void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index
                   [&](Index begin, Index end) { kernel.start_backward(call, {begin, end}); });
 }
 
-void run_stages(const Kernel& kernel, const Call& call, const Plan& plan,
+void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
                 const BackwardWeights& weights, const WeightGradients* sums, Workspace& workspace,
                 Index threads) {
   const Gradients& grad = call.grad;
@@ -130,8 +130,8 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   Workspace workspace;
   const Padding padding(call, workspace);
   choose_arithmetic(fastest, call, padding.tokens);
-  widen_parameters(kernel, call, workspace, threads);
-  const Plan plan = plan_backward(call, padding, threads);
+  widen_parameters(kernel, call, padding.tokens, workspace, threads);
+  const ThreadPlan plan = plan_backward(call, padding, threads);
   const Index tasks = plan.tasks.size();
   prepare_token_gradient(call, padding, call.grad.h, call.d, threads);
   prepare_token_gradient(call, padding, call.grad.values, call.dv, threads);

@@ -17,20 +17,22 @@ Index int16_floats(const Call& call, Index lines, Index depth, bool used) {
 template <class Take>
 void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const bool own_values = has_own_values(call), projects = !(backward && call.out.hidden);
-  const bool x_in_place = keys_in_place(call);
-  const bool v_in_place = own_values && reads_in_place(call, values_of(call));
+  const bool x_bfloat16 = keys_stay_bfloat16(call);
+  const bool v_bfloat16 = own_values && stays_bfloat16(call, values_of(call));
   const auto addresses = [&](bool used) {
     return used ? reinterpret_cast<const std::uint16_t**>(take(2 * kTile)) : nullptr;
   };
-  b.x = take(buffer_floats(call.d, !x_in_place));
-  b.xt = take(buffer_floats(x_in_place ? call.d / 2 + 1 : call.d,
-                            projects || !own_values || channels_first(call.in.h)));
-  b.x_rows = addresses(x_in_place);
+  const Index x_words = x_bfloat16 ? call.d / 2 + 1 : call.d;
+  const Index v_words = v_bfloat16 ? call.dv / 2 + 1 : call.dv;
+  const bool x_transposed = channels_first(call.in.h),
+             v_transposed = channels_first(values_of(call));
+  b.x = take(buffer_floats(x_words, !x_bfloat16 || x_transposed));
+  b.xt = take(buffer_floats(x_words, projects || !own_values || x_transposed));
+  b.x_rows = addresses(x_bfloat16);
   b.gt = take(buffer_floats(call.da, projects && call.in.gate.data));
-  b.v = take(buffer_floats(call.dv, own_values && !v_in_place));
-  b.vt = take(buffer_floats(v_in_place ? call.dv / 2 + 1 : call.dv,
-                            own_values && (backward || channels_first(values_of(call)))));
-  b.v_rows = addresses(v_in_place);
+  b.v = take(buffer_floats(v_words, own_values && (!v_bfloat16 || v_transposed)));
+  b.vt = take(buffer_floats(v_words, own_values && (backward || v_transposed)));
+  b.v_rows = addresses(v_bfloat16);
   b.int16_xt = take(int16_floats(call, kTile, call.d, projects));
 }
 

@@ -36,7 +36,8 @@ Partial output_of(const Call& call, Index sequence) {
 }
 
 // A sequence's first chunk is built in the output, and the others in the workspace.
-void place_partials(const Call& call, const Padding& padding, Plan& plan, Workspace& workspace) {
+void place_partials(const Call& call, const Padding& padding, ThreadPlan& plan,
+                    Workspace& workspace) {
   const Index r = call.r;
   const Index firsts = std::count_if(padding.real.begin(), padding.real.end(),
                                      [](const RealTokens& real) { return real.count > 0; });
@@ -56,7 +57,8 @@ void place_partials(const Call& call, const Padding& padding, Plan& plan, Worksp
 
 // An M in 16 bits is summed in the workspace. A task's whole sequences take turns in one place,
 // which stays in cache.
-void place_sums_of_m(const Call& call, const Padding& padding, Plan& plan, Workspace& workspace) {
+void place_sums_of_m(const Call& call, const Padding& padding, ThreadPlan& plan,
+                     Workspace& workspace) {
   std::size_t next_task = 0;
   float* shared = nullptr;
   for (Chunk& chunk : plan.chunks) {
@@ -87,15 +89,16 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
   if (call.out.hidden && call.hidden_is_seen) {
     const Index used = round_up(padding.tokens, kGroup);
     const Index all = round_up(call.batch * call.n, kGroup);
-    float* unused = call.out.hidden + used * call.units;
+    const TypedPointer unused = call.out.hidden + used * call.units;
     parallel_ranges(all - used, call.units, threads, [&](Index begin, Index end) {
-      std::fill(unused + begin * call.units, unused + end * call.units, 0.f);
+      std::memset((unused + begin * call.units).data, 0,
+                  (end - begin) * call.units * element_bytes(unused.dtype));
     });
   }
 }
 
-void run_stages(const Kernel& kernel, const Call& call, const Plan& plan, Workspace& workspace,
-                Index threads) {
+void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
+                Workspace& workspace, Index threads) {
   const Index hops = call.out.gram ? call.r : kHopGranule;
   const StagePlan read = {kernel.read, 1, 1, 1, kCopyWork * (call.d + call.dv), false};
   const StagePlan project = {kernel.project,        call.da, kGroup, call.da,
@@ -131,9 +134,9 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
   Workspace workspace;
   const Padding padding(call, workspace);
   choose_arithmetic(fastest, call, padding.tokens);
-  widen_parameters(kernel, call, workspace, threads);
+  widen_parameters(kernel, call, padding.tokens, workspace, threads);
   allocate_missing_outputs(call, workspace);
-  Plan plan = plan_forward(call, padding, threads);
+  ThreadPlan plan = plan_forward(call, padding, threads);
   place_partials(call, padding, plan, workspace);
   if (call.out.m.dtype != kFloat32) place_sums_of_m(call, padding, plan, workspace);
 
@@ -142,7 +145,8 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
                     call.sequences * call.r * call.dv * element_bytes(call.out.m.dtype));
   prefer_huge_pages(call.out.scores, tokens * call.r * sizeof(float));
   prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
-  prefer_huge_pages(call.out.hidden, tokens * call.units * sizeof(float));
+  prefer_huge_pages(call.out.hidden.data,
+                    tokens * call.units * element_bytes(call.out.hidden.dtype));
   fill_unreached(call, padding, threads);
   quantize_weights(kernel, call, true, workspace, {threads, plan.threads});
   run_stages(kernel, call, plan, workspace, threads);

@@ -1,5 +1,4 @@
-// Merging partial softmaxes. With w_c the share of chunk c in a hop's softmax sum:
-// M = sum w_c M_c and G = sum (w_c w_c^T) G_c.
+// Joining the results of sequences that several tasks or chunks share.
 #pragma once
 
 #include <vector>
@@ -8,8 +7,7 @@
 
 namespace sase::pool {
 
-// Merges each sequence's chunks into its first, in token order and in float64, and writes an M
-// that is wanted in 16 bits.
+// Merges each sequence's chunks into its first, and writes an M that is wanted in 16 bits.
 void merge_chunks(const Kernel& kernel, const Call& call, const std::vector<Chunk>& chunks,
                   Index threads);
 

@@ -26,8 +26,9 @@ Index skip(const Call& call, Index batch, Index position, Index count) {
 }
 
 // Equal ranges of tokens.
-Plan partition(const Call& call, const Padding& padding, Partition by, Index threads, Index tasks) {
-  Plan plan{by, threads, {}, {}};
+ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Index threads,
+                     Index tasks) {
+  ThreadPlan plan{by, threads, {}, {}};
   // A narrow last panel is slow, so tasks that are long enough end with whole ones.
   const Index group = padding.tokens >= 4 * kTile * tasks ? kNrMultiple : kGroup;
   const Index groups = ceil_div(padding.tokens, group);
@@ -74,7 +75,7 @@ Index projection_work(const Call& call) {
 
 Index hop_work(const Call& call) { return call.r * (call.da + call.dv); }
 
-Plan plan_forward(const Call& call, const Padding& padding, Index threads) {
+ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads) {
   const Index gram = call.out.gram ? call.r * call.r : 0, partial = call.r * call.dv + gram;
   const Index hops = hop_work(call) + gram;
   threads = useful_threads(padding.tokens * (projection_work(call) + hops), threads);
@@ -96,7 +97,7 @@ Plan plan_forward(const Call& call, const Padding& padding, Index threads) {
   return partition(call, padding, Partition::kByTokens, threads, threads * each);
 }
 
-Plan plan_backward(const Call& call, const Padding& padding, Index threads) {
+ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads) {
   const Index hops =
       hop_work(call) + (call.grad_out.dgram || call.grad_out.dpenalty ? call.r * call.r : 0);
   threads = useful_threads(2 * padding.tokens * (projection_work(call) + hops), threads);

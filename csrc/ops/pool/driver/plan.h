@@ -23,7 +23,7 @@ enum class Partition {
   kByOutputs,
 };
 
-struct Plan {
+struct ThreadPlan {
   Partition partition;
   Index threads;              // as many as the work repays
   std::vector<Chunk> chunks;  // in token order; an empty sequence has none
@@ -37,7 +37,7 @@ Index useful_threads(Index work, Index threads);
 Index projection_work(const Call& call);
 Index hop_work(const Call& call);
 
-Plan plan_forward(const Call& call, const Padding& padding, Index threads);
-Plan plan_backward(const Call& call, const Padding& padding, Index threads);
+ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads);
+ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads);
 
 }  // namespace sase::pool

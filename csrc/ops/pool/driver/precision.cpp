@@ -15,6 +15,10 @@ constexpr Index kMaxHopWork = 2;
 // With fewer hops, converting a product's other operand to bfloat16 takes longer than it saves.
 constexpr Index kMinBFloat16Hops = 8;
 
+// The GEMM widens 16-bit weights again for every tile. Past these, that takes longer than a copy
+// which stays in L2.
+constexpr Index kMinTilesToWiden = 4, kMaxFloatsToWiden = 1 << 17;
+
 bool weights_are(Dtype dtype, const Inputs& in) {
   const auto is = [=](TypedPointer weight) { return !weight || weight.dtype == dtype; };
   return is(in.w1) && is(in.gate_weight) && is(in.w2);
@@ -36,8 +40,9 @@ Equilibration take_equilibration(Workspace& workspace, Index count) {
 
 void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens) {
   const bool int16 = call.tf32 && call.in.w1 && tokens > 0;
-  const bool bfloat16 = call.dtype == kBFloat16 && weights_are(kBFloat16, call.in) &&
-                        (is_bfloat16(fastest.bfloat16) || call.always_bfloat16);
+  call.rounds_hidden =
+      call.dtype == kBFloat16 && (is_bfloat16(fastest.bfloat16) || call.always_bfloat16);
+  const bool bfloat16 = call.rounds_hidden && weights_are(kBFloat16, call.in);
   call.arithmetic = call.hop_arithmetic = kFloat32Fma;
   if (int16 && (call.always_int16 || (!bfloat16 && repays(fastest.tf32, call, tokens)))) {
     call.arithmetic = fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;
@@ -47,7 +52,8 @@ void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens) {
   }
 }
 
-void widen_parameters(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
+void widen_parameters(const Kernel& kernel, Call& call, Index tokens, Workspace& workspace,
+                      Index threads) {
   const auto widen = [&](TypedPointer& parameter, Index count) {
     if (!parameter || parameter.dtype == kFloat32) return;
     const TypedPointer floats = {workspace.take(count), kFloat32};
@@ -60,7 +66,9 @@ void widen_parameters(const Kernel& kernel, Call& call, Workspace& workspace, In
   widen(in.b1, call.da);
   widen(in.gate_bias, call.da);
   widen(in.b2, call.r);
-  if (!is_int16(call.arithmetic) && weights_are(call.dtype, in)) return;
+  const bool faster = call.arithmetic == kFloat32Fma && tokens > kMinTilesToWiden * kTile &&
+                      projection_work(call) + call.r * call.da <= kMaxFloatsToWiden;
+  if (!faster && !is_int16(call.arithmetic) && weights_are(call.dtype, in)) return;
   widen(in.w1, call.da * call.d);
   widen(in.gate_weight, call.da * call.d);
   widen(in.w2, call.r * call.da);

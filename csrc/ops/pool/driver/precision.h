@@ -10,8 +10,10 @@ namespace sase::pool {
 // Forward and backward must agree, so this rests on sizes and real tokens, and not on threads.
 void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens);
 
-// Points the call at float32 copies of 16-bit biases, and of weights that the GEMM cannot take.
-void widen_parameters(const Kernel& kernel, Call& call, Workspace& workspace, Index threads);
+// Points the call at float32 copies of 16-bit biases, and of weights where the GEMM needs that or
+// gains by it.
+void widen_parameters(const Kernel& kernel, Call& call, Index tokens, Workspace& workspace,
+                      Index threads);
 
 // Fills call.int16, on `working` of torch's `pool` threads. In backward, pack_weights finishes
 // it.

@@ -16,7 +16,7 @@ constexpr Index kBatchFloats = 10 << 20;    // what their buffers may take
 constexpr Index kCachedFloats = 1 << 19;    // a core's share of the last cache
 constexpr Index kOwnTokenWidths = 1 << 16;  // threads times token width, where each has a copy
 
-void by_tokens(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
+void by_tokens(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
                Index pool) {
   struct Own {
     TileBuffers buffers;
@@ -70,7 +70,7 @@ void share_out(const StagePlan& step, const Tile* tiles, Index count, Threads th
   });
 }
 
-std::vector<Scratch> scratch_for_shares(const Call& call, const Plan& plan, const Pass& pass,
+std::vector<Scratch> scratch_for_shares(const Call& call, const ThreadPlan& plan, const Pass& pass,
                                         Workspace& workspace) {
   const Index hops = call.out.gram && !pass.backward ? call.r : std::min(call.r, cached_hops(call));
   std::vector<Scratch> scratch(plan.threads);
@@ -78,7 +78,7 @@ std::vector<Scratch> scratch_for_shares(const Call& call, const Plan& plan, cons
   return scratch;
 }
 
-void by_outputs(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
+void by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
                 Index pool) {
   const std::vector<Scratch> scratch = scratch_for_shares(call, plan, pass, workspace);
 
@@ -108,8 +108,8 @@ void by_outputs(const Call& call, const Plan& plan, const Pass& pass, Workspace&
 
 // The same for a single tile, which every thread reads for itself: fetching it from another core's
 // cache, and waiting for that core first, takes longer.
-void one_tile_by_outputs(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
-                         Index pool) {
+void one_tile_by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass,
+                         Workspace& workspace, Index pool) {
   struct alignas(64) Own {
     TileBuffers buffers;
     bool has_read = false;
@@ -147,7 +147,7 @@ Index cached_hops(const Call& call) {
   return std::clamp<Index>(granules, 1, 16) * kMrMultiple;
 }
 
-void run_pass(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
+void run_pass(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
               Index pool) {
   if (plan.tasks.empty()) return;
   if (plan.partition == Partition::kByTokens) return by_tokens(call, plan, pass, workspace, pool);

@@ -33,7 +33,7 @@ struct Pass {
 Index cached_hops(const Call& call);
 
 // `pool` is torch's thread count, of which the plan may use fewer.
-void run_pass(const Call& call, const Plan& plan, const Pass& pass, Workspace& workspace,
+void run_pass(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
               Index pool);
 
 }  // namespace sase::pool

@@ -25,9 +25,9 @@ inline void read_for_backward(const Call& call, const Work& work) {
   const bool projects = !call.out.hidden && needs_hidden(call);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    if (has_own_values(call) || call.detached) {
+    if (has_own_values(call) || call.dm_to_values_only) {
       scorer.read_keys(projects, keeps_rows);
-      if (!call.detached) scorer.v.read(tile, values_of(call), call.dtype, false, true);
+      if (!call.dm_to_values_only) scorer.v.read(tile, values_of(call), call.dtype, false, true);
     } else {  // the projection and dM h^T both take h transposed
       scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
       if (projects && uses_int16(call)) quantize_keys(call, tile, scorer.x.transposed);
@@ -95,7 +95,7 @@ inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
   const Range hops = work.range;
   const Index r = call.r, dv = call.dv, hop = segment.chunk->sequence * r + hops.begin;
   const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
-  if (call.detached) {
+  if (call.dm_to_values_only) {
     each_vector({0, size(hops)}, right - left,
                 [&](Index i, Index j) { store(to.at(i, left + j), Vec{}); });
   } else {

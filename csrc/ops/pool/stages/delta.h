@@ -23,7 +23,7 @@ inline float dm_dot_m(const Call& call, Index number) {
     using Type = decltype(type);
     sum = sum_over(dv, [&](Index j) {
       Vec x = read_lanes<Type>(static_cast<typename Type::Element*>(dm.data) + j, 1, dv - j);
-      if (rounds) x = BFloat16::widen(BFloat16::narrow(x));
+      if (rounds) x = BFloat16::round(x);
       return x * read_lanes<Float32>(m + j, 1, dv - j);
     });
   });

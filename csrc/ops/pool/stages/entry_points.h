@@ -5,6 +5,7 @@
 #include "ops/pool/stages/delta.h"
 #include "ops/pool/stages/finish.h"
 #include "ops/pool/stages/forward.h"
+#include "ops/pool/stages/merge.h"
 
 namespace sase::pool {
 namespace {
@@ -24,6 +25,7 @@ constexpr Kernel entry_points() {
   kernel.weight_gradient = weight_gradient;
   kernel.token_gradient = token_gradient;
   kernel.value_gradient = value_gradient;
+  kernel.merge = merge;
   kernel.finish = finish;
   kernel.start_backward = start_backward;
   kernel.equilibrate_weights = equilibrate_weights;

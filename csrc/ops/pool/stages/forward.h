@@ -29,6 +29,39 @@ SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max
   return earlier / divisor;
 }
 
+// The same for kLanes hops, whose reductions then share their shuffles.
+SASE_INLINE Vec softmax_steps(float* a, const float* s, Index count, float* max, float* sum) {
+  const Vec old_max = load(max);
+  Vec each[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    each[i] = splat(max[i]);
+    for (Index j = 0; j < count; j += kLanes) {
+      each[i] = at_least(each[i], first_lanes(load(s + i * kRowStride + j), count - j, -kInfinity));
+    }
+  }
+  const Vec peaks = reduce_each(each, Larger{});
+  store(max, peaks);
+
+  for (int i = 0; i < kLanes; ++i) {
+    Vec sums = {};
+    for (Index j = 0, at = i * kRowStride; j < count; j += kLanes, at += kLanes) {
+      const Vec e = first_lanes(exp(load(s + at) - max[i]), count - j, 0.f);
+      store(a + at, e);
+      sums += e;
+    }
+    each[i] = sums;
+  }
+  const Vec earlier = unfused(load(sum) * exp(old_max - peaks));
+  const Vec sums = earlier + reduce_each(each, Plus{});
+  store(sum, sums);
+  for (int i = 0; i < kLanes; ++i) {
+    const float divisor = nonzero(sum[i]);
+    float* row = a + i * kRowStride;
+    for (Index j = 0; j < count; j += kLanes) store(row + j, load(row + j) / divisor);
+  }
+  return earlier / (sums == 0.f ? splat(1.f) : sums);
+}
+
 inline void pool_segment(const Call& call, const Work& work, const Segment& segment,
                          const TileViews& values) {
   const Range hops = work.range;
@@ -38,11 +71,19 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
   float* rescale = scratch.rescale;
 
   // A = softmax(S)
-  for (Index i = 0; i < size(hops); ++i) {
-    float &max = out.max[hops.begin + i], &sum = out.sum[hops.begin + i];
-    if (segment.opens_chunk) max = -__FLT_MAX__, sum = 0.f;  // finite, as real scores may be -inf
-    const Index row = i * kRowStride;
-    rescale[i] = softmax_step(scratch.a + row, scratch.s + row + segment.begin, count, max, sum);
+  float *max = out.max + hops.begin, *sum = out.sum + hops.begin;
+  for (Index i = 0; segment.opens_chunk && i < size(hops); ++i) {
+    max[i] = -__FLT_MAX__, sum[i] = 0.f;  // finite, as real scores may be -inf
+  }
+  for (Index i = 0; i < size(hops);) {
+    float *to = scratch.a + i * kRowStride, *from = scratch.s + i * kRowStride + segment.begin;
+    if (i + kLanes <= size(hops)) {
+      store(rescale + i, softmax_steps(to, from, count, max + i, sum + i));
+      i += kLanes;
+    } else {
+      rescale[i] = softmax_step(to, from, count, max[i], sum[i]);
+      ++i;
+    }
   }
   const OperandA a = {scratch.a, kRowStride, 1};
   const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};

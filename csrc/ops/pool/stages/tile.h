@@ -35,34 +35,75 @@ SASE_INLINE const typename Type::Element* token_in(const Tokens& tensor, const T
          tile.batch[i] * tensor.batch_stride + tile.position[i] * tensor.token_stride;
 }
 
-// Rows of a tensor whose tokens are neighbours, into `to` [rows, tokens]. Lanes with no token get
+// One vector of a tile's tokens, in a tensor whose tokens are neighbours. Lanes with no token get
 // 0.
 template <class Type>
-SASE_INLINE void read_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Range rows) {
+class TokenVector {
   using Element = typename Type::Element;
-  const Index stride = tensor.feature_stride;
-  for (Index first = rows.begin; first < rows.end; first += kGroup) {  // a few rows at a time
-    const Index height = min(kGroup, rows.end - first);
-    for (Index j = 0; j < tile.lanes; j += kLanes) {
-      const Index count = min(tile.count - j, kLanes);
-      float* column = to.at(first - rows.begin, j);
-      if (count > 0 && tile.contiguous[j / kGroup]) {
-        const Element* from = token_in<Type>(tensor, tile, j) + first * stride;
-        for (Index i = 0; i < height; ++i) {
-          store(column + i * to.row_stride, read_lanes<Type>(from + i * stride, 1, count));
-        }
-        continue;
-      }
-      Element square[kGroup][kLanes] = {};
-      for (Index k = 0; k < count; ++k) {
-        const Element* from = token_in<Type>(tensor, tile, j + k) + first * stride;
-        for (Index i = 0; i < height; ++i) square[i][k] = from[i * stride];
-      }
-      for (Index i = 0; i < height; ++i) {
-        store(column + i * to.row_stride, read_lanes<Type>(square[i], 1, kLanes));
-      }
+
+ public:
+  void find_runs(const Tile& tile, const Tokens& tensor, Index first) {
+    const Index count = min(tile.count - first, kLanes);
+    runs_ = 0;
+    for (Index lane = 0, end; lane < count; lane = end) {
+      const Element* start = token_in<Type>(tensor, tile, first + lane);
+      end = tile.contiguous[first / kGroup] ? count : lane + 1;
+      while (end < count && token_in<Type>(tensor, tile, first + end) == start + end - lane) ++end;
+      starts_[runs_] = start;
+      lanes_[runs_++] = {lane, end};
     }
   }
+
+  // `offset` elements from the first feature.
+  SASE_INLINE Vec read(Index offset) const {
+    if (runs_ == 1) {
+      __builtin_prefetch(starts_[0] + offset + kTile, 0, 2);  // for the next tile
+      return read_lanes<Type>(starts_[0] + offset, 1, lanes_[0].end);
+    }
+    typename Type::Packed packed = {};
+    for (Index i = 0; i < runs_; ++i) load_into(packed, lanes_[i], starts_[i] + offset);
+    return Type::widen(packed);
+  }
+
+ private:
+  Index runs_;  // of tokens that follow each other in memory
+  const Element* starts_[kLanes];
+  Range lanes_[kLanes];
+};
+
+// Fills `rows` of `to` [rows, tokens] with value(a TokenVector, row), a few rows at a time.
+template <class Type, class Value>
+SASE_INLINE void fill_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Index rows,
+                               Value value) {
+  TokenVector<Type> vectors[kTile / kLanes];
+  for (Index j = 0; j < tile.lanes; j += kLanes) vectors[j / kLanes].find_runs(tile, tensor, j);
+  for (Index first = 0; first < rows; first += kGroup) {
+    const Index end = min(first + kGroup, rows);
+    for (Index j = 0; j < tile.lanes; j += kLanes) {
+      float* column = to.at(0, j);
+      const TokenVector<Type>& tokens = vectors[j / kLanes];
+      for (Index i = first; i < end; ++i) store(column + i * to.row_stride, value(tokens, i));
+    }
+  }
+}
+
+// Some features of a tensor whose tokens are neighbours, into `to` [features, tokens].
+template <class Type>
+SASE_INLINE void read_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Range features) {
+  const Index stride = tensor.feature_stride;
+  fill_by_token<Type>(to, tile, tensor, size(features),
+                      [=](const auto& tokens, Index i)
+                          SASE_INLINED { return tokens.read((features.begin + i) * stride); });
+}
+
+// All `width` of them, as pairs of bfloat16.
+inline void read_pairs_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Index width) {
+  const Index stride = tensor.feature_stride;
+  fill_by_token<BFloat16>(
+      to, tile, tensor, ceil_div(width, 2), [=](const auto& tokens, Index i) SASE_INLINED {
+        const Vec odd = 2 * i + 1 < width ? tokens.read((2 * i + 1) * stride) : Vec{};
+        return (Vec)((Bits)tokens.read(2 * i * stride) >> 16 | (Bits)odd);
+      });
 }
 
 // A contiguous [batch, r, n] has its hops where a channels-first tensor has its features.
@@ -87,6 +128,7 @@ inline void write_hops(float* tensor, const Call& call, const Tile& tile, Range 
     for (Index j = 0; j < tile.count; j += kLanes) {
       const float* lanes = from.at(i - hops.begin, j);
       if (tile.contiguous[j / kGroup]) {
+        __builtin_prefetch(row + tokens[j] + kTile, 1, 2);  // for the next tile
         write_lanes<Float32>(row + tokens[j], load(lanes), tile.count - j);
       } else {
         for (Index k = 0; k < min(tile.count - j, kLanes); ++k) row[tokens[j + k]] = lanes[k];
@@ -121,27 +163,36 @@ inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype
 struct TileViews {
   Matrix rows, transposed;  // tokens by width, and width by tokens
   Index width;
-  // If not null, the tokens stay where they lie: this has their addresses in the place of `rows`,
-  // and `transposed` holds pairs of bfloat16.
-  const std::uint16_t** in_place;
+  // If not null, the tokens stay in bfloat16: this has the address of each one's features, and
+  // `transposed` holds pairs.
+  const std::uint16_t** addresses;
 
-  TileViews(float* by_row, float* by_column, const std::uint16_t** addresses, Index features)
+  TileViews(float* by_row, float* by_column, const std::uint16_t** of_rows, Index features)
       : rows(panels(by_row, kTile)),
-        transposed(panels(by_column, addresses ? ceil_div(features, 2) : features)),
+        transposed(panels(by_column, of_rows ? ceil_div(features, 2) : features)),
         width(features),
-        in_place(addresses) {}
+        addresses(of_rows) {}
 
   OperandB rows_from(Index token) const {
-    return in_place ? OperandB(in_place + token) : OperandB(rows.from_row(token));
+    return addresses ? OperandB(addresses + token) : OperandB(rows.from_row(token));
   }
   OperandB columns() const {
-    return {transposed, in_place ? OperandB::kBFloat16Pairs : OperandB::kFloats};
+    return {transposed, addresses ? OperandB::kBFloat16Pairs : OperandB::kFloats};
   }
 
   void read(const Tile& tile, const Tokens& tensor, Dtype dtype, bool want_rows,
             bool want_transposed) const {
-    if (in_place) {
-      for (Index i = 0; i < tile.count; ++i) in_place[i] = token_in<BFloat16>(tensor, tile, i);
+    if (addresses && channels_first(tensor)) {
+      read_pairs_by_token(transposed, tile, tensor, width);
+      if (!want_rows) return;
+      const Index words = ceil_div(width, 2);
+      const Matrix copy = row_major(rows.data, padded_stride(words));
+      transpose_whole(copy, transposed, words, tile.lanes);
+      for (Index i = 0; i < tile.count; ++i) {
+        addresses[i] = reinterpret_cast<const std::uint16_t*>(copy.at(i, 0));
+      }
+    } else if (addresses) {
+      for (Index i = 0; i < tile.count; ++i) addresses[i] = token_in<BFloat16>(tensor, tile, i);
       if (want_transposed) transpose_tile(tile);
     } else if (channels_first(tensor)) {
       with_dtype(dtype, [&](auto type) {
@@ -155,8 +206,8 @@ struct TileViews {
   }
 
   void transpose_tile(const Tile& tile) const {
-    in_place ? transpose_pairs(transposed, in_place, tile.count, width)
-             : transpose(transposed, rows, tile.lanes, width);
+    addresses ? transpose_pairs(transposed, addresses, tile.count, width)
+              : transpose(transposed, rows, tile.lanes, width);
   }
 
  private:
@@ -197,7 +248,8 @@ class NextTile {
       }
     });
     if (backward && call.out.hidden) {
-      add(call.out.hidden + tile->first * call.units, tile->lanes * call.units * sizeof(float));
+      const TypedPointer saved = call.out.hidden + tile->first * call.units;
+      add(saved.data, tile->lanes * call.units * element_bytes(saved.dtype));
     }
   }
 

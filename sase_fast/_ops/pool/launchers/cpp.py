@@ -33,7 +33,7 @@ class KernelSettings(NamedTuple):
     relu: bool
     input_drop: int
     hidden_drop: int
-    detached: bool
+    dm_to_values_only: bool
     tf32: bool
     always_int16: bool
     always_bfloat16: bool
@@ -75,9 +75,16 @@ def why_plain(x: Inputs) -> str | None:
     return None
 
 
+def _multiplies_bfloat16() -> bool:
+    return always_bfloat16 or (_missing is None and extension.bfloat16_arithmetic() != "float32")
+
+
 def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
+    """bfloat16 where the products round it to that anyway."""
     groups = (x.h.shape[0] * x.h.shape[1] + _GROUP - 1) // _GROUP
-    return (groups * _GROUP, 2 * x.da if x.gated else x.da), torch.float32
+    narrow = x.h.dtype == torch.bfloat16 and _multiplies_bfloat16()
+    shape = groups * _GROUP, 2 * x.da if x.gated else x.da
+    return shape, torch.bfloat16 if narrow else torch.float32
 
 
 @functools.cache
@@ -122,7 +129,7 @@ class _Launch:
             relu=options.relu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
-            detached=options.dm_to_values_only,
+            dm_to_values_only=options.dm_to_values_only,
             tf32=options.tf32,
             always_int16=always_int16,
             always_bfloat16=always_bfloat16,

@@ -87,6 +87,20 @@ def test_drawn_combinations(backend):
 
 
 @HOPS
+@pytest.mark.parametrize("gated", [False, True])
+def test_backward_gets_the_scores_of_forward_from_the_saved_bfloat16(backend, r, gated):
+    """With scores in the thousands, any other rounding would make A far from summing to 1."""
+    pool = backend.module(24, 20, r, gated=gated, dtype=torch.bfloat16)
+    pool.ws2.weight.data *= 4096
+    h = torch.randn(2, 150, 24).bfloat16()
+    values = torch.randn(2, 150, 1).bfloat16().requires_grad_()
+    pool(h, values=values).sum().backward()
+    torch.testing.assert_close(
+        values.grad.float().sum(1), torch.full((2, 1), 1.0 * r), rtol=0.01, atol=0
+    )
+
+
+@HOPS
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_pair_of_tokens_never_spans_two_sequences(backend, r, bad):
     pool = backend.module(9, 7, r, dtype=torch.bfloat16)
