@@ -55,7 +55,7 @@ namespace sase::pool {
   X(float*, scores)     /* [batch, r, n] */                                                      \
   X(void*, attention)   /* [batch, r, n] */                                                      \
   X(float*, penalty)    /* [B] */                                                                \
-  X(TypedPointer, hidden)  /* [real tokens / kGroup, units, kGroup], before gating and dropout */
+  X(TypedPointer, hidden)  /* before gating and dropout: see stages/saved_hidden.h */
 
 // The gradients of the outputs.
 #define SASE_GRAD_OUTPUTS(X)                                                                     \

@@ -36,7 +36,6 @@ struct Call : KernelSettings {
   float* q;                   // [B, r, r], when a gradient arrives on G or P
   Arithmetic arithmetic;      // of the projection and of backward's two large products
   Arithmetic hop_arithmetic;  // of the products that have r as a size
-  bool rounds_hidden;         // to bfloat16, in which backward may have it
   Int16Weights int16;
 };
 

@@ -10,9 +10,17 @@ static constexpr bool wants_dz(const Gradients& grad) {
   return grad.h || grad.gate || grad.w1 || grad.b1 || grad.gate_weight || grad.gate_bias;
 }
 
+// Whether the saved hidden layer has the scores too, and its elements for each token.
+static constexpr bool saves_scores(const Call& call) {
+  return call.out.hidden && call.out.hidden.dtype != kFloat32;
+}
+static constexpr Index saved_per_token(const Call& call) {
+  return call.units + (saves_scores(call) ? 2 * call.r : 0);
+}
+
 // Whether backward reads T: for a gradient, or to make the scores again.
 static constexpr bool needs_hidden(const Call& call) {
-  return wants_dz(call.grad) || call.grad.w2 || !call.out.scores;
+  return wants_dz(call.grad) || call.grad.w2 || !(call.out.scores || saves_scores(call));
 }
 
 // Whether backward reads M. dA alone needs no delta.

@@ -88,11 +88,11 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
   if (call.out.scores) padding.fill_by_hop(call.out.scores, kMinusInfinity, threads);
   if (call.out.hidden && call.hidden_is_seen) {
     const Index used = round_up(padding.tokens, kGroup);
-    const Index all = round_up(call.batch * call.n, kGroup);
-    const TypedPointer unused = call.out.hidden + used * call.units;
-    parallel_ranges(all - used, call.units, threads, [&](Index begin, Index end) {
-      std::memset((unused + begin * call.units).data, 0,
-                  (end - begin) * call.units * element_bytes(unused.dtype));
+    const Index width = saved_per_token(call), all = round_up(call.batch * call.n, kGroup);
+    const TypedPointer unused = call.out.hidden + used * width;
+    parallel_ranges(all - used, width, threads, [&](Index begin, Index end) {
+      std::memset((unused + begin * width).data, 0,
+                  (end - begin) * width * element_bytes(unused.dtype));
     });
   }
 }
@@ -146,7 +146,7 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
   prefer_huge_pages(call.out.scores, tokens * call.r * sizeof(float));
   prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
   prefer_huge_pages(call.out.hidden.data,
-                    tokens * call.units * element_bytes(call.out.hidden.dtype));
+                    tokens * saved_per_token(call) * element_bytes(call.out.hidden.dtype));
   fill_unreached(call, padding, threads);
   quantize_weights(kernel, call, true, workspace, {threads, plan.threads});
   run_stages(kernel, call, plan, workspace, threads);

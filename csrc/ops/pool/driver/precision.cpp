@@ -40,9 +40,8 @@ Equilibration take_equilibration(Workspace& workspace, Index count) {
 
 void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens) {
   const bool int16 = call.tf32 && call.in.w1 && tokens > 0;
-  call.rounds_hidden =
-      call.dtype == kBFloat16 && (is_bfloat16(fastest.bfloat16) || call.always_bfloat16);
-  const bool bfloat16 = call.rounds_hidden && weights_are(kBFloat16, call.in);
+  const bool bfloat16 = call.dtype == kBFloat16 && weights_are(kBFloat16, call.in) &&
+                        (is_bfloat16(fastest.bfloat16) || call.always_bfloat16);
   call.arithmetic = call.hop_arithmetic = kFloat32Fma;
   if (int16 && (call.always_int16 || (!bfloat16 && repays(fastest.tf32, call, tokens)))) {
     call.arithmetic = fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;

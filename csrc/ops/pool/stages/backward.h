@@ -1,7 +1,7 @@
 // The backward stages. Forward's max and sum, and delta, make tiles independent.
 #pragma once
 
-#include "ops/pool/stages/scorer.h"
+#include "ops/pool/stages/saved_hidden.h"
 
 namespace sase::pool {
 namespace {
@@ -40,7 +40,7 @@ inline void hidden_layer(const Call& call, const Work& work) {
   const Range units = work.range;
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    call.out.hidden ? scorer.restore_hidden(units) : scorer.project(work, nullptr);
+    call.out.hidden ? restore_hidden(call, tile, scorer.u, units) : scorer.project(work, nullptr);
     scorer.combine(units);
     if (call.grad.w2) transpose_rows(panels(tile.buffers.tt, kTile), scorer.t, units, tile.count);
   }
@@ -51,7 +51,9 @@ inline void attention(const Call& call, const Work& work) {
   const Range hops = work.range;
   for (const Tile& tile : tiles_of(work)) {
     const Matrix scores = tile_rows(tile.buffers.s).from_row(hops.begin);
-    if (call.out.scores) {
+    if (saves_scores(call)) {
+      restore_scores(call, tile, scores, hops);
+    } else if (call.out.scores) {
       read_hops(scores, call, tile, call.out.scores, hops);
     } else {
       Scorer(call, tile).score(scores, work);

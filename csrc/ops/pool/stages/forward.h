@@ -1,7 +1,7 @@
 // The forward stages: T, S, then A, M and the Gram matrix by an online softmax.
 #pragma once
 
-#include "ops/pool/stages/scorer.h"
+#include "ops/pool/stages/saved_hidden.h"
 
 namespace sase::pool {
 namespace {
@@ -124,7 +124,7 @@ inline void project(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
     scorer.project(work, &next.prefetch);
-    if (call.out.hidden) scorer.save_hidden(work.range);
+    if (call.out.hidden) save_hidden(call, tile, scorer.u, work.range);
     scorer.combine(work.range);
   }
 }
@@ -135,6 +135,7 @@ inline void score_and_pool(const Call& call, const Work& work) {
     // S = w2 T + b2
     const Scorer scorer(call, tile);
     scorer.score(s, work);
+    if (saves_scores(call)) save_scores(call, tile, s, work.range);
     if (call.out.scores) write_hops(call.out.scores, call, tile, work.range, s);
 
     for (const Segment& segment : segments_of(tile)) {

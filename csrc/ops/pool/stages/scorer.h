@@ -114,37 +114,9 @@ struct Scorer {
     });
   }
 
-  // The saved layout depends on neither the thread count nor the instruction set.
-  void save_hidden(Range units) const {
-    each_saved(units, tile.lanes, [&](auto type, auto* saved, Index i, Index j) SASE_INLINED {
-      store(saved, type.narrow(first_lanes(load(u.at(i, j)), tile.count - j, 0.f)));
-    });
-  }
-
-  void restore_hidden(Range units) const {
-    each_saved(units, tile.count, [&](auto type, const auto* saved, Index i, Index j) SASE_INLINED {
-      store(u.at(i, j), read_lanes<decltype(type)>(saved, 1, kLanes));
-    });
-  }
-
   Index lanes() const { return round_up(tile.count, kLanes); }
 
  private:
-  // Calls body(dtype, address, unit, token) for each vector of both branches.
-  template <class Body>
-  SASE_INLINE void each_saved(Range units, Index tokens, Body body) const {
-    with_result_dtype(call.out.hidden.dtype, call.arithmetic, [&](auto type) SASE_INLINED {
-      auto* saved = static_cast<typename decltype(type)::Element*>(call.out.hidden.data);
-      const Index all = call.units, first = tile.first;
-      for (Index branch = 0; branch < all; branch += call.da) {
-        each_vector({branch + units.begin, branch + units.end}, tokens, [&](Index i, Index j) {
-          const Index lane = j % kGroup;
-          body(type, saved + (first + j - lane) * all + i * kGroup + lane, i, j);
-        });
-      }
-    });
-  }
-
   // With no weight, as on the split route, the projection is `given`.
   template <class Activation>
   void branch(Index first_row, const Work& work, TypedPointer weight, TypedPointer biases,
@@ -158,20 +130,12 @@ struct Scorer {
                  for_projection(call, tile, first_row + units.begin),
                  {size(units), lanes(), call.d}, work, prefetch);
     }
-    const auto apply = [&](auto function) {
-      for (Index j = 0; j < tile.count; j += kLanes) {
-        float *target = to.at(0, j), *source = weight ? target : given.at(0, j);
-        Index i = units.begin;
-        for (; i + 4 <= units.end; i += 4) activate<4>(target, source, bias, i, function);
-        for (; i < units.end; ++i) activate<1>(target, source, bias, i, function);
-      }
-    };
-    if (!call.rounds_hidden) return apply(activation);
-    // Backward must get from the saved layer the very scores that max and sum go with.
-    apply([=](auto& z) SASE_INLINED {
-      activation(z);
-      for (Vec& value : z) value = BFloat16::round(value);
-    });
+    for (Index j = 0; j < tile.count; j += kLanes) {
+      float *target = to.at(0, j), *source = weight ? target : given.at(0, j);
+      Index i = units.begin;
+      for (; i + 4 <= units.end; i += 4) activate<4>(target, source, bias, i, activation);
+      for (; i < units.end; ++i) activate<1>(target, source, bias, i, activation);
+    }
   }
 
   template <int N, class Activation>

@@ -248,8 +248,8 @@ class NextTile {
       }
     });
     if (backward && call.out.hidden) {
-      const TypedPointer saved = call.out.hidden + tile->first * call.units;
-      add(saved.data, tile->lanes * call.units * element_bytes(saved.dtype));
+      const TypedPointer saved = call.out.hidden + tile->first * saved_per_token(call);
+      add(saved.data, tile->lanes * saved_per_token(call) * element_bytes(saved.dtype));
     }
   }
 

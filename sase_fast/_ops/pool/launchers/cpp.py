@@ -80,11 +80,12 @@ def _multiplies_bfloat16() -> bool:
 
 
 def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
-    """bfloat16 where the products round it to that anyway."""
-    groups = (x.h.shape[0] * x.h.shape[1] + _GROUP - 1) // _GROUP
-    narrow = x.h.dtype == torch.bfloat16 and _multiplies_bfloat16()
-    shape = groups * _GROUP, 2 * x.da if x.gated else x.da
-    return shape, torch.bfloat16 if narrow else torch.float32
+    """See csrc/ops/pool/stages/saved_hidden.h. bfloat16 needs the scores too, in float32."""
+    rows = (x.h.shape[0] * x.h.shape[1] + _GROUP - 1) // _GROUP * _GROUP
+    units = 2 * x.da if x.gated else x.da
+    if x.h.dtype == torch.bfloat16 and 4 * x.r <= units and _multiplies_bfloat16():
+        return (rows, units + 2 * x.r), torch.bfloat16
+    return (rows, units), torch.float32
 
 
 @functools.cache

@@ -90,7 +90,7 @@ def test_drawn_combinations(backend):
 @pytest.mark.parametrize("gated", [False, True])
 def test_backward_gets_the_scores_of_forward_from_the_saved_bfloat16(backend, r, gated):
     """With scores in the thousands, any other rounding would make A far from summing to 1."""
-    pool = backend.module(24, 20, r, gated=gated, dtype=torch.bfloat16)
+    pool = backend.module(24, 81, r, gated=gated, dtype=torch.bfloat16)
     pool.ws2.weight.data *= 4096
     h = torch.randn(2, 150, 24).bfloat16()
     values = torch.randn(2, 150, 1).bfloat16().requires_grad_()

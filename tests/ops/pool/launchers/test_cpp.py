@@ -10,7 +10,6 @@ import ways
 from oracle import Case
 
 from sase_fast import StructuredSelfAttention
-from sase_fast._ops.pool.launchers import cpp
 
 pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 
@@ -148,15 +147,13 @@ def test_16_bit_values_widen_and_round_as_in_torch(backend, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_gradients_are_those_of_float32_rounded_once(backend, dtype):
     """Far tighter than the rule, which allows for all that plain PyTorch rounds on the way."""
-    rounds_hidden = dtype == torch.bfloat16 and cpp.extension.bfloat16_arithmetic() != "float32"
-    activation = "relu" if rounds_hidden else "tanh"  # whose results that rounding leaves alone
     eye = torch.eye(8)  # so that the split route's projection is exact too
     given = [t.to(dtype) for t in (torch.randn(3, 50, 8), eye, torch.randn(4, 8))]
     dm, grads = torch.randn(3, 4, 8).to(dtype), []
     for kind in (dtype, torch.float32):
         h, w1, w2 = (t.to(kind).requires_grad_() for t in given)
         values = h.detach().requires_grad_()
-        m = backend.pool(h, w1, w2, values=values, lengths=[50, 9, 0], activation=activation)
+        m = backend.pool(h, w1, w2, values=values, lengths=[50, 9, 0])
         grads.append([g.to(dtype) for g in torch.autograd.grad(m, [h, w2, values], dm.to(kind))])
     torch.testing.assert_close(*grads, rtol=0, atol=0)
 
