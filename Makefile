@@ -10,7 +10,7 @@ STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
 	test-libraries wheel test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
-	bench bench-save bench-check bench-record
+	bench bench-save bench-check bench-record bench-record-bfloat16
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -172,7 +172,13 @@ bench-record: $(VENV)/.dev
 	$(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
 	$(BIN)/python bench/short_calls.py bench/results/cpu-short.json
 	$(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
-	$(BIN)/python bench/drawn.py --dtype bfloat16 --count 40 --json bench/results/cpu-drawn-bfloat16.json
 	$(BIN)/python bench/precision.py bench/results/cpu-tf32.json
 	$(BIN)/python bench/whole_models.py bench/results/cpu-models.json
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"
+
+BFLOAT16 := $(BIN)/sase-fast profile --rounds 5 --workload headline --peers all --dtype bfloat16
+bench-record-bfloat16: $(VENV)/.dev
+	$(BFLOAT16) --json bench/results/cpu-bfloat16-forward.json
+	$(BFLOAT16) --train --json bench/results/cpu-bfloat16-train.json
+	$(BIN)/python bench/drawn.py --dtype bfloat16 --rounds 5 --json bench/results/cpu-drawn-bfloat16.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"

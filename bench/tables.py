@@ -168,6 +168,15 @@ def tf32_headline(result):
     return f"{' and '.join(means)} on {result['cpu']}, with relative errors up to {error:.0e}"
 
 
+def bfloat16_headline(results):
+    means = [
+        f"{mean_against(FASTEST, dense(runs))} in {mode}"
+        for _, mode, runs in by_mode(results)
+        if runs
+    ]
+    return f"{' and '.join(means)} on {results[0]['cpu']}"
+
+
 def whole_models(result):
     rows = [["Model", "Mode", "Eager, ms", "Pooling's share", "Upper bound", "Speed-up", "Error"]]
     for run in result["runs"]:
@@ -224,7 +233,8 @@ def blocks():
     short, scaling, runs = read("cpu-short"), read("cpu-scaling"), forward["runs"] + train["runs"]
     bfloat16 = read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")
     tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
-    lost = [losses(some) / len(some) for _, _, some in by_mode(bfloat16)]
+    lost = [losses(some) / len(some) for _, _, some in by_mode(bfloat16[1:])]
+    native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
     return {
         "models": whole_models(models),
         "models-headline": models_headline(models),
@@ -235,7 +245,10 @@ def blocks():
         "dense": timings(dense(runs), with_mean=True),
         "padded": timings(padded(runs)),
         "random": random_shapes([read("cpu-drawn"), *bfloat16]),
-        "bfloat16-losses": span(lost, ".0%"),
+        "bfloat16": timings(dense(native[0]["runs"] + native[1]["runs"]), with_mean=True),
+        "bfloat16-setting": setting(native[0]),
+        "bfloat16-headline": bfloat16_headline(native),
+        "amx-losses": span(lost, ".0%"),
         "short": short_calls(short),
         "short-cpu": short["cpu"],
         "scaling": table([["", scaling["cpu"]], *scaling["rows"].items()]),

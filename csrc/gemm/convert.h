@@ -43,6 +43,17 @@ SASE_INLINE void pack_rows(Matrix to, Type type, Row row, Index depth, Index wid
   }
 }
 
+// For rows in a caller's memory, each too short a stream for the CPU to foresee.
+template <class Row>
+SASE_INLINE auto fetching_ahead(Row row, Index depth) {
+  return [=](Index k, Index j) SASE_INLINED {
+    const auto* later = row(min(k + 4, depth - 1), j);
+    SASE_UNROLL
+    for (Index i = 0; i < kNr; i += kLineBytes / sizeof *later) __builtin_prefetch(later + i);
+    return row(k, j);
+  };
+}
+
 template <class Packing>
 bool reads_in_place(OperandA a, Index k) {
   if (Packing::kPerWord == 1 || a.dtype != Packing::kDtype) return a.dtype == Packing::kDtype;
@@ -80,13 +91,8 @@ Matrix pack_b(float* memory, const OperandB& b, Range depth, Range columns) {
   const Matrix to = panels(memory, ceil_div(size(depth), Packing::kPerWord));
   if (b.kind == OperandB::kBFloat16Rows) {
     const RowPointers rows = b.rows + depth.begin;
-    const Index last = size(depth) - 1;
-    const auto row = [=](Index k, Index j) SASE_INLINED {
-      const std::uint16_t* later = rows[min(k + 4, last)] + columns.begin + j;
-      __builtin_prefetch(later);  // each row is too short a stream for the CPU to foresee
-      __builtin_prefetch(later + kNr / 2);
-      return rows[k] + columns.begin + j;
-    };
+    const auto row =
+        fetching_ahead([=](Index k, Index j) { return rows[k] + columns.begin + j; }, size(depth));
     pack_rows<Packing>(to, BFloat16{}, row, size(depth), size(columns));
   } else {
     SASE_CHECK(b.kind == OperandB::kFloats);

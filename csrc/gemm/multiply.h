@@ -54,9 +54,10 @@ inline OperandB packed_b(Arithmetic arithmetic, Matrix b) {
 template <class Row>
 void pack_b_rows(Arithmetic arithmetic, Matrix b, Row row, Index depth, Index width) {
   with_dtype(row(0).dtype, [&](auto type) {
-    const auto typed = [&](Index k, Index j) SASE_INLINED {
+    const auto address = [&](Index k, Index j) SASE_INLINED {
       return static_cast<const typename decltype(type)::Element*>(row(k).data) + j;
     };
+    const auto typed = fetching_ahead(address, depth);
     is_bfloat16(arithmetic)
         ? pack_rows<BFloat16Packing<BFloat16Model>>(b, type, typed, depth, width)
         : pack_rows<Float32Dot>(b, type, typed, depth, width);

@@ -45,6 +45,7 @@ class TokenVector {
   void find_runs(const Tile& tile, const Tokens& tensor, Index first) {
     const Index count = min(tile.count - first, kLanes);
     runs_ = 0;
+    ahead_ = 2 * kGroup * tensor.feature_stride;
     for (Index lane = 0, end; lane < count; lane = end) {
       const Element* start = token_in<Type>(tensor, tile, first + lane);
       end = tile.contiguous[first / kGroup] ? count : lane + 1;
@@ -57,16 +58,20 @@ class TokenVector {
   // `offset` elements from the first feature.
   SASE_INLINE Vec read(Index offset) const {
     if (runs_ == 1) {
-      __builtin_prefetch(starts_[0] + offset + kTile, 0, 2);  // for the next tile
+      __builtin_prefetch(starts_[0] + offset + ahead_);
       return read_lanes<Type>(starts_[0] + offset, 1, lanes_[0].end);
     }
     typename Type::Packed packed = {};
-    for (Index i = 0; i < runs_; ++i) load_into(packed, lanes_[i], starts_[i] + offset);
+    for (Index i = 0; i < runs_; ++i) {
+      __builtin_prefetch(starts_[i] + offset + ahead_);
+      load_into(packed, lanes_[i], starts_[i] + offset);
+    }
     return Type::widen(packed);
   }
 
  private:
-  Index runs_;  // of tokens that follow each other in memory
+  Index runs_;   // of tokens that follow each other in memory
+  Index ahead_;  // to the feature that is fetched meanwhile
   const Element* starts_[kLanes];
   Range lanes_[kLanes];
 };
