@@ -186,7 +186,7 @@ def estimate(card: Card, p: Problem, route: str) -> Estimate:
         stack.enter_context(
             patch.object(CachedKernel, "__call__", lambda *args: costs.start(*args))
         )
-        stack.enter_context(patch.object(torch_private, "observed", lambda: False))
+        stack.enter_context(patch.object(torch_private, "needs_dispatcher", lambda: False))
         stack.enter_context(routes.force(None if route == "eager" else route))
         stack.enter_context(costs)
         step()

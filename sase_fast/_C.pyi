@@ -13,7 +13,7 @@ def pool_backward(
     /,
 ) -> None: ...
 
-# The GEMM by itself, for its tests: csrc/gemm/kernel.h.
+# The GEMM by itself, for its tests: csrc/gemm/standalone_args.h.
 GEMM_FIELDS: list[str]
 ARITHMETICS: list[str]
 

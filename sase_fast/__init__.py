@@ -1,5 +1,6 @@
 """Structured self-attention pooling (Lin et al. 2017), fused for CPUs and GPUs."""
 
+import functools as _functools
 import importlib as _importlib
 import os as _os
 import pkgutil as _pkgutil
@@ -18,7 +19,10 @@ from ._ops.pool.routes import Route
 from ._ops.pool.streaming import StreamingPool
 
 if _typing.TYPE_CHECKING:
+    from . import distributed as distributed
+    from ._fuser import Pooler as Pooler
     from ._fuser import find_poolers
+    from ._profiler.comparison import Comparison as Comparison
     from ._profiler.comparison import compare
 
 __version__ = "0.2.0"
@@ -35,12 +39,30 @@ __all__ = [
 _compile_backends.register()
 
 
-def __getattr__(name: str) -> _typing.Any:
-    """What the core does not need is imported on first use."""
-    if name == "find_poolers":
-        return _importlib.import_module("._fuser", __name__).find_poolers
-    if name == "compare":
-        return _importlib.import_module("._profiler.comparison", __name__).compare
+# What the core does not need is imported on first use, from these modules.
+_LAZY = {
+    "find_poolers": "._fuser",
+    "Pooler": "._fuser",
+    "compare": "._profiler.comparison",
+    "Comparison": "._profiler.comparison",
+}
+
+
+def _import_lazily(name: str) -> _typing.Any:
     if name == "distributed":
         return _importlib.import_module(".distributed", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(_importlib.import_module(_LAZY[name], __name__), name)
+    except ImportError as error:  # so that `from sase_fast import *` works on any torch
+        unavailable = _importlib.import_module("._fuser.unavailable", __name__)
+        return _functools.partial(unavailable.fail, error)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]
+
+
+if not _typing.TYPE_CHECKING:  # a type checker would then accept any name
+    __getattr__ = _import_lazily

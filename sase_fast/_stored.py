@@ -1,4 +1,4 @@
-"""What stored files need, and today's code does not. Each part names the commit that wrote them."""
+"""The names that only stored files use. Each part says which commit wrote such files."""
 
 import sys
 from types import ModuleType

@@ -13,7 +13,7 @@ const char* const kArithmeticNames[] = {"float32", "int16", "int16 with VNNI",
 
 void run_gemm(py::handle tuple) {
   const auto args = from_tuple<GemmArgs>(tuple);
-  std::vector<const std::uint16_t*> rows(std::max(args.k, args.n));
+  std::vector<const std::uint16_t*> rows(args.k);
   Workspace workspace;
   const GemmBuffers buffers = {workspace.take(panel_floats(args.k, args.n)),
                                workspace.take(kGemmScratchFloats),
@@ -26,7 +26,7 @@ void run_gemm(py::handle tuple) {
 
 double peak_loop(Index steps, Index threads, bool bfloat16) {
   const InstructionSet& isa = active_instruction_set();
-  const GemmKernel& kernel = isa.kernels->gemm;
+  const StandaloneGemm& kernel = isa.kernels->gemm;
   const auto loop =
       bfloat16 && is_bfloat16(isa.fastest.bfloat16) ? kernel.bfloat16_peak : kernel.float32_peak;
   const py::gil_scoped_release released;

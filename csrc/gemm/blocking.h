@@ -11,7 +11,7 @@ namespace {
 // of B that deep stay in L2, which is larger where there is AVX-512.
 constexpr Index kKc = kLanes == 16 ? 1024 : 320;
 constexpr Index kMinNc = 2 * kNrMultiple;
-constexpr Index kCachedFloats = 40 * 1024;  // the block of B that is to stay in L2
+constexpr Index kL2BlockFloats = 40 * 1024;  // the block of B that is to stay in L2
 
 // C is [m, n], A is [m, k] and B is [k, n].
 struct GemmSize {
@@ -19,8 +19,6 @@ struct GemmSize {
   Index first_column = 0;  // columns of B and C before it are left alone
 };
 
-// Beyond these: B is read in whole vectors, so its rows go on to a multiple of kLanes, with any
-// values. C overlaps neither operand, and nothing outside it is read or written.
 SASE_INLINE void check_gemm(Matrix c, GemmSize size) {
   SASE_CHECK(size.m >= 0 && size.k > 0);
   SASE_CHECK(size.first_column >= 0 && size.first_column % kLanes == 0);
@@ -39,7 +37,7 @@ struct TileRange {
 
 // nc, if a column of B's block takes `floats`.
 SASE_INLINE Index block_width(Index floats) {
-  return floats * kMinNc > kCachedFloats ? kMinNc : kCachedFloats / floats / kNr * kNr;
+  return floats * kMinNc > kL2BlockFloats ? kMinNc : kL2BlockFloats / floats / kNr * kNr;
 }
 
 template <class Body>

@@ -1,13 +1,9 @@
 // The GEMM on operands that its arithmetic cannot all read in place. It converts a block at a time,
 // which then stays in cache. That costs about 3 / m + 3 / n of the product's time.
-//
-// A `Packing` is a Dot that can also make its words: from neighbours in depth (along_depth), or
-// from kPerWord rows that lie across the lines (across_lines). A line is a row of A or a column of
-// B.
 #pragma once
 
 #include "gemm/blocking.h"
-#include "gemm/operands.h"
+#include "gemm/pack.h"
 
 namespace sase {
 namespace {
@@ -15,44 +11,6 @@ namespace {
 constexpr Index kPackedAFloats = kGemmScratchFloats / 3;
 static_assert(kPackedAFloats >= kNrMultiple * (kKc + 2 * kMaxLanes));
 static_assert(2 * kPackedAFloats >= panel_floats(kKc, kMinNc));
-
-// An odd number of cache lines, so that rows fall into different sets.
-constexpr Index padded_stride(Index words) { return (ceil_div(words, kMaxLanes) | 1) * kMaxLanes; }
-
-// `depth` rows of `width` elements into `to`. row(k, j) gives the address of the k-th from a column
-// j on that starts a panel of `to`.
-template <class Packing, class Type, class Row>
-SASE_INLINE void pack_rows(Matrix to, Type type, Row row, Index depth, Index width) {
-  for (Index k = 0; k < depth; k += Packing::kPerWord) {
-    float* panel = to.data + k / Packing::kPerWord * to.row_stride;
-    const auto fill = [&](bool has_odd) SASE_INLINED {
-      for (Index left = 0; left < width; left += kNr, panel += to.panel_stride) {
-        const auto *even = row(k, left), *odd = has_odd ? row(k + 1, left) : nullptr;
-        const auto vector = [&](Index j, Index count) SASE_INLINED {
-          store(panel + j, Packing::across_lines(type, even + j, has_odd ? odd + j : odd, count));
-        };
-        if (left + kNr <= width) {
-          SASE_UNROLL
-          for (int j = 0; j < kNr; j += kLanes) vector(j, kLanes);
-        } else {
-          for (Index j = 0; left + j < width; j += kLanes) vector(j, width - left - j);
-        }
-      }
-    };
-    Packing::kPerWord == 2 && k + 1 < depth ? fill(true) : fill(false);
-  }
-}
-
-// For rows in a caller's memory, each too short a stream for the CPU to foresee.
-template <class Row>
-SASE_INLINE auto fetching_ahead(Row row, Index depth) {
-  return [=](Index k, Index j) SASE_INLINED {
-    const auto* later = row(min(k + 4, depth - 1), j);
-    SASE_UNROLL
-    for (Index i = 0; i < kNr; i += kLineBytes / sizeof *later) __builtin_prefetch(later + i);
-    return row(k, j);
-  };
-}
 
 template <class Packing>
 bool reads_in_place(OperandA a, Index k) {
@@ -63,7 +21,6 @@ bool reads_in_place(OperandA a, Index k) {
 
 template <class Packing>
 StridedView pack_a(float* to, OperandA a, Index rows, Index depth) {
-  SASE_CHECK(a.column_stride == 1 || a.row_stride == 1);
   constexpr Index kPerVector = Packing::kPerWord * kLanes;
   const bool by_rows = a.column_stride == 1;
   const Index stride = by_rows ? padded_stride(ceil_div(depth, Packing::kPerWord)) : rows;
@@ -77,9 +34,9 @@ StridedView pack_a(float* to, OperandA a, Index rows, Index depth) {
       float* words = to + i * stride;
       Index k = 0;
       for (; k + kPerVector <= depth; k += kPerVector, words += kLanes) {
-        store(words, Packing::along_depth(type, from + k, kPerVector));
+        store(words, Packing::pack_k_major(type, from + k, kPerVector));
       }
-      if (k < depth) store(words, Packing::along_depth(type, from + k, depth - k));
+      if (k < depth) store(words, Packing::pack_k_major(type, from + k, depth - k));
     }
   });
   return by_rows ? StridedView{to, stride, 1} : StridedView{to, 1, stride};
@@ -95,7 +52,6 @@ Matrix pack_b(float* memory, const OperandB& b, Range depth, Range columns) {
         fetching_ahead([=](Index k, Index j) { return rows[k] + columns.begin + j; }, size(depth));
     pack_rows<Packing>(to, BFloat16{}, row, size(depth), size(columns));
   } else {
-    SASE_CHECK(b.kind == OperandB::kFloats);
     const Matrix from = b.matrix.from_panel(columns.begin).from_row(depth.begin);
     const auto row = [=](Index k, Index j) { return static_cast<const float*>(from.at(k, j)); };
     pack_rows<Packing>(to, Float32{}, row, size(depth), round_up(size(columns), kLanes));
@@ -107,15 +63,17 @@ template <class Packing, class Epilogue>
 void converting_gemm(Matrix c, Beta beta, OperandA a, const OperandB& b, GemmSize extent,
                      const GemmOptions& options, const Epilogue& epilogue) {
   constexpr Index kPerWord = Packing::kPerWord;
-  const bool packs_a = !reads_in_place<Packing>(a, extent.k), packs_b = b.kind != Packing::kKind;
+  const bool packs_a = !reads_in_place<Packing>(a, extent.k), packs_b = b.kind != Packing::kBFormat;
   SASE_CHECK(options.scratch || !(packs_a || packs_b));
+  SASE_CHECK(!packs_a || a.column_stride == 1 || a.row_stride == 1);
+  SASE_CHECK(!packs_b || b.kind != OperandB::kBFloat16Pairs);
 
   const Index words = even_depth(ceil_div(extent.k, kPerWord), kKc), kc = words * kPerWord;
   const Index first = extent.first_column / kNr * kNr;
   // What only one row or column of register tiles reads is packed in blocks that stay in L1.
   const Index nc =
       packs_b && extent.m <= kMr ? kMinNc : block_width(round_up(words + 1, kMaxLanes));
-  const Index most_rows = min(kCachedFloats, kPackedAFloats) / (words + 2 * kMaxLanes);
+  const Index most_rows = min(kL2BlockFloats, kPackedAFloats) / (words + 2 * kMaxLanes);
   const Index mc = !packs_a                                         ? extent.m
                    : a.column_stride == 1 && extent.n - first <= nc ? kMr
                    : most_rows < kNrMultiple ? kNrMultiple

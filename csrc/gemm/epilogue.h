@@ -4,7 +4,7 @@
 //
 // `values` is one row of the register tile: N vectors of C from [row, column] on. Every element of
 // C is seen once. Lanes beyond C's last column hold anything, and are dropped. If its
-// kKeepsC is false, it stores the result elsewhere itself, and C may be left with anything.
+// kStoresC is false, it stores the result elsewhere itself, and C may be left with anything.
 #pragma once
 
 #include "gemm/views.h"
@@ -14,7 +14,7 @@ namespace sase {
 namespace {
 
 struct NoEpilogue {
-  static constexpr bool kKeepsC = true;
+  static constexpr bool kStoresC = true;
   template <int N>
   SASE_INLINE void operator()(Vec (&)[N], Index, Index) const {}
 };
@@ -37,10 +37,38 @@ void apply_epilogue(Matrix c, Range rows, Range columns, const Epilogue& epilogu
     Vec values[N];
     SASE_EACH(j) values[j] = read_lanes<Float32>(row + j * kLanes, 1, lanes(j));
     epilogue(values, i, columns.begin);
-    if constexpr (Epilogue::kKeepsC)
+    if constexpr (Epilogue::kStoresC)
       SASE_EACH(j) write_lanes<Float32>(row + j * kLanes, values[j], lanes(j));
   }
 }
+
+// As with_dtype, for writing the results of a product in this arithmetic.
+template <class Body>
+SASE_INLINE void with_result_dtype(Dtype dtype, Arithmetic arithmetic, Body body) {
+  if (dtype == kBFloat16 && arithmetic == kBFloat16Dot) return body(NativeBFloat16{});
+  with_dtype(dtype, body);
+}
+
+// An epilogue that writes the result to a contiguous matrix of any dtype, with `n` columns.
+struct WriteTo {
+  static constexpr bool kStoresC = false;
+  TypedPointer matrix;
+  Index n;
+  Arithmetic arithmetic;
+
+  template <int N>
+  SASE_INLINE void operator()(Vec (&values)[N], Index row, Index column) const {
+    with_result_dtype(matrix.dtype, arithmetic, [&](auto type) SASE_INLINED {
+      using Type = decltype(type);
+      auto* to = static_cast<typename Type::Element*>(matrix.data) + row * n + column;
+      __builtin_prefetch(to + kMr * n, 1);  // for the register tile below this one
+      __builtin_prefetch(to + kMr * n + kNr / 2, 1);
+      SASE_EACH(j) {
+        write_lanes<Type>(to + j * kLanes, values[j], j + 1 < N ? kLanes : n - column - j * kLanes);
+      }
+    });
+  }
+};
 
 }  // namespace
 }  // namespace sase

@@ -12,7 +12,7 @@ struct Float32Dot {
   static constexpr bool kScaled = false, kInAssembly = false;
   static constexpr Index kPerWord = 1;
   static constexpr Dtype kDtype = kFloat32;
-  static constexpr OperandB::Kind kKind = OperandB::kFloats;
+  static constexpr OperandB::Kind kBFormat = OperandB::kFloats;
 
   static SASE_INLINE Vec broadcast(const float* from) { return splat(*from); }
 
@@ -22,12 +22,12 @@ struct Float32Dot {
   }
 
   template <class Type, class Element>
-  static SASE_INLINE Vec along_depth(Type, const Element* from, Index count) {
+  static SASE_INLINE Vec pack_k_major(Type, const Element* from, Index count) {
     return read_lanes<Type>(from, 1, count);
   }
 
   template <class Type, class Element>
-  static SASE_INLINE Vec across_lines(Type, const Element* from, const Element*, Index count) {
+  static SASE_INLINE Vec pack_mn_major(Type, const Element* from, const Element*, Index count) {
     return read_lanes<Type>(from, 1, count);
   }
 };

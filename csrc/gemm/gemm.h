@@ -1,19 +1,27 @@
 // C = epilogue(beta C + A B), on one thread, for any operation. This is the header to include.
 //
-//   gemm(c, beta, a, b, size, {arithmetic, scratch, prefetch}, epilogue)
+//   gemm(c, beta, a, b, size, {arithmetic, scratch, prefetch, int16}, epilogue)
 //
-// A is [m, k], with any strides. B [k, n] and C [m, n] have their columns along the vector lanes,
-// either in place (`row_major`) or packed (`panels`). C is float32, as are all sums. An operand
-// that is in the arithmetic's dtype is read as it is, and any other is converted a block at a time.
-// Weights can thus be A, at no cost, or B, packed once for many products:
+// A is [m, k]. B [k, n] and C [m, n] have their columns along the vector lanes, either in place
+// (`row_major`) or packed (`panels`). C is float32, as are all sums. See epilogue.h for epilogues.
 //
-//   pack_b_rows(arithmetic, b, row, ..)   rows of any dtype into B
-//   transpose(b, from, rows, columns)     a matrix of floats into B, transposed
-//   transpose_pairs(b, columns, ..)       the same for bfloat16
+// An operand is read in place if it has the arithmetic's dtype. In bfloat16, A must also have
+// aligned, contiguous rows of even length, and B must be packed. Any other operand is converted a
+// block at a time. Weights can thus be A as they are, or B, packed once for many products:
 //
-// blocking.h has the preconditions, and epilogue.h says what an epilogue is.
+//   pack_b_rows, pack_b_columns           from any dtype; `packed_b` is then the operand
 //
-// For twice the rate, at TF32's accuracy, give `gemm` both operands as int16 too:
+// Preconditions, which are checked:
+//
+//   - k > 0. first_column is a multiple of kLanes, and at most n. C's rows do not overlap.
+//   - An operand that is converted needs `scratch`, and such an A has a stride of 1.
+//   - A B that is packed for bfloat16 is multiplied in bfloat16.
+//   - With int16, A and B are float32, and beta is kOverwrite or kAccumulate.
+//
+// And which are not: C overlaps neither operand, and a B of floats is read in whole vectors, so its
+// rows go on to a multiple of kLanes, with any values. Nothing else is read or written.
+//
+// For twice float32's rate at TF32's accuracy, `int16` has both operands once more, quantised:
 //
 //   set_equilibration(to, .., norms)      from one operand's column_norms or row_norms
 //   quantize_rows, quantize_columns       that one times the inverses, the other times the norms
@@ -21,7 +29,6 @@
 //                                         `gemm` still reads
 #pragma once
 
-#include "gemm/int16/multiply.h"
 #include "gemm/int16/quantize.h"
 #include "gemm/multiply.h"
-#include "gemm/pack.h"
+#include "gemm/transpose.h"

@@ -53,7 +53,7 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
   };
   // C may be far out in the caches. At float32's rate the CPU finds a row's other lines in time.
   constexpr int kFirstFetched = Dot::kPerWord == 1 ? Vectors * kLanes - 1 : 0;
-  if (Epilogue::kKeepsC || args.beta.values) {
+  if (Epilogue::kStoresC || args.beta.values) {
     SASE_UNROLL
     for (int i = 0; i < Rows; ++i) {
       SASE_UNROLL
@@ -110,7 +110,7 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
       }
     }
     epilogue(values, args.row + i, args.column);
-    if constexpr (!Epilogue::kKeepsC) continue;
+    if constexpr (!Epilogue::kStoresC) continue;
     SASE_UNROLL
     for (int j = 0; j < Vectors; ++j) write_lanes<Float32>(c + j * kLanes, values[j], lanes(j));
   }

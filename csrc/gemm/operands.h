@@ -38,10 +38,13 @@ struct OperandB {
   OperandB(RowPointers pointers) : kind(kBFloat16Rows), matrix{}, rows(pointers) {}
 };
 
+struct Int16Operands;
+
 struct GemmOptions {
   Arithmetic arithmetic = kFloat32Fma;
   float* scratch = nullptr;  // kGemmScratchFloats, if an operand has to be converted
   Prefetch* prefetch = nullptr;
+  const Int16Operands* int16 = nullptr;  // read by those arithmetics alone
 };
 
 }  // namespace

@@ -2,13 +2,13 @@
 // and use no library templates, so that no code is shared between the copies.
 #pragma once
 
-#include "gemm/entry_points.h"
+#include "gemm/standalone.h"
 #include "isa/list.h"
 #include "ops/pool/stages/entry_points.h"
 
 namespace sase {
 
 // Made while compiling: code that ran on loading could use instructions that the CPU lacks.
-constexpr Kernels kEntryPoints = {gemm_entry_points(), pool::entry_points()};
+constexpr Kernels kEntryPoints = {standalone_gemm(), pool::entry_points()};
 
 }  // namespace sase

@@ -2,7 +2,7 @@
 // list.
 #pragma once
 
-#include "gemm/kernel.h"
+#include "gemm/standalone_args.h"
 #include "ops/pool/kernel.h"
 
 // X(name, compiler flags for isa/name.cpp, whether `cpu` runs it, then its FastestArithmetic)
@@ -24,7 +24,7 @@ namespace sase {
 
 // All that is compiled once for each instruction set.
 struct Kernels {
-  GemmKernel gemm;
+  StandaloneGemm gemm;
   pool::Kernel pool;
 };
 

@@ -32,16 +32,27 @@ struct BFloat16 {
   using Packed = Shorts;
   static SASE_INLINE Vec widen(Shorts x) { return (Vec)(zero_extend(x) << 16); }
   static SASE_INLINE Shorts narrow(Vec x) {
-    const Bits bits = (Bits)x;
-    const Bits rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-    return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7fc0u, Shorts);
+    return __builtin_convertvector((Bits)round(x) >> 16, Shorts);
   }
   // To the nearest that it holds, as a float.
   static SASE_INLINE Vec round(Vec x) {
-    const Bits bits = (Bits)x;
-    return x == x ? (Vec)((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u) : x;
+    const Bits bits = (Bits)x, rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u;
+    return (Vec)(x == x ? rounded : Bits{} + 0x7fc00000u);
   }
 };
+
+#ifdef __AVX512BW__
+// BFloat16 with one instruction for its rounding, on a CPU with AVX512-BF16.
+struct NativeBFloat16 : BFloat16 {
+  static SASE_INLINE Shorts narrow(Vec x) {
+    Shorts rounded;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+    return rounded;
+  }
+};
+#else
+using NativeBFloat16 = BFloat16;
+#endif
 
 struct Float16 {
   using Element = std::uint16_t;

@@ -38,7 +38,7 @@ def _fill_for_empty_input(out: Outputs, r: int) -> None:
 
 class Launch:
     ROUNDS_GRADIENTS = True
-    ROUNDS_M = False
+    ROUNDS_M = narrow_hidden = False
     copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:

@@ -1,7 +1,7 @@
 """Reading a layer's weights where they say all that it does, and otherwise calling it."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -77,6 +77,19 @@ def read(name: str, layer: nn.Module, h: Tensor, global_hooks: bool) -> LayerWei
     if not callable(layer):
         raise TypeError(f"{name} is a {type(layer).__name__}, expected a layer")
     return LayerWeights(wrapped=wrap(layer, h, f"{name} {cause}"))
+
+
+@contextmanager
+def in_eval_mode(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Not through `train()`, with which some adapters merge their weights."""
+    training = [inner for layer in layers for inner in layer.modules() if inner.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def sizes(name: str, layer: nn.Module) -> tuple[int, int]:

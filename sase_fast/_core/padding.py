@@ -5,6 +5,7 @@ Checking and copying them are ops too, so that compiled code does both.
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +14,12 @@ from torch.nn.utils.rnn import PackedSequence
 from . import torch_private
 from .registration import Op
 
-Bounds = Tensor | Sequence[int]
+
+class Array(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Bounds = Tensor | Sequence[int] | Array
 
 
 def as_tensor(name: str, bounds: Bounds) -> Tensor:

@@ -99,7 +99,7 @@ def is_transformed(t: Tensor) -> bool:
     return debug_unwrap(t, recurse=False) is not t
 
 
-def observed() -> bool:
+def needs_dispatcher() -> bool:
     """Whether something traces, transforms, profiles or intercepts the calls made now."""
     return (
         is_compiling()

@@ -44,6 +44,13 @@ def test_a_call_does_no_more_work(setting, training, flags):
         assert python_calls(lambda: pool(h, **flags)) <= usual + 10  # to set the default aside
 
 
+def test_a_streams_update_does_no_more_work():
+    pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(7, 6)
+    usual = python_calls(lambda: StreamingPool(pool).update(h))
+    with torch.device("cpu"):
+        assert python_calls(lambda: StreamingPool(pool).update(h)) <= usual + 10
+
+
 def through_every_allocation(pool, h, packed):
     torch.manual_seed(0)
     stream = StreamingPool(pool, return_penalty=True)

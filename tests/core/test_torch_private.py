@@ -25,3 +25,23 @@ def test_without_each_in_turn(python):
     assert done.returncode == 0, done.stderr
     routes = [line.split()[0] for line in done.stdout.splitlines()]
     assert routes.count("fused") > routes.count("plain") > 0
+
+
+@pytest.mark.slow
+def test_the_compile_backends_then_run_the_model_unfused(python):
+    program = """if True:
+        import pytest, torch, torch._dynamo, torch.utils._sympy.reference as reference
+        del reference.PythonReferenceAnalysis
+        from sase_fast import *
+
+        x = torch.randn(3)
+        with pytest.warns(RuntimeWarning, match="PythonReferenceAnalysis"):
+            for backend in ("sase_fast", "sase_fast_eager"):
+                torch.compiler.reset()
+                assert torch.compile(lambda t: t.sin(), backend=backend)(x).equal(x.sin())
+        for function in (compare, find_poolers):
+            with pytest.raises(RuntimeError, match="do not support this torch"):
+                function(torch.sin, x)
+    """
+    done = python("-c", program)
+    assert done.returncode == 0, done.stderr

@@ -12,9 +12,9 @@ def calls(monkeypatch):
     """The inputs and options of each forward call of the kernel."""
     seen, forward = [], kernel.forward
 
-    def recorded(prepared, x, *rest):
+    def recorded(prepared, x, *rest, **options):
         seen.append(SimpleNamespace(**by_name(x, prepared.options)))
-        return forward(prepared, x, *rest)
+        return forward(prepared, x, *rest, **options)
 
     monkeypatch.setattr(kernel, "forward", recorded)
     torch.compiler.reset()

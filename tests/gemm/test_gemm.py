@@ -89,14 +89,18 @@ def test_a_in_16_bits(isa, converting, dtype, layout):
         check(converting, m, n, k, layout, (dtype, torch.float32))
 
 
-@pytest.mark.parametrize("form", ["rows", "packed", "packed float16", "columns"])
-def test_b_in_16_bits(isa, converting, form):
-    dtypes = torch.float32, torch.float16 if "float16" in form else torch.bfloat16
-    options = {"b_by_columns": True} if form == "columns" else {"pack_b": "packed" in form}
-    if form == "columns" and converting == "float32":
-        with pytest.raises(RuntimeError, match="kFloats"):
-            check(converting, 5, 5, 5, dtypes=dtypes, **options)
-        return
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        (None, torch.bfloat16),
+        *itertools.product(
+            ["pack_b", "b_by_columns"], [torch.float32, torch.bfloat16, torch.float16]
+        ),
+    ],
+    ids=str,
+)
+def test_b_in_any_dtype_by_rows_or_columns(isa, converting, form, dtype):
+    dtypes, options = (torch.float32, dtype), {form: True} if form else {}
     for k, (m, n) in itertools.product(DEPTHS, [(1, 5), (3, 200), (19, 49)]):
         check(converting, m, n, k, dtypes=dtypes, **options)
 

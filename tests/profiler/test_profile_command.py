@@ -120,9 +120,9 @@ def test_the_product_that_ran_is_shown(forced, length, precision, monkeypatch):
 def test_the_route_that_ran_is_shown_and_can_be_forced(route, monkeypatch):
     ran, forward = set(), kernel.forward
 
-    def recorded(prepared, x, *rest):
+    def recorded(prepared, x, *rest, **options):
         ran.add("split" if x.w1 is None else "fused")
-        return forward(prepared, x, *rest)
+        return forward(prepared, x, *rest, **options)
 
     monkeypatch.setattr(kernel, "forward", recorded)
     flags = ["--route", route] if route else []

@@ -7,9 +7,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
+import numpy
 from torch import Tensor
 from typing_extensions import assert_type
 
+import sase_fast
 from sase_fast import Route, StreamingPool, StructuredSelfAttention, attention_pool, get_route
 from sase_fast.distributed import sequence_parallel_pool
 
@@ -40,6 +42,9 @@ def use(pool: StructuredSelfAttention, t: Tensor, flag: bool, any_stream: Stream
     assert_type(sequence_parallel_pool(pool, t, return_penalty=True), Pair)
     assert_type(sequence_parallel_pool(pool, t, return_penalty=flag), Tensor | Pair)
     assert_type(get_route(pool, t), Route)
+    assert_type(pool(t, lengths=numpy.array([1, 2])), Tensor)
+    assert_type(sase_fast.compare(pool, t), sase_fast.Comparison)
+    sase_fast.typo  # type: ignore[attr-defined]
 """
 
 

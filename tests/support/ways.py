@@ -80,10 +80,10 @@ def _use_instruction_set(name, monkeypatch, replay_command):
 def _record_routes(backend, monkeypatch):
     forward, pool = kernel.forward, reference.pool
 
-    def kernel_forward(prepared, x, *args):
+    def kernel_forward(prepared, x, *args, **options):
         assert prepared.options.backend == backend.name
         backend.ran.add(routes.SPLIT if x.w1 is None else routes.FUSED)
-        return forward(prepared, x, *args)
+        return forward(prepared, x, *args, **options)
 
     def reference_pool(*args):
         backend.ran.add(routes.PLAIN)

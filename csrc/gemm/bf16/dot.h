@@ -14,7 +14,7 @@ struct BFloat16Model {
   static constexpr bool kScaled = false, kInAssembly = false;
   static constexpr Index kPerWord = 2;
   static constexpr Dtype kDtype = kBFloat16;
-  static constexpr OperandB::Kind kKind = OperandB::kBFloat16Pairs;
+  static constexpr OperandB::Kind kBFormat = OperandB::kBFloat16Pairs;
 
   static SASE_INLINE Vec broadcast(const float* from) {
     return (Vec)(Bits{} + load<std::uint32_t>(from));
@@ -65,25 +65,9 @@ struct BFloat16Instructions : BFloat16Model {
   }
 };
 
-// BFloat16 with one instruction for its rounding.
-struct NativeBFloat16 : BFloat16 {
-  static SASE_INLINE Shorts narrow(Vec x) {
-    Shorts rounded;
-    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
-    return rounded;
-  }
-};
 #else
-using NativeBFloat16 = BFloat16;
 using BFloat16Instructions = BFloat16Model;
 #endif
-
-// As with_dtype, for writing the results of a product in this arithmetic.
-template <class Body>
-SASE_INLINE void with_result_dtype(Dtype dtype, Arithmetic arithmetic, Body body) {
-  dtype == kBFloat16&& arithmetic == kBFloat16Dot ? body(NativeBFloat16{})
-                                                  : with_dtype(dtype, body);
-}
 
 }  // namespace
 }  // namespace sase

@@ -23,51 +23,27 @@ template <class Dot>
 struct BFloat16Packing : Dot {
   // A vector of words from a line's first `count` elements.
   template <class Type>
-  static SASE_INLINE Vec along_depth(Type, const typename Type::Element* from, Index count) {
+  static SASE_INLINE Vec pack_k_major(Type, const typename Type::Element* from, Index count) {
     const Vec second = count > kLanes ? read_lanes<Type>(from + kLanes, 1, count - kLanes) : Vec{};
     return Dot::narrow(read_lanes<Type>(from, 1, count), second);
   }
-  static SASE_INLINE Vec along_depth(BFloat16, const std::uint16_t* from, Index count) {
+  static SASE_INLINE Vec pack_k_major(BFloat16, const std::uint16_t* from, Index count) {
     return load_pairs(from, count);
   }
 
   // A word for each of `count` lines, from two rows across them. `odd` may be null.
   template <class Type>
-  static SASE_INLINE Vec across_lines(Type, const typename Type::Element* even,
-                                      const typename Type::Element* odd, Index count) {
+  static SASE_INLINE Vec pack_mn_major(Type, const typename Type::Element* even,
+                                       const typename Type::Element* odd, Index count) {
     return Dot::narrow_and_interleave(read_lanes<Type>(even, 1, count),
                                       odd ? read_lanes<Type>(odd, 1, count) : Vec{});
   }
-  static SASE_INLINE Vec across_lines(BFloat16, const std::uint16_t* even, const std::uint16_t* odd,
-                                      Index count) {
+  static SASE_INLINE Vec pack_mn_major(BFloat16, const std::uint16_t* even,
+                                       const std::uint16_t* odd, Index count) {
     const Bits low = (Bits)read_lanes<BFloat16>(even, 1, count) >> 16;
     return (Vec)(low | (odd ? (Bits)read_lanes<BFloat16>(odd, 1, count) : Bits{}));
   }
 };
-
-// B [depth, count] from its `count` columns, with zeros up to a whole vector of them. Pairs move as
-// one word, so this is half the work of a transpose in float32.
-inline void transpose_pairs(Matrix b, RowPointers columns, Index count, Index depth) {
-  for (Index j = 0; j < count; j += kLanes) {
-    const auto square_at = [&](Index k, Index lanes, Index left) SASE_INLINED {
-      Vec square[kLanes];
-      SASE_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        if (i < lanes) __builtin_prefetch(columns[j + i] + k + 8 * kMaxLanes);
-        square[i] = i < lanes ? load_pairs(columns[j + i] + k, left) : Vec{};
-      }
-      transpose_square(square);
-      float* to = b.at(k / 2, j);
-      SASE_UNROLL
-      for (int i = 0; i < kLanes; ++i) store(to + i * b.row_stride, square[i]);
-    };
-    Index k = 0;
-    for (; j + kLanes <= count && k + 2 * kLanes <= depth; k += 2 * kLanes) {
-      square_at(k, kLanes, 2 * kLanes);
-    }
-    for (; k < depth; k += 2 * kLanes) square_at(k, count - j, depth - k);
-  }
-}
 
 }  // namespace
 }  // namespace sase

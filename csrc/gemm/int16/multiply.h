@@ -4,14 +4,13 @@
 #include "gemm/float32.h"
 #include "gemm/int16/dot.h"
 #include "gemm/int16/layout.h"
-#include "gemm/pack.h"
+#include "gemm/transpose.h"
 
 namespace sase {
 namespace {
 
 // A and B once more, as integers.
 struct Int16Operands {
-  Arithmetic arithmetic;
   Int16Matrix a, b;
   Index first_line = 0;  // of a: the one that A's first row became
 };
@@ -77,6 +76,7 @@ struct Int16Product {
   const StridedView a, a_pairs;
   const Matrix b, b_pairs;
   const Int16Operands operands;
+  const Arithmetic arithmetic;
   Prefetch* const prefetch;
 
   SASE_INLINE void as_integers(const TileRange& tile) const {
@@ -84,8 +84,8 @@ struct Int16Product {
     MicroKernelArgs args = args_for(tile, pairs, c, beta, a_pairs, b_pairs);
     args.a_scales = operands.a.scales(tile.block) + operands.first_line + tile.rows.begin;
     args.b_scales = operands.b.scales(tile.block) + tile.columns.begin;
-    operands.arithmetic == kInt16Vnni ? run_tile<VnniDot>(args, tile, prefetch)
-                                      : run_tile<Int16Dot>(args, tile, prefetch);
+    arithmetic == kInt16Vnni ? run_tile<VnniDot>(args, tile, prefetch)
+                             : run_tile<Int16Dot>(args, tile, prefetch);
   }
 
   void with_outliers(TileRange tile) const {
@@ -128,16 +128,16 @@ struct Int16Product {
   }
 };
 
-template <class Epilogue = NoEpilogue>
-void gemm(Matrix c, Beta beta, StridedView a, Matrix b, const Int16Operands& operands,
-          GemmSize size, Prefetch* prefetch = nullptr, const Epilogue& epilogue = {}) {
-  check_gemm(c, size);
-  SASE_CHECK(is_int16(operands.arithmetic));
+template <class Epilogue>
+void int16_gemm(Arithmetic arithmetic, Matrix c, Beta beta, StridedView a, Matrix b,
+                const Int16Operands& operands, GemmSize size, Prefetch* prefetch,
+                const Epilogue& epilogue) {
   SASE_CHECK(!beta.values || beta.values == kAccumulate.values);
   SASE_CHECK(operands.a.depth == size.k && operands.b.depth == size.k);
   SASE_CHECK(operands.first_line + size.m <= operands.a.lines);
   const StridedView a_pairs = operands.a.as_a().from(operands.first_line, 0);
-  const Int16Product product = {c, beta, a, a_pairs, b, operands.b.pairs(), operands, prefetch};
+  const Int16Product product = {c,        beta,       a,       a_pairs, b, operands.b.pairs(),
+                                operands, arithmetic, prefetch};
   const auto finish = [&](const TileRange& tile) SASE_INLINED {
     if (kHasEpilogue<Epilogue> && tile.depth.end == size.k) {
       apply_epilogue(c, tile.rows, tile.columns, epilogue);

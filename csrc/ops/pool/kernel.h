@@ -42,12 +42,12 @@ static constexpr const Tokens& values_of(const Call& call) {
   return call.in.values.data ? call.in.values : call.in.h;
 }
 
-// Separate values or input dropout part that from the scorer's input.
+// Whether that differs from the scorer's input, by separate values or by input dropout.
 static constexpr bool has_own_values(const Call& call) {
   return call.in.values.data || call.input_drop;
 }
 
-// That of dA = dM h^T.
+// The arithmetic of the product dA = dM h^T.
 static constexpr Arithmetic value_arithmetic(const Call& call) {
   return stays_bfloat16(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
 }

@@ -70,7 +70,7 @@ def through_kernel(
 ) -> dict[str, Tensor]:
     """`needed` names inputs, or else the "scores" or the "attention" alone."""
     of_inputs = needed[0] in DIFFERENTIABLE
-    if not torch_private.observed() and (
+    if not torch_private.needs_dispatcher() and (
         prepared := kernel.for_backward(x, options, saved, grad_outputs)
     ):
         grads = kernel.backward(prepared, x, saved, grad_outputs, needed, direct=True)
@@ -130,7 +130,7 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     ctx.flags = flags_of(named)
     out = returned.only(ctx.flags)
     _save(ctx, with_copies(pick(Inputs, named)), pick(Options, named), out)
-    unused = [t for t, kept in zip(returned, out, strict=True) if kept is None]
+    unused = [t for t, wanted in zip(returned, out, strict=True) if wanted is None]
     ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
 
 
@@ -143,7 +143,7 @@ torch.library.register_autograd(
 )
 
 
-class _Transformable(torch.autograd.Function):
+class AttentionPoolOp(torch.autograd.Function):
     """torch.func cannot use a registered derivative, and torch.export would drop this one."""
 
     generate_vmap_rule = True
@@ -155,35 +155,39 @@ class _Transformable(torch.autograd.Function):
         return POOL.overload(*args)
 
 
-def through_op(x: Inputs, options: Options, flags: OutputFlags, kept: OutputFlags) -> Outputs:
+def through_op(
+    x: Inputs, options: Options, flags: OutputFlags, saved_flags: OutputFlags
+) -> Outputs:
     """For whatever observes the call."""
     if torch_private.transforming():
         # vmap's backward may be cut into other calls, whose S would be rounded otherwise.
-        kept = kept._replace(hidden=False, scores=kept.scores or torch.is_grad_enabled())
-        returned = _Transformable.apply(*POOL.ordered(by_name(x, options, kept)))
+        saved_flags = saved_flags._replace(
+            hidden=False, scores=saved_flags.scores or torch.is_grad_enabled()
+        )
+        returned = AttentionPoolOp.apply(*POOL.ordered(by_name(x, options, saved_flags)))
     else:
-        returned = POOL.overload(*POOL.ordered(by_name(x, options, kept)))
+        returned = POOL.overload(*POOL.ordered(by_name(x, options, saved_flags)))
     out = Outputs(*returned)
     if out.m.requires_grad or torch_private.transforming():
         return _for_the_caller(out, x, flags, torch.clone)
     return out.only(flags)
 
 
-class _Direct(torch.autograd.Function):
+class AttentionPool(torch.autograd.Function):
     """For a call that nothing observes, whose padding is its own. Returns the fields of Outputs."""
 
-    NAMES = ("prepared", "flags", "kept", *Inputs._fields)
+    NAMES = ("prepared", "flags", "saved_flags", *Inputs._fields)
 
     @staticmethod
     def forward(
         ctx: Any,
         prepared: kernel.PreparedKernel,
         flags: OutputFlags,
-        kept: OutputFlags,
+        saved_flags: OutputFlags,
         *tensors: Any,
     ) -> Any:
         x = Inputs._make(tensors)
-        out = kernel.forward(prepared, x, kept)
+        out = kernel.forward(prepared, x, saved_flags)
         _save(ctx, x, prepared.options, out)
         if flags.statistics:
             ctx.mark_non_differentiable(out.max)
@@ -194,7 +198,7 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, _Direct.NAMES, Outputs._make(douts))
+        return _backward(ctx, AttentionPool.NAMES, Outputs._make(douts))
 
 
-apply_direct = torch_private.bare_apply(_Direct)
+apply_direct = torch_private.bare_apply(AttentionPool)

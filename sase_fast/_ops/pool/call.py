@@ -13,7 +13,7 @@ from ..._core.dropout import draw_seeds
 from ..._core.plan_cache import PLANS, Signature, require_allocated, signature
 from . import padding, routes, shapes
 from .launchers import self_check
-from .plan import Plan, Run, check_call, check_options, make_plan, specialise
+from .plan import Plan, Run, check_call, check_options, make_plan, specialised_run
 from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
 
 _weights_of = attrgetter(*WEIGHTS)
@@ -45,12 +45,16 @@ def call_pool(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> An
 
 
 def _call_restoring(given: Inputs, request: Request, layers: Layers, restoring: Any) -> Any:
+    return call_pool(given, request, with_default_device(layers, restoring))
+
+
+def with_default_device(layers: Layers, restoring: Any) -> Layers:
     """Our own allocations all name their device. The user's layers may rely on the default."""
-    if layers is not NO_LAYERS:
-        layers = Layers._make(
-            layer and layer._replace(call=partial(restoring, layer.call)) for layer in layers
-        )
-    return call_pool(given, request, layers)
+    if layers is NO_LAYERS or restoring is None:
+        return layers
+    return Layers._make(
+        layer and layer._replace(call=partial(restoring, layer.call)) for layer in layers
+    )
 
 
 def look_up(
@@ -60,14 +64,20 @@ def look_up(
 
     `given` holds whatever the caller gave. It is checked and planned once for each signature.
     """
-    observed, casting = torch_private.observed(), torch_private.any_autocast()
-    if (observed or casting) and not (torch.compiler.is_compiling() or torch_private.jit_tracing()):
+    needs_dispatcher, casting = torch_private.needs_dispatcher(), torch_private.any_autocast()
+    if (needs_dispatcher or casting) and not (
+        torch.compiler.is_compiling() or torch_private.jit_tracing()
+    ):
         require_allocated(given)
     if casting:
         given = _autocast(given)
-    if observed or given.h is None or (described := signature(given)) is None:
+    if needs_dispatcher or given.h is None or (described := signature(given)) is None:
         plan = make_plan(given, request, layers)
-        return _kernel_inputs(given, plan.options, direct=False, checked=False), plan, plan.run
+        return (
+            _kernel_inputs(given, plan.options, direct=False, checked=False),
+            plan,
+            plan.run_generic,
+        )
 
     key = (
         described,
@@ -91,7 +101,7 @@ def look_up(
     any_size = "any size", _any_size(given, described), key[1:]
     plan = PLANS.get(any_size) or PLANS.keep(any_size, make_plan(given, request, layers))
     x = _kernel_inputs(given, plan.options, direct=True, checked=False)
-    run = specialise(plan, given, x, layers)
+    run = specialised_run(plan, given, x, layers)
     PLANS.keep(key, (plan, run, x is given))
     return x, plan, run
 

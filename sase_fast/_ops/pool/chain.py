@@ -70,7 +70,7 @@ class _Step(NamedTuple):
     saved: tuple[Any, ...]  # the fields of Inputs and of Outputs
     results: tuple[Tensor | None, ...]  # as arguments of their own, they would come back as views
 
-    def returned(self) -> tuple[Tensor | None, ...]:
+    def outputs(self) -> tuple[Tensor | None, ...]:
         if not torch_private.transforming():
             return self.results
         return tuple(t if t is None else t.clone() for t in self.results)
@@ -90,7 +90,7 @@ class _Step(NamedTuple):
         ctx.set_materialize_grads(False)
 
 
-class _Scorer(torch.autograd.Function):
+class PoolScores(torch.autograd.Function):
     """From the inputs to S or A, and to a placeholder for M."""
 
     generate_vmap_rule = True
@@ -98,7 +98,7 @@ class _Scorer(torch.autograd.Function):
 
     @staticmethod
     def forward(step: _Step, *_: Any) -> Any:
-        return *step.returned(), step.placeholder("m")
+        return *step.outputs(), step.placeholder("m")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -109,12 +109,12 @@ class _Scorer(torch.autograd.Function):
         *tensors, a = ctx.saved_tensors
         x, saved = autograd.records(tensors)
         dm = torch.zeros_like(saved.m) if dm is None else dm
-        needs = dict(zip(_Scorer.NAMES, ctx.needs_input_grad, strict=True))
+        needs = dict(zip(PoolScores.NAMES, ctx.needs_input_grad, strict=True))
         grad_outputs = new_grad_outputs(dm=dm, **ctx.end.through_softmax(dresult, a, x, saved))
         return autograd.input_gradients(x, ctx.options, saved, grad_outputs, needs)
 
 
-class _AfterScorer(torch.autograd.Function):
+class PoolAfterScores(torch.autograd.Function):
     """From S to A, or from either to M and P.
 
     Its last output stands for its start in a second derivative. The start itself cannot be saved,
@@ -125,7 +125,7 @@ class _AfterScorer(torch.autograd.Function):
 
     @staticmethod
     def forward(step: _Step, start: Tensor, placeholder: Any, pooled: Any) -> Any:
-        return *step.returned(), step.placeholder("scores")
+        return *step.outputs(), step.placeholder("scores")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -134,9 +134,9 @@ class _AfterScorer(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        ctx: Any, dresult: Tensor | None, dpenalty: Tensor | None, dstand_in: Tensor | None
+        ctx: Any, dresult: Tensor | None, dpenalty: Tensor | None, dstart_placeholder: Tensor | None
     ) -> Any:
-        *tensors, stand_in, a = ctx.saved_tensors
+        *tensors, start_placeholder, a = ctx.saved_tensors
         x, saved = autograd.records(tensors)
         options, start, end = ctx.options, ctx.start, ctx.end
         dm, pooled = dresult if end is None else None, "h" if x.values is None else "values"
@@ -149,22 +149,22 @@ class _AfterScorer(torch.autograd.Function):
         if grad_outputs.dscores is not None:
             grads = {"scores": grad_outputs.dscores}
         elif autograd.needs_reference(x, grad_outputs):
-            free = {start.name: softmax.zeros_for(stand_in)}
-            free |= {pooled: x.pooled} if ctx.needs_input_grad[3] else {}
-            grads, dm = plain.gradients_after_scorer(x, saved, grad_outputs, free), None
+            wrt = {start.name: softmax.zeros_for(start_placeholder)}
+            wrt |= {pooled: x.pooled} if ctx.needs_input_grad[3] else {}
+            grads, dm = plain.gradients_after_scorer(x, saved, grad_outputs, wrt), None
         elif ctx.needs_input_grad[1]:
             options = _with_dm_to_values_only(options) if dm is None else options
             grads = autograd.through_kernel(x, options, saved, grad_outputs, [start.name])
         if (dstart := grads.get(start.name)) is not None:
-            dstart = dstart if dstand_in is None else dstart + dstand_in
+            dstart = dstart if dstart_placeholder is None else dstart + dstart_placeholder
             dstart = start.gradient.send(dstart if ctx.batched else dstart[0], x.h.dtype)
         if torch.compiler.is_dynamo_compiling() and ctx.needs_input_grad[3] and pooled not in grads:
             grads[pooled] = torch.zeros_like(x.pooled)  # compiled autograd cannot add None
         return None, dstart, dm, grads.get(pooled)
 
 
-_APPLY = _Scorer.apply, _AfterScorer.apply
-_BARE_APPLY = torch_private.bare_apply(_Scorer), torch_private.bare_apply(_AfterScorer)
+_APPLY = PoolScores.apply, PoolAfterScores.apply
+_BARE_APPLY = torch_private.bare_apply(PoolScores), torch_private.bare_apply(PoolAfterScores)
 
 
 def _results(
@@ -181,7 +181,7 @@ def _results(
         scores = for_caller(own(out.scores), dtype, axes)
     attention = for_caller(out.attention, dtype, axes) if flags.attention else None
     # Beside A, backward needs only the shape of M. `.data` has a version counter of its own.
-    shares_m = flags.attention and dtype == out.m.dtype and not torch_private.observed()
+    shares_m = flags.attention and dtype == out.m.dtype and not torch_private.needs_dispatcher()
     m = out.m.data if shares_m else own(out.m)
     return new_outputs(m=m, scores=scores, attention=attention, penalty=out.penalty)
 
@@ -192,8 +192,10 @@ def _only_values_train(x: Inputs) -> bool:
     return not x._replace(values=None).needs_gradients()
 
 
-def _by_op(x: Inputs, options: Options, kept: OutputFlags) -> Outputs:
-    return Outputs(*POOL.overload(*POOL.ordered(by_name(x, options, kept)))).only(kept)
+def _by_op(x: Inputs, options: Options, saved_flags: OutputFlags) -> Outputs:
+    return Outputs(*POOL.overload(*POOL.ordered(by_name(x, options, saved_flags)))).only(
+        saved_flags
+    )
 
 
 def chained(
@@ -201,16 +203,16 @@ def chained(
     x: Inputs,
     options: Options,
     flags: OutputFlags,
-    kept: OutputFlags,
+    saved_flags: OutputFlags,
     axes: int,
 ) -> Outputs:
     """M, A, P and S as the caller gets them. Without `prepared`, the kernel runs through its op."""
     with torch.no_grad() if prepared is None else torch_private.below_autograd():
         x = with_copies(x) if prepared is None else x
         if prepared is None:
-            out = _by_op(x, options, kept)
+            out = _by_op(x, options, saved_flags)
         else:
-            out = kernel.forward(prepared, x, kept, flags.attention)  # see _callers_form
+            out = kernel.forward(prepared, x, saved_flags, final_m=flags.attention)
         copy_of = torch.clone if prepared is None else prepared.launch.copy_of
         given = _results(out, x.h.dtype, flags, axes, copy_of)
 
@@ -267,8 +269,8 @@ def _with_nodes(*args: Any) -> Any:
             return _without_nodes(named)
         with torch_private.below_autograd():
             return CHAINED.overload(*args)
-    kept = flags.for_backward(hidden=not named["recompute"])
-    out = chained(None, x, pick(Options, named), flags, kept, named["axes"])
+    saved_flags = flags.for_backward(hidden=not named["recompute"])
+    out = chained(None, x, pick(Options, named), flags, saved_flags, named["axes"])
     return returned(x, [out.m, out.attention, out.penalty, out.scores])
 
 

@@ -19,7 +19,7 @@ _HINT = (
 )
 
 
-def _refuse(cause: str) -> NoReturn:
+def _raise_unsupported(cause: str) -> NoReturn:
     raise TypeError(f"module {cause}, {_HINT}")
 
 
@@ -35,16 +35,16 @@ def require_plain_module(module: object) -> None:
         raise TypeError(f"module is a {type(module).__name__}, expected a StructuredSelfAttention")
     kind, base = type(module), StructuredSelfAttention
     if kind.forward is not base.forward or kind.__call__ is not base.__call__:
-        _refuse(f"is a {kind.__name__} with a forward of its own")
+        _raise_unsupported(f"is a {kind.__name__} with a forward of its own")
     if "forward" in vars(module) and not _only_moves_tensors(module):
-        _refuse("has a replaced forward")
+        _raise_unsupported("has a replaced forward")
     if not torch_private.SEES_HOOKS:
         raise RuntimeError(f"pooling in parts must see hooks, but {torch_private.why_no_kernel()}")
     if torch_private.pre_hooks(module) or torch_private.has_later_hooks(module):
-        _refuse("has a hook")
+        _raise_unsupported("has a hook")
 
 
-def _require_idle(module: nn.Module, kind: str, *arguments: Tensor | None) -> None:
+def _require_read_only_hooks(module: nn.Module, kind: str, *arguments: Tensor | None) -> None:
     """Global hooks are mostly meant for other layers. Those of this kind may only look."""
     for hook in torch_private.global_hooks_of_users().get(kind, ()):
         copies = [None if t is None else t.detach().clone() for t in arguments]
@@ -56,29 +56,29 @@ def _require_idle(module: nn.Module, kind: str, *arguments: Tensor | None) -> No
             if copy is not None and t is not None
         )
         if changed_in_place or any(t is not copies[0] for t in results):
-            _refuse(f"is changed by a global {kind}")
+            _raise_unsupported(f"is changed by a global {kind}")
 
 
 def pool_part(module: nn.Module, h: Tensor, x: Inputs, run: Run, layers: Layers) -> Partial:
     """Runs one part. Global hooks see its tokens `h`, and its own gradients of them and of M."""
     if not torch_private.has_global_hooks():
         return Partial.of(run(x, layers))
-    _require_idle(module, "forward pre-hook", h)
+    _require_read_only_hooks(module, "forward pre-hook", h)
     shape, dtype, has_dh = h.shape, h.dtype, x.h.requires_grad and torch.is_grad_enabled()
     arrived: list[Tensor] = []  # dM, until dh is there too
 
     def on_dm(dm: Tensor | None) -> None:
         if dm is None:
             return
-        _require_idle(module, "backward pre-hook", dm)
+        _require_read_only_hooks(module, "backward pre-hook", dm)
         if has_dh:
             arrived[:] = [dm]
         else:
-            _require_idle(module, "backward hook", None, dm)
+            _require_read_only_hooks(module, "backward hook", None, dm)
 
     def on_dh(dh: Tensor | None) -> None:
         dh = None if dh is None else dh.reshape(shape).to(dtype)
-        _require_idle(module, "backward hook", dh, arrived.pop() if arrived else None)
+        _require_read_only_hooks(module, "backward hook", dh, arrived.pop() if arrived else None)
 
     if has_dh:  # through a view, which no other use of h sends a gradient to
         x = x._replace(h=x.h.view_as(x.h))

@@ -64,7 +64,8 @@ def for_backward(
     key = "backward", *described, options
     if (found := PLANS.get(key)) is None:
         found = _check_and_prepare(x, options, direct=False)
-        hidden_layout = launchers.KERNELS[options.backend].hidden_layout(x)
+        narrow = saved.hidden is not None and saved.hidden.dtype == x.h.dtype == torch.bfloat16
+        hidden_layout = launchers.KERNELS[options.backend].hidden_layout(x, narrow)
         shapes.check_backward(x, saved, grad_outputs, *hidden_layout)
         PLANS.keep(key, found)
     return found
@@ -83,6 +84,7 @@ def empty_outputs(
     shape: dict[str, shapes.Shape],
     flags: OutputFlags,
     rounded_m: bool = False,
+    narrow_hidden: bool = False,
 ) -> Outputs:
     """M is float32, or if `rounded_m` of h's dtype."""
     h = x.h
@@ -93,7 +95,7 @@ def empty_outputs(
     wide = m if m.dtype == torch.float32 else h.new_empty(0, dtype=torch.float32)
     hidden = None
     if flags.hidden:
-        hidden_shape, dtype = launchers.KERNELS[options.backend].hidden_layout(x)
+        hidden_shape, dtype = launchers.KERNELS[options.backend].hidden_layout(x, narrow_hidden)
         hidden = _empty(wide if dtype == torch.float32 else h, hidden_shape)
     return new_outputs(
         m=m,
@@ -124,9 +126,12 @@ def forward(
     prepared: PreparedKernel, x: Inputs, flags: OutputFlags, final_m: bool = False
 ) -> Outputs:
     """A `final_m` is read by no merge and no backward, so the kernel may round it to h's dtype."""
-    rounded_m = final_m and prepared.launch.ROUNDS_M
-    out = empty_outputs(x, prepared.options, prepared.shapes, flags, rounded_m)
-    prepared.launch.forward(x, out)
+    launch = prepared.launch
+    rounded_m = final_m and launch.ROUNDS_M
+    out = empty_outputs(
+        x, prepared.options, prepared.shapes, flags, rounded_m, launch.narrow_hidden
+    )
+    launch.forward(x, out)
     return out
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from ..._core import checks, layers, torch_private, tracing
 from ..._core.padding import Bounds, as_tensor, is_jagged, unpack
@@ -17,14 +17,7 @@ from .plan import check_options
 from .routes import Route
 from .types import NO_LAYERS, Inputs, Layers, Request, new_inputs, new_request
 
-_DEFAULTS = {
-    "activation": "tanh",
-    "input_dropout": 0.0,
-    "hidden_dropout": 0.0,
-    "recompute": False,
-    "backend": "auto",
-    "precision": "auto",
-}
+_OF_THE_LAYERS = {"bias", "gated", "device", "dtype"}
 
 
 class _Keywords(TypedDict, total=False):
@@ -94,9 +87,9 @@ class StructuredSelfAttention(nn.Module):
     @classmethod
     def from_linears(
         cls, ws1: nn.Linear, ws2: nn.Linear, gate: nn.Linear | None = None, **options: Any
-    ) -> "StructuredSelfAttention":
+    ) -> Self:
         """Shares existing layers, and takes their training mode. Nothing is copied."""
-        if fixed := sorted(options.keys() & {"bias", "gated", "device", "dtype"}):
+        if fixed := sorted(options.keys() & _OF_THE_LAYERS):
             raise TypeError(f"got {', '.join(fixed)}, which from_linears takes from the layers")
         d, da = layers.sizes("ws1", ws1)
         taken, hops = layers.sizes("ws2", ws2)
@@ -297,6 +290,14 @@ class StructuredSelfAttention(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
 
 
+# The options that the module keeps as attributes.
+_DEFAULTS = {
+    name: default
+    for name, default in (StructuredSelfAttention.__init__.__kwdefaults__ or {}).items()
+    if name not in _OF_THE_LAYERS
+}
+
+
 def get_route(
     module: StructuredSelfAttention,
     h: Tensor | PackedSequence,
@@ -308,7 +309,7 @@ def get_route(
 ) -> Route:
     """The route that ``module`` would take with these arguments, here and now, and why.
 
-    It pools nothing and gives no warning. It raises what the call would.
+    It pools nothing, changes no state and gives no warning. It raises the call's argument errors.
 
     Returns:
         ``Route(name, backend, reason)``. The name is ``"fused"``, ``"split"`` or ``"plain"``, and
@@ -316,7 +317,8 @@ def get_route(
     """
     if not isinstance(module, StructuredSelfAttention):
         raise TypeError(f"module is a {type(module).__name__}, expected a StructuredSelfAttention")
-    x, wrapped = module._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
+    with layers.in_eval_mode(module.children()):  # or spectral norm would take a step
+        x, wrapped = module._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
     return route_of(x, module._request(), wrapped)
 
 
@@ -331,4 +333,4 @@ def call_with_layers(
 
 # Pickles then name these paths, which stay when files move.
 call_with_layers.__module__ = "sase_fast._stored"
-StructuredSelfAttention.__module__ = "sase_fast"
+StructuredSelfAttention.__module__ = get_route.__module__ = "sase_fast"

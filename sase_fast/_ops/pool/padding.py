@@ -9,7 +9,7 @@ from ..._core.padding import as_int64, checked_on_device, is_jagged, jagged_as_p
 from .types import Inputs
 
 _BOUNDS = Inputs._fields.index("lengths"), Inputs._fields.index("cu_seqlens")
-PLACES = (Inputs._fields.index("mask"), *_BOUNDS, Inputs._fields.index("shift"))
+PADDING_FIELDS = (Inputs._fields.index("mask"), *_BOUNDS, Inputs._fields.index("shift"))
 
 
 def with_op_dtypes(x: Inputs) -> Inputs:
@@ -45,7 +45,7 @@ def shared_with_caller(x: Inputs) -> list[int]:
     """The places in `x` to copy for backward. The caller may refill such a tensor, or have made it
     in inference mode. Bounds that came on the CPU were copied to be checked."""
     places = []
-    for place in PLACES:
+    for place in PADDING_FIELDS:
         t = x[place]
         if t is not None and not (place in _BOUNDS and t.is_cpu):
             places.append(place)
@@ -53,7 +53,9 @@ def shared_with_caller(x: Inputs) -> list[int]:
 
 
 def with_copies(
-    x: Inputs, places: Sequence[int] = PLACES, copy: Callable[[Tensor], Tensor] = torch.clone
+    x: Inputs,
+    places: Sequence[int] = PADDING_FIELDS,
+    copy: Callable[[Tensor], Tensor] = torch.clone,
 ) -> Inputs:
     tensors = list(x)
     for place in places:

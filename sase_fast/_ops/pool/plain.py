@@ -238,36 +238,36 @@ def pool(
 
 def _vjp(
     outputs: Callable[[dict[str, Any], OutputFlags], Outputs],
-    free: dict[str, Tensor],
+    wrt: dict[str, Tensor],
     grad_outputs: GradOutputs,
 ) -> dict[str, Tensor]:
-    """The gradients of the `free` tensors, which can be differentiated if grad mode is on."""
+    """The gradients of the `wrt` tensors, which can be differentiated if grad mode is on."""
     arrived = zip(GradOutputs._fields, grad_outputs, strict=True)
     wide = torch.promote_types(grad_outputs.dm.dtype, torch.float32)
     given = {name.removeprefix("d"): t.to(wide) for name, t in arrived if t is not None}
     flags = OutputFlags(**{name: name in given for name in OutputFlags._fields})
 
-    def named(free: dict[str, Any]) -> dict[str, Tensor]:
-        out = outputs(free, flags)
+    def named(wrt: dict[str, Any]) -> dict[str, Tensor]:
+        out = outputs(wrt, flags)
         return {name: getattr(out, name) for name in given}
 
     # A tensor from a finished torch.func transform no longer tracks gradients by itself.
-    if any(map(torch_private.is_transformed, free.values())) or torch_private.transforming():
-        return torch.func.vjp(named, free)[1](given)[0]  # type: ignore[no-any-return]
+    if any(map(torch_private.is_transformed, wrt.values())) or torch_private.transforming():
+        return torch.func.vjp(named, wrt)[1](given)[0]  # type: ignore[no-any-return]
 
     # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
     again = torch.is_grad_enabled()
     with torch.enable_grad():
-        free = {name: t.view_as(t) for name, t in free.items()}  # h may be passed twice
-        reached = {name: t for name, t in named(free).items() if t.requires_grad}
+        wrt = {name: t.view_as(t) for name, t in wrt.items()}  # h may be passed twice
+        reached = {name: t for name, t in named(wrt).items() if t.requires_grad}
         found = torch.autograd.grad(
             list(reached.values()),
-            list(free.values()),
+            list(wrt.values()),
             [given[name] for name in reached],
             create_graph=again,
             materialize_grads=True,
         )
-    return dict(zip(free, found, strict=True))
+    return dict(zip(wrt, found, strict=True))
 
 
 def gradients(
@@ -279,26 +279,26 @@ def gradients(
 ) -> dict[str, Tensor]:
     """A backward that can itself be differentiated."""
 
-    def outputs(free: dict[str, Any], flags: OutputFlags) -> Outputs:
-        return pool(x._replace(**free), options, flags, NO_LAYERS, maximum)
+    def outputs(wrt: dict[str, Any], flags: OutputFlags) -> Outputs:
+        return pool(x._replace(**wrt), options, flags, NO_LAYERS, maximum)
 
     return _vjp(outputs, {name: getattr(x, name) for name in needed}, grad_outputs)
 
 
 def gradients_after_scorer(
-    x: Inputs, saved: Outputs, grad_outputs: GradOutputs, free: dict[str, Tensor]
+    x: Inputs, saved: Outputs, grad_outputs: GradOutputs, wrt: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """The same from forward's scores on.
 
-    `free` has zeros that stand for the "scores" or the "attention", and may have what is pooled.
+    `wrt` has zeros that stand for the "scores" or the "attention", and may have what is pooled.
     """
 
-    def outputs(free: dict[str, Any], flags: OutputFlags) -> Outputs:
+    def outputs(wrt: dict[str, Any], flags: OutputFlags) -> Outputs:
         assert saved.scores is not None
-        tokens = {name: t for name, t in free.items() if name in Inputs._fields}
+        tokens = {name: t for name, t in wrt.items() if name in Inputs._fields}
         values = _values(x._replace(**tokens), real_tokens(x))
-        through = (lambda a: (a, free["attention"])) if "attention" in free else None
-        s = saved.scores + free.get("scores", 0)
+        through = (lambda a: (a, wrt["attention"])) if "attention" in wrt else None
+        s = saved.scores + wrt.get("scores", 0)
         return _from_scores(s, values, x.cu_seqlens, flags, saved.max, through)
 
-    return _vjp(outputs, free, grad_outputs)
+    return _vjp(outputs, wrt, grad_outputs)

@@ -46,14 +46,14 @@ class Plan(NamedTuple):
     dtype: torch.dtype  # of M, A and S
     one_sequence: bool  # M and P have no batch axis
 
-    def run(self, x: Inputs, layers: Layers) -> Outputs:
+    def run_generic(self, x: Inputs, layers: Layers) -> Outputs:
         """The Run that assumes nothing of the inputs, the layers or who observes the call."""
         if self.route.name == routes.PLAIN:
             return plain.pool(x, self.options, self.flags, layers, callers_axes=self.axes)
         if self.route.name == routes.SPLIT:
             x = plain.split(x, self.options, layers)
         training = x.needs_gradients()
-        if not torch_private.observed():
+        if not torch_private.needs_dispatcher():
             x = padding.with_copies(x, padding.shared_with_caller(x)) if training else x
             if prepared := kernel.for_forward(x, _kernel_options(self), direct=True):
                 return _run_kernel(self, prepared, training)(x, layers)
@@ -91,13 +91,13 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
     )
 
 
-def specialise(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run:
+def specialised_run(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run:
     """A quicker Run, for calls that nothing observes and that have the signature of `given`.
 
     `x` is what became of `given` on its way to the kernel.
     """
     if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
-        return plan.run
+        return plan.run_generic
     training, split = x.needs_gradients(), plan.route.name == routes.SPLIT
     if split:
         z = x.h.new_empty((*x.h.shape[:2], x.da))  # for its signature
@@ -119,10 +119,10 @@ def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> 
     if not training:
         final_m = not flags.statistics
         return lambda x, _: kernel.forward(prepared, x, flags, final_m)
-    kept = flags.for_backward(hidden=not plan.recompute)
+    saved_flags = flags.for_backward(hidden=not plan.recompute)
     if axes is None:
-        return lambda x, _: Outputs._make(autograd.apply_direct(prepared, flags, kept, *x))
-    return lambda x, _: chain.chained(prepared, x, prepared.options, flags, kept, axes)
+        return lambda x, _: Outputs._make(autograd.apply_direct(prepared, flags, saved_flags, *x))
+    return lambda x, _: chain.chained(prepared, x, prepared.options, flags, saved_flags, axes)
 
 
 def _after_copying(places: list[int], run: Run) -> Run:
@@ -152,5 +152,5 @@ def _through_ops(plan: Plan, x: Inputs, training: bool) -> Outputs:
     chains = not compiling if transformed else training or exporting
     if plan.axes is not None and chains:
         return chain.through_op(x, options, plan.flags, plan.recompute, plan.axes)
-    kept = plan.flags.for_backward(hidden=training and not plan.recompute)
-    return autograd.through_op(x, options, plan.flags, kept)
+    saved_flags = plan.flags.for_backward(hidden=training and not plan.recompute)
+    return autograd.through_op(x, options, plan.flags, saved_flags)

@@ -1,6 +1,6 @@
-"""The five formulas in plain PyTorch: the definition that the kernels are held to.
+"""The formulas from the projection to M and G, in plain PyTorch. plain.py puts them together.
 
-The first product is made by the caller, since the split route makes the same one.
+They are steps apart because a caller may hold S or A, and the split route shares the projection.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def scores(
     return ws2(t).transpose(1, 2)
 
 
-class Softmax(NamedTuple):
+class SoftmaxTerms(NamedTuple):
     """A = E / ℓ, not yet divided."""
 
     e: Tensor  # [B, r, n]
@@ -36,16 +36,16 @@ class Softmax(NamedTuple):
     sum: Tensor
 
 
-def softmax(s: Tensor, maximum: Tensor | None) -> Softmax:
+def softmax(s: Tensor, maximum: Tensor | None) -> SoftmaxTerms:
     """Padding has score −inf. `maximum` [B, r] stands in for the scores' own."""
     # A = softmax(S); a sequence with no real token gets zeros
     if maximum is None:  # the extra column serves n = 0
         maximum = torch.constant_pad_nd(s.detach(), (0, 1), -torch.inf).amax(-1)
     e = (s - finite_max(maximum)[:, :, None]).exp()
-    return Softmax(e=e, max=maximum, sum=e.sum(-1))
+    return SoftmaxTerms(e=e, max=maximum, sum=e.sum(-1))
 
 
-def pool(a: Softmax, values: Tensor, gram: bool) -> Partial:
+def pool(a: SoftmaxTerms, values: Tensor, gram: bool) -> Partial:
     """Padding has finite values."""
     # M = A h, dividing last so that a long mean stays exact
     divisor = nonzero_sum(a.sum)[:, :, None]

@@ -72,6 +72,7 @@ def _unsupported(kernel: str, x: Inputs, layers: Layers) -> Unsupported | None:
         return Unsupported(reason, ValueError if wrong_device else RuntimeError, fixable=True)
     if layers.ws2 is not None:
         hint = "merge any adapter into its weight, remove its hooks, and leave it unquantised"
+        hint = "remove it to use the kernel" if "global hook" in layers.ws2.cause else hint
         reason = f"{layers.ws2.cause}, and the kernel reads that layer and cannot call it; {hint}"
         return Unsupported(reason, TypeError, fixable=True)
     return None
@@ -105,13 +106,13 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False, warn: bo
     if (unsupported := _unsupported(kernel, x, layers)) is not None:
         reason = f"backend {kernel!r} cannot run: {unsupported.reason}"
         if backend != "auto":
-            raise unsupported.error(reason)
+            raise unsupported.error(f'{reason}. backend="auto" would run this in plain PyTorch')
         if warn and unsupported.fixable:
             warnings.warn_of_plain(reason)
         return Route(PLAIN, "reference", reason)
 
-    free = backend == "auto" and forced is None
-    if free and (better := launchers.KERNELS[kernel].why_plain(x)) is not None:
+    may_choose = backend == "auto" and forced is None
+    if may_choose and (better := launchers.KERNELS[kernel].why_plain(x)) is not None:
         return Route(PLAIN, "reference", better)
     if (wrapped := layers.ws1 or layers.gate) is not None:
         return Route(SPLIT, kernel, f"{wrapped.cause}, so it is called")

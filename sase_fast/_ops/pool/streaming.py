@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from typing_extensions import TypeVar
 
+from ..._core import torch_private
 from ..._core.layers import wrap
 from ..._core.padding import Bounds
-from .call import look_up
+from .call import look_up, with_default_device
 from .in_parts import after_global_hooks, merged_result, pool_part, require_plain_module
 from .module import StructuredSelfAttention
 from .partial import Partial, merged
@@ -83,13 +84,18 @@ class StreamingPool(Generic[Result]):
         given, layers = self._module._inputs(
             h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values
         )
+        if torch_private.only_default_device():
+            return torch_private.without_default_device(self._pool, given, layers)
+        return self._pool(given, layers)
+
+    def _pool(self, given: Inputs, layers: Layers, restoring: Any = None) -> None:
         x, plan, run = look_up(
             given, self._module._request(penalty=self._penalty, partial=True), layers
         )
         if x.h.itemsize == 2 and torch.is_grad_enabled():
             x, layers = self._summed_in_float32(x, layers, given.h)
-            run = plan.run  # the weights no longer have the signature that was planned for
-        part = pool_part(self._module, given.h, x, run, layers)
+            run = plan.run_generic  # the weights no longer have the signature that was planned for
+        part = pool_part(self._module, given.h, x, run, with_default_device(layers, restoring))
         shape = part.m.shape[1:] if plan.one_sequence else part.m.shape
         self._add("this chunk", [part], (tuple(shape), plan.dtype, x.h.device))
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.torch_private import observed
+from ..._core.torch_private import needs_dispatcher
 
 
 class WideGradient:
@@ -32,7 +32,9 @@ class WideGradient:
         for wide, rounded in sent:
             if arrived is rounded:
                 again = wide.to(arrived.dtype)  # a hook may also have changed it in place
-                if arrived.is_cpu and not observed():  # where reading the answer stops nothing
+                if (
+                    arrived.is_cpu and not needs_dispatcher()
+                ):  # where reading the answer stops nothing
                     return wide if torch.equal(arrived, again) else arrived
                 return torch.where(arrived == again, wide, arrived)
         if len(sent) < 2 or torch.is_grad_enabled():  # equal values may have other histories
@@ -51,7 +53,7 @@ class WideGradient:
         def send(_: Any, grads: Any) -> tuple[Tensor] | None:
             return None if grads[0] is None else (self.send(grads[0], narrow_dtype, sender),)
 
-        if wide is not narrow and not observed() and wide.grad_fn is not None:
+        if wide is not narrow and not needs_dispatcher() and wide.grad_fn is not None:
             wide.grad_fn.register_hook(send)
         return wide
 
@@ -61,5 +63,5 @@ class WideGradient:
         def receive(_: Any, grads: Any) -> tuple[Tensor] | None:
             return None if grads[0] is None else (self.receive(grads[0]).float(),)
 
-        if not observed() and narrow.grad_fn is not None:
+        if not needs_dispatcher() and narrow.grad_fn is not None:
             narrow.grad_fn.register_hook(receive)

@@ -201,6 +201,18 @@ def test_other_causes_take_the_plain_route_quietly(change, reason):
     assert reason in get_route(pool, h).reason
 
 
+@pytest.mark.parametrize("norm", [torch.nn.utils, torch.nn.utils.parametrizations])
+def test_asking_for_the_route_takes_no_step_of_spectral_norm(norm):
+    pool = StructuredSelfAttention(6, 5, 3)
+    norm.spectral_norm(pool.ws1)
+    for buffer in pool.buffers():
+        buffer.normal_()
+    before = {name: t.clone() for name, t in pool.state_dict().items()}
+    assert get_route(pool, torch.randn(2, 7, 6)).name == "fused"
+    assert_close(dict(pool.state_dict()), before, rtol=0, atol=0)
+    assert all(module.training for module in pool.modules())
+
+
 def test_large_bfloat16_projections_are_fused_without_amx(monkeypatch):
     monkeypatch.setattr(cpp, "_AMX", set())
     large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()

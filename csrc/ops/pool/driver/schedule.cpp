@@ -13,11 +13,11 @@ namespace {
 
 constexpr Index kMaxTiles = 12;             // that go through the stages together
 constexpr Index kBatchFloats = 10 << 20;    // what their buffers may take
-constexpr Index kCachedFloats = 1 << 19;    // a core's share of the last cache
+constexpr Index kL3ShareFloats = 1 << 19;   // a core's share of the last cache
 constexpr Index kOwnTokenWidths = 1 << 16;  // threads times token width, where each has a copy
 
 void by_tokens(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
-               Index pool) {
+               Index threads) {
   struct Own {
     TileBuffers buffers;
     Scratch scratch;
@@ -29,7 +29,7 @@ void by_tokens(const Call& call, const ThreadPlan& plan, const Pass& pass, Works
            take_scratch(workspace, call, call.r, pass.backward)};
   }
 
-  parallel_for(tasks, {pool, plan.threads}, [&](Index task, Index worker) {
+  parallel_for(tasks, {threads, plan.threads}, [&](Index task, Index worker) {
     TileIterator walk(call, plan.tasks[task]);
     Tile tiles[2];  // this one and the next, which share their buffers
     tiles[0].buffers = tiles[1].buffers = own[worker].buffers;
@@ -60,13 +60,10 @@ void share_out(const StagePlan& step, const Tile* tiles, Index count, Threads th
   const Index needed = ceil_div(granules, ceil_div(step.widest, step.granule));
   const Index ranges = std::min(granules, round_up(needed, threads.working));
   const Index groups = step.sums ? 1 : std::min(count, ceil_div(threads.working, ranges));
-  const auto edge = [&](Index i) {
-    return std::min(granules * i / ranges * step.granule, step.extent);
-  };
   parallel_for(ranges * groups, threads, [&](Index share, Index worker) {
     const Index range = share % ranges, group = share / ranges;
     body(Range{count * group / groups, count * (group + 1) / groups},
-         Range{edge(range), edge(range + 1)}, worker);
+         range_of({range, ranges}, step.extent, step.granule), worker);
   });
 }
 
@@ -79,7 +76,7 @@ std::vector<Scratch> scratch_for_shares(const Call& call, const ThreadPlan& plan
 }
 
 void by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
-                Index pool) {
+                Index threads) {
   const std::vector<Scratch> scratch = scratch_for_shares(call, plan, pass, workspace);
 
   // Batches of equal size, each as large as the memory allows.
@@ -97,7 +94,7 @@ void by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass, Work
     for (Index i = 0; i < count; ++i) walk.next(tiles[i]);
     for (const StagePlan& step : pass.steps) {
       if (!step.stage) continue;
-      share_out(step, &tiles[0], count, {pool, plan.threads},
+      share_out(step, &tiles[0], count, {threads, plan.threads},
                 [&](Range some, Range range, Index worker) {
                   step.stage(call, {&tiles[some.begin], some.end - some.begin, range,
                                     &scratch[worker], nullptr, pass.weights, pass.sums});
@@ -109,7 +106,7 @@ void by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass, Work
 // The same for a single tile, which every thread reads for itself: fetching it from another core's
 // cache, and waiting for that core first, takes longer.
 void one_tile_by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass,
-                         Workspace& workspace, Index pool) {
+                         Workspace& workspace, Index threads) {
   struct alignas(64) Own {
     TileBuffers buffers;
     bool has_read = false;
@@ -127,7 +124,7 @@ void one_tile_by_outputs(const Call& call, const ThreadPlan& plan, const Pass& p
   const StagePlan* const read = pass.steps.begin();
   for (const StagePlan* step = read + 1; step != pass.steps.end(); ++step) {
     if (!step->stage) continue;
-    share_out(*step, &whole, 1, {pool, plan.threads}, [&](Range, Range range, Index worker) {
+    share_out(*step, &whole, 1, {threads, plan.threads}, [&](Range, Range range, Index worker) {
       Own& mine = own[worker];
       const Work work = {&mine.tile, 1, range, &scratch[worker], nullptr, pass.weights, pass.sums};
       if (!std::exchange(mine.has_read, true)) {
@@ -143,18 +140,19 @@ void one_tile_by_outputs(const Call& call, const ThreadPlan& plan, const Pass& p
 }  // namespace
 
 Index cached_hops(const Call& call) {
-  const Index granules = kCachedFloats / (call.da + call.dv) / kMrMultiple;
+  const Index granules = kL3ShareFloats / (call.da + call.dv) / kMrMultiple;
   return std::clamp<Index>(granules, 1, 16) * kMrMultiple;
 }
 
 void run_pass(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
-              Index pool) {
+              Index threads) {
   if (plan.tasks.empty()) return;
-  if (plan.partition == Partition::kByTokens) return by_tokens(call, plan, pass, workspace, pool);
+  if (plan.partition == Partition::kByTokens)
+    return by_tokens(call, plan, pass, workspace, threads);
   if (plan.tasks.front().count <= kTile && plan.threads * (call.d + call.dv) <= kOwnTokenWidths) {
-    return one_tile_by_outputs(call, plan, pass, workspace, pool);
+    return one_tile_by_outputs(call, plan, pass, workspace, threads);
   }
-  by_outputs(call, plan, pass, workspace, pool);
+  by_outputs(call, plan, pass, workspace, threads);
 }
 
 }  // namespace sase::pool

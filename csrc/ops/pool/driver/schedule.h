@@ -32,8 +32,8 @@ struct Pass {
 // fit in L2, wide tokens are read too often.
 Index cached_hops(const Call& call);
 
-// `pool` is torch's thread count, of which the plan may use fewer.
+// `threads` is torch's thread count, of which the plan may use fewer.
 void run_pass(const Call& call, const ThreadPlan& plan, const Pass& pass, Workspace& workspace,
-              Index pool);
+              Index threads);
 
 }  // namespace sase::pool

@@ -193,10 +193,10 @@ inline void weight_gradient(const Call& call, const Work& work) {
     const auto layer = [&](float* weight, Index first_row) {
       if (!weight) return;
       const Index row = first_row + units.begin;
-      large_gemm(row_major(weight + units.begin * call.d, call.d), beta_for(tile),
-                 {tile.buffers.dz + row * kRowStride, kRowStride, 1},
-                 Scorer(call, tile).x.rows_from(0), for_weight_gradient(call, tile, row),
-                 {size(units), call.d, tile.count}, work, &next.prefetch);
+      gemm(row_major(weight + units.begin * call.d, call.d), beta_for(tile),
+           {tile.buffers.dz + row * kRowStride, kRowStride, 1}, Scorer(call, tile).x.rows_from(0),
+           {size(units), call.d, tile.count},
+           for_large_product(call, work, &next.prefetch, for_weight_gradient(call, tile, row)));
     };
     layer(work.sums->w1, 0);
     layer(work.sums->gate_weight, call.da);
@@ -275,11 +275,10 @@ inline void token_gradient(const Call& call, const Work& work) {
   }
   each_column_block(work.range, [&](Range columns) {
     for (const Tile& tile : tiles_of(work)) {
-      large_gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
-                 packed_b(call.arithmetic, panels(work.weights->w1, call.units)),
-                 for_token_gradient(call, tile),
-                 {tile.count, round_up(columns.end, kLanes), call.units, columns.begin}, work,
-                 nullptr);
+      gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+           packed_b(call.arithmetic, panels(work.weights->w1, call.units)),
+           {tile.count, round_up(columns.end, kLanes), call.units, columns.begin},
+           for_large_product(call, work, nullptr, for_token_gradient(call, tile)));
       Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
     }
     if (!call.in.values.data) pooled_gradient(call, work, columns, kAccumulate);

@@ -54,9 +54,14 @@ inline void write_q(const Call& call, const Hop& at, Index number) {
     const Vec centred = centred_gram(call.out.gram + number * r, at.hop, j, r);
     write_lanes<Float32>(q + j, dp ? 4.f * dp[at.sequence] * centred : Vec{}, r - j);
   }
-  if (!call.grad_out.dgram) return;
-  const float* dg = call.grad_out.dgram + at.sequence * r * r;
-  for (Index j = 0; j < r; ++j) q[j] += dg[at.hop * r + j] + dg[j * r + at.hop];
+  if (call.grad_out.dgram) {
+    const float* dg = call.grad_out.dgram + at.sequence * r * r;
+    for (Index j = 0; j < r; ++j) q[j] += dg[at.hop * r + j] + dg[j * r + at.hop];
+  }
+  // As the product Q A takes it, since that and rowsum(G Q) have to cancel.
+  for (Index j = 0; is_bfloat16(call.hop_arithmetic) && j < r; j += kLanes) {
+    write_lanes<Float32>(q + j, BFloat16::round(read_lanes<Float32>(q + j, 1, r - j)), r - j);
+  }
 }
 
 // delta = rowsum(dM M) + rowsum(G Q) + rowsum(dA A) - sum dsum

@@ -19,13 +19,10 @@ constexpr float kMaxError = 2e-3f, kMaxScoreError = 1e-2f;
 
 inline bool uses_int16(const Call& call) { return is_int16(call.arithmetic); }
 
-// One of the three, in the call's arithmetic.
-inline void large_gemm(Matrix c, Beta beta, OperandA a, const OperandB& b,
-                       const Int16Operands& operands, GemmSize size, const Work& work,
-                       Prefetch* prefetch) {
-  is_int16(operands.arithmetic)
-      ? gemm(c, beta, a.floats(), b.matrix, operands, size, prefetch)
-      : gemm(c, beta, a, b, size, {operands.arithmetic, work.scratch->gemm, prefetch});
+// For one of the three. `operands` has to outlive the product.
+inline GemmOptions for_large_product(const Call& call, const Work& work, Prefetch* prefetch,
+                                     const Int16Operands& operands) {
+  return {call.arithmetic, work.scratch->gemm, prefetch, &operands};
 }
 
 inline Int16Matrix weight_rows(const Call& call) {
@@ -33,16 +30,14 @@ inline Int16Matrix weight_rows(const Call& call) {
 }
 
 inline Int16Operands for_projection(const Call& call, const Tile& tile, Index first_unit = 0) {
-  return {call.arithmetic,
-          weight_rows(call),
+  return {weight_rows(call),
           {tile.buffers.int16_xt, kTile, call.d, Int16Matrix::kInPanels},
           first_unit};
 }
 
 inline Int16Operands for_weight_gradient(const Call& call, const Tile& tile, Index first_unit) {
   float* tokens = first_unit < call.da ? tile.buffers.int16_x : tile.buffers.int16_gate_x;
-  return {call.arithmetic,
-          {tile.buffers.int16_dz, call.units, tile.count, Int16Matrix::kByRows},
+  return {{tile.buffers.int16_dz, call.units, tile.count, Int16Matrix::kByRows},
           {tokens, call.d, tile.count, Int16Matrix::kInPanels},
           first_unit};
 }
@@ -52,8 +47,7 @@ inline Int16Matrix weight_columns(const Call& call) {
 }
 
 inline Int16Operands for_token_gradient(const Call& call, const Tile& tile) {
-  return {call.arithmetic,
-          {tile.buffers.int16_dzt, kTile, call.units, Int16Matrix::kByColumns},
+  return {{tile.buffers.int16_dzt, kTile, call.units, Int16Matrix::kByColumns},
           weight_columns(call)};
 }
 

@@ -1,5 +1,5 @@
-// What forward keeps for backward, in groups of kGroup tokens. The layout depends on neither the
-// thread count nor the instruction set.
+// What forward keeps for backward, in groups of kGroup tokens. The layout depends on the dtype
+// alone. `hidden_layout` in launchers/cpp.py chooses that, and gives the size.
 //
 // A group has a row for each unit. In bfloat16 these would not give the scores that max and sum go
 // with, so a row of floats for each hop follows.

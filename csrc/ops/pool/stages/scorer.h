@@ -1,5 +1,5 @@
 // From tokens to scores, for forward and backward alike. Tokens lie along the vector lanes, so the
-// weights are the broadcast operand and are never packed or cached.
+// weights are the broadcast operand and need no packing ahead.
 #pragma once
 
 #include "ops/pool/stages/dropout.h"
@@ -125,10 +125,10 @@ struct Scorer {
     const Matrix to = u.from_row(first_row);
     const auto* bias = static_cast<const float*>(biases.data);
     if (weight) {
-      large_gemm(to.from_row(units.begin), kOverwrite,
-                 row_major_a(weight, call.d).from(units.begin, 0), x.columns(),
-                 for_projection(call, tile, first_row + units.begin),
-                 {size(units), lanes(), call.d}, work, prefetch);
+      gemm(to.from_row(units.begin), kOverwrite, row_major_a(weight, call.d).from(units.begin, 0),
+           x.columns(), {size(units), lanes(), call.d},
+           for_large_product(call, work, prefetch,
+                             for_projection(call, tile, first_row + units.begin)));
     }
     for (Index j = 0; j < tile.count; j += kLanes) {
       float *target = to.at(0, j), *source = weight ? target : given.at(0, j);

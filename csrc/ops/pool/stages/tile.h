@@ -211,8 +211,9 @@ struct TileViews {
   }
 
   void transpose_tile(const Tile& tile) const {
-    addresses ? transpose_pairs(transposed, addresses, tile.count, width)
-              : transpose(transposed, rows, tile.lanes, width);
+    if (!addresses) return transpose(transposed, rows, tile.lanes, width);
+    const auto token = [from = addresses](Index i) -> const void* { return from[i]; };
+    pack_b_columns(kBFloat16Dot, transposed, kBFloat16, token, width, tile.count);
   }
 
  private:

@@ -75,17 +75,19 @@ def why_plain(x: Inputs) -> str | None:
     return None
 
 
-def _multiplies_bfloat16() -> bool:
-    return always_bfloat16 or (_missing is None and extension.bfloat16_arithmetic() != "float32")
-
-
-def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
-    """See csrc/ops/pool/stages/saved_hidden.h. bfloat16 needs the scores too, in float32."""
+def hidden_layout(x: Inputs, narrow: bool) -> tuple[tuple[int, ...], torch.dtype]:
+    """See csrc/ops/pool/stages/saved_hidden.h. In bfloat16 it holds the scores too, in float32."""
     rows = (x.h.shape[0] * x.h.shape[1] + _GROUP - 1) // _GROUP * _GROUP
     units = 2 * x.da if x.gated else x.da
-    if x.h.dtype == torch.bfloat16 and 4 * x.r <= units and _multiplies_bfloat16():
-        return (rows, units + 2 * x.r), torch.bfloat16
-    return (rows, units), torch.float32
+    return ((rows, units + 2 * x.r), torch.bfloat16) if narrow else ((rows, units), torch.float32)
+
+
+def _gains_by_narrow_hidden(x: Inputs) -> bool:
+    """Where the products round it to bfloat16 anyway, and the scores take little room."""
+    if any(t is not None and t.dtype != torch.bfloat16 for t in (x.h, x.w1, x.gate_weight, x.w2)):
+        return False
+    native = always_bfloat16 or extension.bfloat16_arithmetic() != "float32"
+    return native and 4 * x.r <= (2 * x.da if x.gated else x.da)
 
 
 @functools.cache
@@ -113,7 +115,7 @@ def _with_copies(record: Any, names: list[str]) -> Any:
     return record._replace(**copies)
 
 
-class _Launch:
+class CppLaunch:
     ROUNDS_GRADIENTS = ROUNDS_M = True
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
@@ -138,6 +140,8 @@ class _Launch:
             dtype=_dtype_code(x.h.dtype),
             shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),
         )
+        # An op's outputs must not depend on the CPU, as compilers keep their shapes on disk.
+        self.narrow_hidden = direct and _gains_by_narrow_hidden(x)
         self.copied = _to_copy(x)
         self.copied_in_backward: tuple[list[str], list[str]] | None = None
 
@@ -169,5 +173,5 @@ class _Launch:
         return copy.copy_(output)
 
 
-def launch_for(x: Inputs, options: Options, direct: bool) -> _Launch:
-    return _Launch(x, options, direct)
+def launch_for(x: Inputs, options: Options, direct: bool) -> CppLaunch:
+    return CppLaunch(x, options, direct)

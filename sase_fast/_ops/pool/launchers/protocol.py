@@ -13,6 +13,7 @@ class Launch(Protocol):
 
     ROUNDS_GRADIENTS: bool  # whether it can write a weight's gradient in 16 bits
     ROUNDS_M: bool  # and M
+    narrow_hidden: bool  # whether it saves the hidden layer in a bfloat16 layout of its own
 
     def forward(self, x: Inputs, out: Outputs) -> None:
         """Fills every output that is present."""
@@ -38,6 +39,6 @@ class Kernel(Protocol):
     def why_plain(self, x: Inputs) -> str | None:
         """Likewise for the plain route, which only a caller who named no kernel gets."""
 
-    def hidden_layout(self, x: Inputs) -> tuple[tuple[int, ...], torch.dtype]: ...
+    def hidden_layout(self, x: Inputs, narrow: bool) -> tuple[tuple[int, ...], torch.dtype]: ...
     def launch_for(self, x: Inputs, options: Options, direct: bool) -> Launch:
         """In a `direct` call only backward sees the hidden layer, so parts may stay unwritten."""

@@ -90,7 +90,7 @@ def _hidden_shape() -> Callable[[Inputs], tuple[int, int]]:
     return layout.hidden_shape
 
 
-def hidden_layout(x: Inputs) -> tuple[tuple[int, ...], torch.dtype]:
+def hidden_layout(x: Inputs, narrow: bool = False) -> tuple[tuple[int, ...], torch.dtype]:
     return _hidden_shape()(x), x.h.dtype
 
 

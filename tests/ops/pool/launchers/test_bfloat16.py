@@ -10,9 +10,10 @@ import ways
 from drawing import for_draws
 from oracle import EVERYTHING, Case
 
-from sase_fast import StreamingPool
 from sase_fast._core.plan_cache import PLANS
+from sase_fast._ops.pool.call import look_up
 from sase_fast._ops.pool.launchers import cpp
+from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Request
 
 pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 
@@ -115,13 +116,34 @@ def test_a_pair_of_tokens_never_spans_two_sequences(backend, r, bad):
 
 @HOPS
 def test_a_float32_gradient_of_m_cancels_as_a_bfloat16_one_does(backend, r):
-    """A stream's chunks get one. Equal values leave the scores without any gradient."""
-    pool = backend.module(16, 12, r, dtype=torch.bfloat16)
+    """A rank's partial result gets one. Equal values leave the scores without any gradient."""
+    h, w1 = torch.randn(1, 16, 16).bfloat16(), torch.randn(12, 16).bfloat16()
+    w2 = torch.zeros(r, 12).bfloat16().requires_grad_()  # so that A is 1 / 16, which bfloat16 holds
     values = torch.randn(16).mul(100).bfloat16().expand(1, 16, 16).contiguous()
-    with torch.no_grad():
-        pool.ws2.weight.zero_()  # so that A is 1 / 16, which bfloat16 holds
-    stream = StreamingPool(pool)
-    for _ in range(3):
-        stream.update(torch.randn(1, 16, 16).bfloat16(), values=values)
-    stream.result().backward(torch.randn(1, r, 16).bfloat16())
-    assert pool.ws2.weight.grad.abs().max() < 1e-3
+    x, _, run = look_up(Inputs(h, w1, w2, values=values), Request(backend="cpp", partial=True))
+    run(x, NO_LAYERS).m.backward(torch.randn(1, r, 16))
+    assert w2.grad.abs().max() < 1e-3
+
+
+@pytest.mark.smoke
+def test_a_sequence_of_one_token_sends_the_scorer_no_gradient(backend):
+    """Its A is 1 whatever the scores, so the large terms of the penalty's gradient must cancel."""
+    pool = backend.module(24, 20, 30, dtype=torch.bfloat16)
+    m, penalty = pool(torch.randn(3, 1, 24).bfloat16(), return_penalty=True)
+    (0.3 * penalty.mean() + m.float().square().mean()).backward()
+    assert max(weight.grad.abs().max() for weight in pool.parameters()) < 1e-4
+
+
+def test_the_ops_outputs_do_not_depend_on_the_cpu(backend, monkeypatch):
+    """Inductor keeps their shapes in a cache that other machines may share."""
+    pool, h = backend.module(8, 64, 4, dtype=torch.bfloat16), torch.randn(2, 9, 8).bfloat16()
+    monkeypatch.setenv("SASE_FAST_ISA", "generic")
+    saved = []
+    for native in (True, False):
+        monkeypatch.setattr(cpp, "always_bfloat16", native)
+        PLANS.clear()
+        with torch.profiler.profile():  # which sends the call through the op
+            m = pool(h)
+        tensors = m.grad_fn.next_functions[0][0].saved_tensors
+        saved.append([(t.shape, t.dtype) for t in tensors if t is not None])
+    assert saved[0] == saved[1]

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "gemm/gemm.h"
-#include "gemm/kernel.h"
+#include "gemm/standalone_args.h"
 #include "simd/maths.h"
 
 namespace sase {
 namespace {
 
 struct BiasRelu {
-  static constexpr bool kKeepsC = true;
+  static constexpr bool kStoresC = true;
   const float *by_row, *by_column;
   Index n;
 
@@ -35,8 +35,7 @@ inline Int16Operands quantize_operands(const GemmArgs& args, StridedView a, Matr
         by_rows ? column_norms(a, k, args.k, args.m) : row_norms(transposed, k, args.k, args.m));
   }
   const auto layout = by_rows ? Int16Matrix::kByRows : Int16Matrix::kByColumns;
-  const Int16Operands to = {args.arithmetic,
-                            {buffers.int16_a, args.m, args.k, layout},
+  const Int16Operands to = {{buffers.int16_a, args.m, args.k, layout},
                             {buffers.int16_b, args.n, args.k, Int16Matrix::kInPanels}};
   if (by_rows) {
     quantize_rows(to.a, 0, a, args.m, buffers.factors.inverses, kUniform);
@@ -51,18 +50,19 @@ inline Int16Operands quantize_operands(const GemmArgs& args, StridedView a, Matr
 inline OperandB operand_b(const GemmArgs& args, const GemmBuffers& buffers) {
   const auto row = [&](Index k) { return args.b + k * args.b_stride; };
   const Matrix packed = panels(buffers.b, args.k);
-  if (args.pack_b) {
+  if (args.b_by_columns) {
+    const auto column = [&](Index j) { return row(j).data; };
+    pack_b_columns(args.arithmetic, packed, args.b.dtype, column, args.k, args.n);
+  } else if (args.pack_b) {
     pack_b_rows(args.arithmetic, packed, row, args.k, args.n);
-    return packed_b(args.arithmetic, packed);
   }
+  if (args.b_by_columns || args.pack_b) return packed_b(args.arithmetic, packed);
   if (args.b.dtype == kFloat32) return row_major(static_cast<float*>(args.b.data), args.b_stride);
   SASE_CHECK(args.b.dtype == kBFloat16);
-  for (Index i = 0; i < (args.b_by_columns ? args.n : args.k); ++i) {
-    buffers.rows_of_b[i] = static_cast<const std::uint16_t*>(row(i).data);
+  for (Index k = 0; k < args.k; ++k) {
+    buffers.rows_of_b[k] = static_cast<const std::uint16_t*>(row(k).data);
   }
-  if (!args.b_by_columns) return buffers.rows_of_b;
-  transpose_pairs(packed, buffers.rows_of_b, args.n, args.k);
-  return {packed, OperandB::kBFloat16Pairs};
+  return buffers.rows_of_b;
 }
 
 template <class Epilogue>
@@ -73,12 +73,11 @@ void run_gemm_with(const GemmArgs& args, const GemmBuffers& buffers, const Epilo
   const Beta beta = args.beta ? Beta{args.beta, 1} : args.accumulate ? kAccumulate : kOverwrite;
   const OperandA a = {args.a.data, args.a_row_stride, args.a_column_stride, args.a.dtype};
   const OperandB b = operand_b(args, buffers);
-  if (!is_int16(args.arithmetic)) {
-    return gemm(c, beta, a, b, size, {args.arithmetic, buffers.scratch}, epilogue);
+  Int16Operands int16 = {};
+  if (is_int16(args.arithmetic) && a.dtype == kFloat32 && b.kind == OperandB::kFloats) {
+    int16 = quantize_operands(args, a.floats(), b.matrix, buffers);
   }
-  SASE_CHECK(a.dtype == kFloat32 && b.kind == OperandB::kFloats);
-  const Int16Operands operands = quantize_operands(args, a.floats(), b.matrix, buffers);
-  gemm(c, beta, a.floats(), b.matrix, operands, size, nullptr, epilogue);
+  gemm(c, beta, a, b, size, {args.arithmetic, buffers.scratch, nullptr, &int16}, epilogue);
 }
 
 inline void run_gemm(const GemmArgs& args, const GemmBuffers& buffers) {
@@ -115,7 +114,7 @@ double peak_loop_of(Index steps) {
   return 2.0 * kMr * kNr * Dot::kPerWord * static_cast<double>(steps);
 }
 
-constexpr GemmKernel gemm_entry_points() {
+constexpr StandaloneGemm standalone_gemm() {
   return {run_gemm, peak_loop_of<Float32Dot>, peak_loop_of<BFloat16Instructions>};
 }
 

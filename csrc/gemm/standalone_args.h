@@ -20,7 +20,7 @@ namespace sase {
   X(TypedPointer, b)                                                                             \
   X(Index, b_stride)                                                                             \
   X(bool, pack_b)               /* or else it is read in place */                                \
-  X(bool, b_by_columns)         /* bfloat16, to be packed, and b_stride is between columns */     \
+  X(bool, b_by_columns)         /* to be packed, and b_stride is between columns */               \
   X(float*, c)                                                                                   \
   X(Index, c_stride)                                                                             \
   X(bool, accumulate)           /* beta is 1, and not 0 */                                       \
@@ -37,7 +37,7 @@ struct GemmBuffers {
   Equilibration factors;
 };
 
-struct GemmKernel {
+struct StandaloneGemm {
   void (*run)(const GemmArgs&, const GemmBuffers&);
   double (*float32_peak)(Index steps), (*bfloat16_peak)(Index steps);
 };
