@@ -12,6 +12,18 @@ def pool_backward(
     threads: int,
     /,
 ) -> None: ...
+def recurrent_forward(
+    settings: object, inputs: object, outputs: object, threads: int, /
+) -> None: ...
+def recurrent_backward(
+    settings: object,
+    inputs: object,
+    outputs: object,
+    grad_outputs: object,
+    grads: object,
+    threads: int,
+    /,
+) -> None: ...
 
 # The GEMM by itself, for its tests: csrc/gemm/standalone_args.h.
 GEMM_FIELDS: list[str]

@@ -1,4 +1,4 @@
-"""Structured self-attention pooling (Lin et al. 2017), fused for CPUs and GPUs."""
+"""The encoder of Lin et al. 2017, fused: an LSTM or GRU, and structured self-attention pooling."""
 
 import functools as _functools
 import importlib as _importlib
@@ -11,12 +11,13 @@ import typing as _typing
 if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
     __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from . import _compile_backends
+from . import _dynamo_setup
 from . import _stored as _stored  # registers what stored files name
 from ._ops.pool.function import attention_pool
 from ._ops.pool.module import StructuredSelfAttention, get_route
 from ._ops.pool.routes import Route
 from ._ops.pool.streaming import StreamingPool
+from ._ops.recurrent.module import GRU, LSTM
 
 if _typing.TYPE_CHECKING:
     from . import distributed as distributed
@@ -27,6 +28,8 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "GRU",
+    "LSTM",
     "Route",
     "StreamingPool",
     "StructuredSelfAttention",
@@ -36,7 +39,7 @@ __all__ = [
     "get_route",
 ]
 
-_compile_backends.register()
+_dynamo_setup.register()
 
 
 # What the core does not need is imported on first use, from these modules.

@@ -12,6 +12,7 @@ namespace sase {
 using Index = std::int64_t;
 
 static constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+static constexpr Index max(Index a, Index b) { return a < b ? b : a; }
 static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

@@ -27,8 +27,11 @@
 //   quantize_rows, quantize_columns       that one times the inverses, the other times the norms
 //   transpose_unquantized(b, from, ..)    if B was quantised from a Transposed: the floats that
 //                                         `gemm` still reads
+//
+// prepared.h does the packing and the quantising for a B that serves many products, and few_rows.h
+// multiplies by one that serves too few rows of A to repay either.
 #pragma once
 
-#include "gemm/int16/quantize.h"
-#include "gemm/multiply.h"
+#include "gemm/few_rows.h"
+#include "gemm/prepared.h"
 #include "gemm/transpose.h"

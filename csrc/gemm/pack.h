@@ -11,9 +11,6 @@
 namespace sase {
 namespace {
 
-// An odd number of cache lines, so that rows fall into different sets.
-constexpr Index padded_stride(Index words) { return (ceil_div(words, kMaxLanes) | 1) * kMaxLanes; }
-
 // `depth` rows of `width` elements into `to`. row(k, j) gives the address of the k-th from a column
 // j on that starts a panel of `to`.
 template <class Packing, class Type, class Row>

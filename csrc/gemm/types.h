@@ -34,6 +34,11 @@ struct FastestArithmetic {
 
 constexpr Index kGemmScratchFloats = 150 * 1024;  // for blocks of A and of B that are converted
 
+// An odd number of cache lines, so that rows fall into different sets.
+static constexpr Index padded_stride(Index words) {
+  return (ceil_div(words, kMaxLanes) | 1) * kMaxLanes;
+}
+
 // Floats that a matrix in panels takes. See `panels`.
 static constexpr Index panel_floats(Index rows, Index columns) {
   return (round_up(rows, kMaxLanes) + 1) * round_up(columns, kNrMultiple);
@@ -51,6 +56,17 @@ static constexpr Index int16_matrix_floats(Index lines, Index depth) {
 struct Equilibration {
   float *norms, *inverses;
 };
+
+// A B [k, n] in the form that an arithmetic reads. See prepared.h.
+struct PackedB {
+  Arithmetic arithmetic;
+  Index k, n;
+  float* words;           // panel_floats(k, n)
+  float* int16;           // int16_matrix_floats(n, k), for those arithmetics
+  Equilibration factors;  // k of each, likewise
+};
+
+static constexpr Index prepared_a_floats(Index m, Index k) { return int16_matrix_floats(m, k); }
 
 // Multiply-adds of int16 products: those done on integers, and those that fell back to float32.
 struct Int16Counts {

@@ -5,10 +5,12 @@
 #include "gemm/standalone.h"
 #include "isa/list.h"
 #include "ops/pool/stages/entry_points.h"
+#include "ops/recurrent/stages/entry_points.h"
 
 namespace sase {
 
 // Made while compiling: code that ran on loading could use instructions that the CPU lacks.
-constexpr Kernels kEntryPoints = {standalone_gemm(), pool::entry_points()};
+constexpr Kernels kEntryPoints = {standalone_gemm(), pool::entry_points(),
+                                  recurrent::entry_points()};
 
 }  // namespace sase

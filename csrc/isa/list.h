@@ -4,6 +4,7 @@
 
 #include "gemm/standalone_args.h"
 #include "ops/pool/kernel.h"
+#include "ops/recurrent/kernel.h"
 
 // X(name, compiler flags for isa/name.cpp, whether `cpu` runs it, then its FastestArithmetic)
 // Without VNNI, int16 gains only where its two instructions do not share a pipe.
@@ -26,6 +27,7 @@ namespace sase {
 struct Kernels {
   StandaloneGemm gemm;
   pool::Kernel pool;
+  recurrent::Kernel recurrent;
 };
 
 namespace isa {

@@ -10,6 +10,7 @@ struct CpuFeatures {
   bool avx512_bf16;
   bool fast_vdpbf16ps;  // it does twice an FMA's multiply-adds per cycle: on AMD, and not on Intel
   bool fast_vpmaddwd;   // it and vpaddd have pipes of their own, as from Zen 3 on
+  long l2_bytes;        // of one core
 };
 
 const CpuFeatures& cpu_features();

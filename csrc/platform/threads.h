@@ -28,6 +28,13 @@ void parallel_ranges(Index count, Index floats, Index threads, Body body) {
                [&](Index part, Index) { body(count * part / parts, count * (part + 1) / parts); });
 }
 
+// For work in rounds, each of which reads what the one before wrote. Calls body(team, part, round)
+// for each of a team's parts, and ends a team's round before it begins the next. A part stays with
+// one thread, unless that thread is late and another takes it over. So no thread waits for one that
+// has not started or is waiting for a core.
+void parallel_rounds(Index teams, Index parts, Index rounds, Threads threads,
+                     const std::function<void(Index, Index, Index)>& body);
+
 // False where each call has to start threads of its own.
 bool shares_torch_threads();
 

@@ -11,6 +11,9 @@ void bind_gemm(py::module_& module);
 namespace pool {
 void bind(py::module_& module);
 }
+namespace recurrent {
+void bind(py::module_& module);
+}
 }  // namespace sase
 
 PYBIND11_MODULE(_C, module) {
@@ -20,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
       {"torch.float32", kFloat32}, {"torch.bfloat16", kBFloat16}, {"torch.float16", kFloat16}};
   bind_gemm(module);
   pool::bind(module);
+  recurrent::bind(module);
 
   module.def("instruction_set", [] { return active_instruction_set().name; });
   module.def("instruction_sets", instruction_set_names);

@@ -56,6 +56,32 @@ SASE_INLINE void sigmoid(Vec (&x)[N]) {
   SASE_EACH(i) x[i] = 1.f / (scale[i] * x[i] + scale[i] + 1.f);
 }
 
+// The same two, rounded once near saturation, as one less a small quotient. They take a few more
+// operations, which a recurrence repays: it multiplies by a nearly open gate at every step.
+template <int N>
+SASE_INLINE void precise_tanh(Vec (&x)[N]) {
+  Vec excess[N], scale[N];
+  SASE_EACH(i) excess[i] = at_most((Vec)((Bits)x[i] & 0x7fffffffu), splat(10.f));
+  power_of_two(excess, scale, -2 * kLog2E);
+  SASE_EACH(i) {
+    const Vec e = scale[i] * excess[i] + scale[i], rest = (1.f - scale[i]) - scale[i] * excess[i];
+    const Ints large = e < 0.33f;
+    const Vec magnitude = (large ? splat(1.f) : Vec{}) + (large ? -2.f * e : rest) / (e + 1.f);
+    x[i] = (Vec)((Bits)magnitude | ((Bits)x[i] & 0x80000000u));
+  }
+}
+
+template <int N>
+SASE_INLINE void precise_sigmoid(Vec (&x)[N]) {
+  Vec excess[N], scale[N];
+  SASE_EACH(i) excess[i] = at_most((Vec)((Bits)x[i] & 0x7fffffffu), splat(87.f));
+  power_of_two(excess, scale, -kLog2E);
+  SASE_EACH(i) {
+    const Vec e = scale[i] * excess[i] + scale[i], small = e / (e + 1.f);
+    x[i] = (Ints)x[i] < 0 ? small : 1.f - small;
+  }
+}
+
 template <int N>
 SASE_INLINE void relu(Vec (&x)[N]) {
   SASE_EACH(i) x[i] = at_least(x[i], Vec{});

@@ -34,6 +34,12 @@ using Ints = std::int32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using Bits = std::uint32_t __attribute__((vector_size(SASE_VECTOR_BYTES)));
 using EachLane = std::make_integer_sequence<int, kLanes>;
 
+// A number that a generic lambda can use as a template argument.
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
 template <class V = Vec>
 SASE_INLINE V load(const void* from) {
   V v;

@@ -71,11 +71,11 @@ COPY.register(
 )
 
 
-def checked_on_device(bounds: Tensor, h: Tensor, offsets: bool, direct: bool) -> Tensor:
+def checked_on_device(bounds: Tensor, n: int, h: Tensor, offsets: bool, direct: bool) -> Tensor:
     # Reading a GPU tensor would stall the stream; there, and in exported graphs, they are clamped.
     if bounds.is_cpu and (direct or not torch_private.exporting()):
         check = checked_bounds if direct else CHECKED_BOUNDS.overload
-        bounds = check(bounds, h.shape[-2], offsets)
+        bounds = check(bounds, n, offsets)
     return bounds if h.is_cpu else bounds.to(h.device, non_blocking=True)
 
 

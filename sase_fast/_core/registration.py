@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .records import Named
+from .records import Named, Record, pick
+from .torch_private import REAL_TYPES
 
 # Library.define costs a few microseconds a call, and torch.library.custom_op several times that.
 LIBRARY = torch.library.Library("sase_fast", "DEF")
@@ -50,3 +51,24 @@ class Op:
             return torch.stack(results), 0
         stacked = tuple(torch.stack(parts) for parts in zip(*results, strict=True))
         return stacked, (0,) * len(stacked)
+
+
+def pick_dense(record: type[Record], named: Named) -> Record:
+    """The dispatcher has seen to every kind of tensor but the subclasses that it does not know."""
+    plain = {
+        name: t.as_subclass(Tensor) if isinstance(t, Tensor) and type(t) not in REAL_TYPES else t
+        for name, t in named.items()
+    }
+    return pick(record, plain)
+
+
+def readable(found: Record | None) -> Record:
+    """A signature, or what was prepared from one."""
+    if found is None:
+        raise TypeError("got a sparse or nested tensor, expected dense ones")
+    return found
+
+
+def returned(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
+    """An op's results, where shape [0] stands for None."""
+    return tuple([like.new_empty(0) if t is None else t for t in results])

@@ -276,6 +276,26 @@ def compile_backends() -> dict[str, Any] | None:
     return getattr(sys.modules.get("torch._dynamo.backends.registry"), "_BACKENDS", None)
 
 
+TRACEABLE = "_sase_fast_traceable"  # an attribute that marks our recurrent layers
+
+
+def let_dynamo_trace_our_layers() -> bool:
+    """It refuses every subclass of nn.LSTM and nn.GRU, with no hook. False until it is loaded."""
+    builder = getattr(sys.modules.get("torch._dynamo.variables.builder"), "VariableBuilder", None)
+    if builder is None or not hasattr(builder, "wrap_module"):
+        return False
+    wrap_module = builder.wrap_module
+
+    def wrap(self: Any, module: nn.Module) -> Any:
+        if not hasattr(type(module), TRACEABLE):
+            return wrap_module(self, module)
+        with torch._dynamo.config.patch(allow_rnn=True):
+            return wrap_module(self, module)
+
+    builder.wrap_module = wrap
+    return True
+
+
 def uncompiled(function: Function) -> Function:
     return _disable_dynamo(function)  # type: ignore[no-any-return]
 

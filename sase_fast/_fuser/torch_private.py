@@ -30,7 +30,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils.checkpoint import checkpoint
 
-from .._core.torch_private import may_break_graph
+from .._core.torch_private import TRACEABLE, may_break_graph
 
 _ENCODER_FORWARD = torch.nn.TransformerEncoder.forward.__code__
 
@@ -310,6 +310,7 @@ def defer_layers(applies_to: Callable[[Any], bool]) -> None:
     def wrap(builder: VariableBuilder, module: torch.nn.Module) -> Any:
         if any(map(applies_to, _backends(builder.tx.output.compiler_fn))):
             recurrent = isinstance(module, torch.nn.RNNBase) and not torch._dynamo.config.allow_rnn
+            recurrent = recurrent and not hasattr(type(module), TRACEABLE)
             if recurrent or _zeroes_its_padding(builder, module):
                 if builder.tx.output.root_tx.f_code is _ENCODER_FORWARD:
                     raise torch._dynamo.exc.SkipFrame("an encoder runs eagerly in inference")

@@ -148,7 +148,7 @@ def as_tf32(t):
     return ((t.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
 
 
-class _Tf32Product(torch.autograd.Function):
+class Tf32Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx, a, b):
         ctx.save_for_backward(as_tf32(a), as_tf32(b))
@@ -163,7 +163,7 @@ class _Tf32Product(torch.autograd.Function):
 def plain(case, dtype, device):
     """Outputs and gradients by name, and the values between them."""
     rounded = case.precision == "tf32" and dtype == torch.float32
-    matmul = _Tf32Product.apply if rounded else torch.matmul
+    matmul = Tf32Product.apply if rounded else torch.matmul
 
     def layer(t, weight, bias):
         if not rounded:
@@ -213,7 +213,7 @@ def _gradient_sizes(case, x, real, grad_outputs, drops, keys, u, gate, t, a, cen
     return sizes
 
 
-def _largest(t):
+def largest(t):
     return t.detach().abs().max().item() if t.numel() else 0.0
 
 
@@ -227,7 +227,7 @@ def limits(case, device="cpu"):
 @lru_cache(maxsize=128)  # every backend is judged on the same cases
 def _limits(case, device, _settings):
     truth, between = plain(case, torch.float64, device)
-    scales = {name: _largest(t) for name, t in (truth | _gradient_sizes(case, *between)).items()}
+    scales = {name: largest(t) for name, t in (truth | _gradient_sizes(case, *between)).items()}
     scales["P"] = case.r
     single = case.dtype == torch.float32
     errors = dict.fromkeys(truth, 0.0)
@@ -235,14 +235,14 @@ def _limits(case, device, _settings):
         other = replace(case, seed=case.seed + extra)
         exact = plain(other, torch.float64, device)[0] if extra else truth
         for name, t in plain(other, case.dtype, device)[0].items():
-            errors[name] = max(errors[name], _largest(t - exact[name]))
+            errors[name] = max(errors[name], largest(t - exact[name]))
     floor = 1e-5 if single else torch.finfo(case.dtype).eps
     allowed = {name: 2 * errors[name] + floor * scales[name] for name in truth}
     return {name: t.detach() for name, t in truth.items()}, allowed
 
 
 def violations(got, truth, allowed):
-    errors = {name: _largest(t.to(truth[name]) - truth[name]) for name, t in got.items()}
+    errors = {name: largest(t.to(truth[name]) - truth[name]) for name, t in got.items()}
     return {name: (e, allowed[name]) for name, e in errors.items() if not e <= allowed[name]}
 
 

@@ -53,7 +53,7 @@ class Backend:
         return torch.randn(*shape, device=self.device, **options)
 
 
-def _poisoned(function):
+def poisoned(function):
     """All memory that it allocates starts as NaN, so whatever a kernel fails to write shows."""
 
     def wrapper(*args, **options):
@@ -89,8 +89,8 @@ def _record_routes(backend, monkeypatch):
         backend.ran.add(routes.PLAIN)
         return pool(*args)
 
-    monkeypatch.setattr(kernel, "forward", _poisoned(kernel_forward))
-    monkeypatch.setattr(kernel, "backward", _poisoned(kernel.backward))
+    monkeypatch.setattr(kernel, "forward", poisoned(kernel_forward))
+    monkeypatch.setattr(kernel, "backward", poisoned(kernel.backward))
     if backend.name == "reference":
         monkeypatch.setattr(reference, "pool", reference_pool)
 

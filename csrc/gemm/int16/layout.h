@@ -45,9 +45,7 @@ struct Int16Matrix {
   Matrix pairs() const {
     float* data = scales(ceil_div(depth, kInt16BlockDepth));
     if (layout == kInPanels) return panels(data, ceil_div(depth, 2));
-    // An odd number of cache lines, so that rows fall into different sets.
-    const Index width = layout == kByRows ? ceil_div(depth, 2) : lines;
-    return row_major(data, (ceil_div(width, kMaxLanes) | 1) * kMaxLanes);
+    return row_major(data, padded_stride(layout == kByRows ? ceil_div(depth, 2) : lines));
   }
 
   StridedView as_a() const {

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.records import Named, by_name, pick
-from ..._core.registration import LIBRARY, Op
+from ..._core.registration import LIBRARY, Op, returned
 from . import autograd, kernel, partial, plain, softmax
-from .ops import INPUTS, POOL, returned
+from .ops import INPUTS, POOL
 from .padding import with_copies
 from .shapes import for_caller
 from .types import Inputs, Options, OutputFlags, Outputs, new_grad_outputs, new_outputs
@@ -258,7 +258,7 @@ def _without_nodes(named: Named) -> tuple[Tensor, ...]:
     x, flags = pick(Inputs, named), pick(OutputFlags, named)
     out = _by_op(x, pick(Options, named), flags)
     out = _results(out, x.h.dtype, flags, named["axes"], lambda t: t)
-    return returned(x, [out.m, out.attention, out.penalty, out.scores])
+    return returned(x.h, [out.m, out.attention, out.penalty, out.scores])
 
 
 def _with_nodes(*args: Any) -> Any:
@@ -271,7 +271,7 @@ def _with_nodes(*args: Any) -> Any:
             return CHAINED.overload(*args)
     saved_flags = flags.for_backward(hidden=not named["recompute"])
     out = chained(None, x, pick(Options, named), flags, saved_flags, named["axes"])
-    return returned(x, [out.m, out.attention, out.penalty, out.scores])
+    return returned(x.h, [out.m, out.attention, out.penalty, out.scores])
 
 
 CHAINED.register(real=_without_nodes, fake=_without_nodes)

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._core.records import Named, Record, pick
-from ..._core.registration import Op
-from ..._core.torch_private import REAL_TYPES
+from ..._core.records import Named, pick
+from ..._core.registration import Op, pick_dense, readable, returned
 from . import kernel, shapes
 from .types import DIFFERENTIABLE, Gradients, GradOutputs, Inputs, Options, OutputFlags, Outputs
 
@@ -45,38 +44,15 @@ def flags_of(named: Named) -> OutputFlags:
     return pick(OutputFlags, {**named, "statistics": True})
 
 
-def returned(x: Inputs, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    return tuple([x.h.new_empty(0) if t is None else t for t in results])
-
-
-def _readable(prepared: kernel.PreparedKernel | None) -> kernel.PreparedKernel:
-    if prepared is None:
-        raise TypeError("got a sparse or nested tensor, expected dense ones")
-    return prepared
-
-
-def _dense(record: type[Record], named: Named) -> Record:
-    """The dispatcher has seen to every kind of tensor but the subclasses that it does not know."""
-    return pick(
-        record,
-        {
-            name: t.as_subclass(Tensor)
-            if isinstance(t, Tensor) and type(t) not in REAL_TYPES
-            else t
-            for name, t in named.items()
-        },
-    )
-
-
 def _pool(named: Named) -> tuple[Tensor, ...]:
-    x, options = _dense(Inputs, named), pick(Options, named)
-    prepared = _readable(kernel.for_forward(x, options, direct=False))
-    return returned(x, kernel.forward(prepared, x, flags_of(named)))
+    x, options = pick_dense(Inputs, named), pick(Options, named)
+    prepared = readable(kernel.for_forward(x, options, direct=False))
+    return returned(x.h, kernel.forward(prepared, x, flags_of(named)))
 
 
 def _pool_fake(named: Named) -> tuple[Tensor, ...]:
     x, options = pick(Inputs, named), pick(Options, named)
-    return returned(x, kernel.empty_outputs(x, options, shapes.output_shapes(x), flags_of(named)))
+    return returned(x.h, kernel.empty_outputs(x, options, shapes.output_shapes(x), flags_of(named)))
 
 
 def _needed(named: Named) -> list[str]:
@@ -88,18 +64,18 @@ def _needed(named: Named) -> list[str]:
 def _of_backward(named: Named, grads: Gradients) -> Any:
     if "target" in named:
         return getattr(grads, named["target"])
-    return returned(pick(Inputs, named), [getattr(grads, name) for name in DIFFERENTIABLE])
+    return returned(named["h"], [getattr(grads, name) for name in DIFFERENTIABLE])
 
 
 def _pool_backward(named: Named) -> Any:
     x, saved, grad_outputs = (
-        _dense(Inputs, named),
-        _dense(Outputs, named),
-        _dense(GradOutputs, named),
+        pick_dense(Inputs, named),
+        pick_dense(Outputs, named),
+        pick_dense(GradOutputs, named),
     )
     if "target" in named and saved.scores is None:
         raise ValueError(f"got the target {named['target']!r}, expected the scores with it")
-    prepared = _readable(kernel.for_backward(x, pick(Options, named), saved, grad_outputs))
+    prepared = readable(kernel.for_backward(x, pick(Options, named), saved, grad_outputs))
     grads = kernel.backward(prepared, x, saved, grad_outputs, _needed(named), direct=False)
     return _of_backward(named, grads)
 

@@ -33,10 +33,14 @@ def with_op_dtypes(x: Inputs) -> Inputs:
 def with_checked_bounds(x: Inputs, direct: bool) -> Inputs:
     """Lengths or cu_seqlens on h's device."""
     if x.lengths is not None:
-        return x._replace(lengths=checked_on_device(x.lengths, x.h, offsets=False, direct=direct))
+        return x._replace(
+            lengths=checked_on_device(x.lengths, x.h.shape[-2], x.h, offsets=False, direct=direct)
+        )
     if x.cu_seqlens is not None:
         return x._replace(
-            cu_seqlens=checked_on_device(x.cu_seqlens, x.h, offsets=True, direct=direct)
+            cu_seqlens=checked_on_device(
+                x.cu_seqlens, x.h.shape[-2], x.h, offsets=True, direct=direct
+            )
         )
     return x
 

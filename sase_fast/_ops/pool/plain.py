@@ -14,6 +14,7 @@ from ..._core import torch_private
 from ..._core.autocast import autocast_dtype, without_autocast
 from ..._core.dropout import dropout
 from ..._core.layers import Wrapped
+from ..._core.vjp import vjp
 from . import partial, reference, softmax
 from .shapes import for_caller
 from .types import (
@@ -251,23 +252,7 @@ def _vjp(
         out = outputs(wrt, flags)
         return {name: getattr(out, name) for name in given}
 
-    # A tensor from a finished torch.func transform no longer tracks gradients by itself.
-    if any(map(torch_private.is_transformed, wrt.values())) or torch_private.transforming():
-        return torch.func.vjp(named, wrt)[1](given)[0]  # type: ignore[no-any-return]
-
-    # torch.func refuses to run under checkpointing's hooks, so the rest goes without it.
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        wrt = {name: t.view_as(t) for name, t in wrt.items()}  # h may be passed twice
-        reached = {name: t for name, t in named(wrt).items() if t.requires_grad}
-        found = torch.autograd.grad(
-            list(reached.values()),
-            list(wrt.values()),
-            [given[name] for name in reached],
-            create_graph=again,
-            materialize_grads=True,
-        )
-    return dict(zip(wrt, found, strict=True))
+    return vjp(named, wrt, given)
 
 
 def gradients(

@@ -1,0 +1,83 @@
+#include "ops/recurrent/driver/plan.h"
+
+#include "platform/cpu.h"
+
+namespace sase::recurrent {
+namespace {
+
+// Costs, as the multiply-adds that take as long.
+constexpr double kCellWork = 100;             // of one unit's activations
+constexpr double kStepWork = 6e3;             // of a step's calls and latencies
+constexpr double kMeetWork = 4e4;             // of the threads' meeting after a step
+constexpr double kShareWork = 24;             // of reading a unit that another thread wrote
+constexpr double kWakeWork = 4e5;             // of waking the threads
+constexpr double kFromL2 = 2.5, kFromL3 = 6;  // of reading a float32 weight
+constexpr double kUsableL2 = 0.7;             // the gates and the other weight take the rest
+
+constexpr Index kMaxTokensInPlace = 12;
+
+// What quantising costs: of each weight, and of each number of A. Three times that without VNNI.
+constexpr Index kWorkPerWeight = 192, kWorkPerTerm = 80;
+
+// How long a team takes over its steps.
+double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Index unit_parts) {
+  const Schedule& schedule = call.schedule;
+  const double steps = schedule.steps;
+  // Of the first part, which has the longest sequence.
+  const double even = double(real_tokens(schedule)) / batch_parts;
+  const double tokens = std::max(steps, even + steps * (batch_parts - 1) / batch_parts / 4);
+  const double units = ceil_div(ceil_div(call.units, kGroup), unit_parts) * kGroup;
+  const double words = gates(call) * units * call.units / (arithmetic == kFloat32Fma ? 1 : 2);
+  const double cached = std::min(words, kUsableL2 * cpu_features().l2_bytes / 4);
+  const double reading = steps * (cached * kFromL2 + (words - cached) * kFromL3);
+  const double meeting = steps * kMeetWork + tokens * call.units * kShareWork;
+  return std::max(tokens * words, reading) + 0.25 * std::min(tokens * words, reading) +
+         tokens * units * (gates(call) * call.features + kCellWork) + steps * kStepWork +
+         (unit_parts > 1 ? meeting : 0);
+}
+
+}  // namespace
+
+bool repays_packing(const Call& call, Index tokens) {
+  return tokens > kMaxTokensInPlace || call.always_int16 || call.always_bfloat16;
+}
+
+Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index tokens, Index k,
+                             Index n) {
+  if (!repays_packing(call, tokens)) return kFloat32Fma;
+  if (call.bfloat16 && is_bfloat16(fastest.bfloat16)) return fastest.bfloat16;
+  if (call.bfloat16 && call.always_bfloat16) return kBFloat16Model;
+  const Index quantizing = k * (n * kWorkPerWeight + tokens * kWorkPerTerm);
+  const bool repays = fastest.tf32 != kFloat32Fma &&
+                      tokens * k * n > quantizing * (fastest.tf32 == kInt16Vnni ? 1 : 3);
+  if (!call.tf32 || !(repays || call.always_int16)) return kFloat32Fma;
+  return fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;
+}
+
+Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {
+  const Index groups = ceil_div(call.units, kGroup), sequences = max(call.sequences, 1);
+  if (call.batch_parts) {
+    call.batch_parts = min(call.batch_parts, sequences);
+    call.unit_parts = min(call.unit_parts, groups);
+    return {threads, threads};
+  }
+  call.batch_parts = call.unit_parts = 1;
+  double least = call.directions * team_work(call, of_w_hh, 1, 1) - kWakeWork;
+  Index working = 1;
+  for (Index unit_parts = 1; unit_parts <= min(threads, groups); ++unit_parts) {
+    const Index at_once = threads / unit_parts;  // teams
+    // The directions either run side by side, or one after the other.
+    for (Index teams : {max(at_once / call.directions, 1), at_once}) {
+      const Index batch_parts = min(teams, sequences);
+      const double work = ceil_div(call.directions * batch_parts, at_once) *
+                          team_work(call, of_w_hh, batch_parts, unit_parts);
+      if (work >= least || threads == 1) continue;
+      least = work;
+      call.batch_parts = batch_parts, call.unit_parts = unit_parts;
+      working = threads;
+    }
+  }
+  return {threads, working};
+}
+
+}  // namespace sase::recurrent

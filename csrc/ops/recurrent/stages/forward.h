@@ -1,0 +1,86 @@
+// One step of forward.
+#pragma once
+
+#include "ops/recurrent/stages/weights.h"
+
+namespace sase::recurrent {
+namespace {
+
+// x W_ihᵀ for a task's rows from `top` on, and for as many later steps as fit. A small batch then
+// reads that weight once for many steps.
+inline void project(const Call& call, Task& task, Index step, Index top) {
+  const Index stride = padded_stride(call.features);
+  Index count = 0;
+  for (; step < call.schedule.steps; ++step, top = 0) {
+    const Index rows = min(rows_at(call, task, step) - top, kMaxRows);
+    if (rows == 0 || count + rows > kMaxRows) break;
+    for (Index row = top; row < top + rows; ++row) {
+      read_input(task.x + count++ * stride, call, task.direction, step, rank_of(call, task, row));
+    }
+  }
+  bool downwards = true;
+  times_transposed(call, task, task.input_gates, {task.x, stride, 1}, count,
+                   call.direction[task.direction].w_ih, downwards);
+  task.projected = {0, count};
+}
+
+template <class Cell, bool Saves>
+void forward_cells(const Call& call, const Task& task, Index step, Range rows) {
+  const Direction& d = call.direction[task.direction];
+  const float *const b_ih = d.b_ih, *const b_hh = d.b_hh;
+  const Range units = task.units;
+  const Index first_state = state_row(call, task.batch_part), h_in_saved = saved_h(call);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const Index rank = rank_of(call, task, row), i = row - rows.begin;
+    const float* from_x = task.input_gates + (task.projected.begin + i) * gate_stride(call);
+    const float* from_h = task.hidden_gates + i * gate_stride(call);
+    const Index at = (first_state + row) * state_stride(call);
+    float *const h_before = d.h[step % 2] + at, *const h = d.h[1 - step % 2] + at;
+    float* const c = Cell::kHasC ? d.c + at : nullptr;
+    float* const saved =
+        Saves ? saved_row(call, task.direction, call.schedule.offsets[step] + rank) : nullptr;
+
+    each_units<kLanes == 16 ? 4 : 2>(units, [&](auto some) SASE_INLINED {
+      using V = typename decltype(some)::V;
+      const auto gate_of = [&](const float* product, const float* bias) SASE_INLINED {
+        return [=](int gate) SASE_INLINED {
+          return some.read(product, gate, Cell::kGates) + some.read(bias, gate, Cell::kGates);
+        };
+      };
+      State<V> state = {some.read(h_before), Cell::kHasC ? some.read(c) : V{}};
+      if (Saves) some.write(state.h, saved + h_in_saved);
+      Cell::forward(state, gate_of(from_x, b_ih), gate_of(from_h, b_hh),
+                    [&](int k, const V& value) SASE_INLINED {
+                      if (Saves) some.write(value, saved, k, Cell::kGates + 1);
+                    });
+      some.write(state.h, h);
+      if (Cell::kHasC) some.write(state.c, c);
+    });
+
+    const TypedPointer output =
+        token_of(call, call.out.output, call.output_dtype, task.direction, step, rank);
+    convert(output + (task.direction * call.units + units.begin), {h + units.begin, kFloat32},
+            size(units));
+  }
+}
+
+inline void forward_step(const Call& call, Task& task, Index step) {
+  const Direction& d = call.direction[task.direction];
+  const auto cells = call.out.saved
+                         ? call.lstm ? forward_cells<Lstm, true> : forward_cells<Gru, true>
+                     : call.lstm ? forward_cells<Lstm, false>
+                                 : forward_cells<Gru, false>;
+  const Index all = rows_at(call, task, step), stride = state_stride(call);
+  for (Index top = 0; top < all; top += kMaxRows) {
+    const Range rows = {top, min(top + kMaxRows, all)};
+    if (!size(task.projected)) project(call, task, step, top);
+    const float* h = d.h[step % 2] + (state_row(call, task.batch_part) + top) * stride;
+    times_transposed(call, task, task.hidden_gates, {h, stride, 1}, size(rows), d.w_hh,
+                     task.downwards);
+    cells(call, task, step, rows);
+    task.projected.begin += size(rows);
+  }
+}
+
+}  // namespace
+}  // namespace sase::recurrent

@@ -1,0 +1,134 @@
+// The rest of backward, as large products over a window of steps:
+//
+//   dW_ih += dGᵀ x      dW_hh += dGᵀ h      db += Σ dG      dx = dG W_ih
+//
+// Each task has its own rows of the weights' gradients, so no thread needs a copy of them.
+#pragma once
+
+#include "ops/recurrent/stages/backward.h"
+
+namespace sase::recurrent {
+namespace {
+
+// `tokens` rows of x or of h become the B of a weight's gradient.
+template <class Row>
+PackedB pack_tokens(PackedB b, Index tokens, Row row) {
+  b.k = tokens;
+  const auto typed = [&](Index k) SASE_INLINED { return TypedPointer{row(k), kFloat32}; };
+  pack_b_rows(b.arithmetic, words_of(b), typed, b.k, b.n);
+  quantize_b(b, kFinite);
+  return b;
+}
+
+inline void add_column_sums(float* to, bool first, Matrix from, Index rows, Index columns) {
+  for (Index j = 0; j < columns; j += kLanes) {
+    Vec even = {}, odd = {};
+    const float* column = from.at(0, j);
+    for (Index i = 0; i + 1 < rows; i += 2) {
+      even += load(column + i * from.row_stride), odd += load(column + (i + 1) * from.row_stride);
+    }
+    if (rows % 2) even += load(column + (rows - 1) * from.row_stride);
+    const Vec before = first ? Vec{} : read_lanes<Float32>(to + j, 1, columns - j);
+    write_lanes<Float32>(to + j, before + (even + odd), columns - j);
+  }
+}
+
+inline void weight_gradients(const Call& call, const GradientTask& task, Range window) {
+  const Direction& d = call.direction[task.direction];
+  const Inputs& grad = call.grad;
+  const auto of = [&](TypedPointer forward, TypedPointer reverse) {
+    return static_cast<float*>((task.direction ? reverse : forward).data);
+  };
+  float* const dw[] = {of(grad.w_ih, grad.w_ih_reverse), of(grad.w_hh, grad.w_hh_reverse)};
+  float* const db[] = {of(grad.b_ih, grad.b_ih_reverse), of(grad.b_hh, grad.b_hh_reverse)};
+  float* const dg[] = {d.d_input_gates, d.d_hidden_gates};
+  const Range rows = range_of(task.share, gates(call) * call.units, kGroup);
+  if (!size(rows)) return;
+
+  const Index* offsets = call.schedule.offsets;
+  const Index first = offsets[window.begin], end = offsets[window.end];
+  const Index depth = even_depth(end - first, kMaxDepth), x_stride = padded_stride(call.features);
+  const Matrix transposed = row_major(task.transposed, padded_stride(kMaxDepth));
+  for (Index token = first, step = window.begin; token < end; token += depth) {
+    const Index tokens = min(depth, end - token);
+    const bool starts = token == first && window.end == call.schedule.steps;
+    PackedB b[2] = {};
+    if (dw[0]) {
+      for (Index k = 0; k < tokens; ++k) {
+        step += token + k == offsets[step + 1];
+        read_input(task.x + k * x_stride, call, task.direction, step, token + k - offsets[step]);
+      }
+      b[0] = pack_tokens(task.inputs[0], tokens, [&](Index k) { return task.x + k * x_stride; });
+    }
+    if (dw[1]) {
+      float* const h = saved_row(call, task.direction, token) + saved_h(call);
+      const Index stride = saved_floats(call);
+      b[1] = pack_tokens(task.inputs[1], tokens, [=](Index k) { return h + k * stride; });
+    }
+
+    for (Index top = rows.begin; top < rows.end; top += kMaxRows) {
+      const Index count = min(kMaxRows, rows.end - top);
+      for (int w = 0; w < 2; ++w) {
+        const Matrix from =
+            row_major(dg[w] + (token - first) * gate_stride(call) + top, gate_stride(call));
+        if (dw[w] && !(w && dw[0] && dg[0] == dg[1])) transpose(transposed, from, tokens, count);
+        if (db[w]) add_column_sums(db[w] + top, starts, from, tokens, count);
+        if (!dw[w]) continue;
+        const StridedView a = {transposed.data, transposed.row_stride, 1};
+        gemm(row_major(dw[w] + top * b[w].n, b[w].n), starts ? kOverwrite : kAccumulate,
+             prepare_a(a, count, b[w], task.operand, kFinite), b[w], {0, b[w].n});
+      }
+    }
+  }
+}
+
+// Into the direction's own buffer, since both may reach a token in the same window.
+inline void input_gradient(const Call& call, const GradientTask& task, Range window) {
+  const Direction& d = call.direction[task.direction];
+  Range rows = {0, window_row(call, window, window.end, 0)}, columns = {0, call.features};
+  if (size(rows) >= kMrMultiple * task.share.parts) {
+    rows = range_of(task.share, rows.end, kMr);
+  } else {
+    columns = range_of(task.share, columns.end, kGroup);
+  }
+  const Index stride = padded_stride(call.features);
+  bool downwards = true;
+  for (Index top = rows.begin; top < rows.end && size(columns); top += kMaxRows) {
+    const Index count = min(kMaxRows, rows.end - top);
+    const Matrix dx = row_major(d.dx + top * stride, stride);
+    for (Index i = 0; i < count; ++i) {
+      for (Index j = columns.begin; j < columns.end; j += kLanes) store(dx.at(i, j), Vec{});
+    }
+    add_product(dx, {d.d_input_gates + top * gate_stride(call), gate_stride(call), 1}, count,
+                d.w_ih, columns, task.operand, downwards);
+  }
+}
+
+inline void window_gradients(const Call& call, const GradientTask& task, Range window) {
+  if (call.grad.x.data) input_gradient(call, task, window);
+  weight_gradients(call, task, window);
+}
+
+// For a share of the sequences. Of the two directions, the second to reach a token adds to it.
+inline void write_input_gradient(const Call& call, Range window, ThreadShare share) {
+  const Index width = call.features;
+  for (Index direction = 0; direction < call.directions; ++direction) {
+    for (Index step = window.begin; step < window.end; ++step) {
+      for (Index rank = share.part; rank < running(call.schedule, step); rank += share.parts) {
+        float* from = call.direction[direction].dx +
+                      window_row(call, window, step, rank) * padded_stride(width);
+        const TypedPointer to =
+            token_of(call, call.grad.x, call.input_dtype, direction, step, rank);
+        const Index others_step = call.schedule.lengths[rank] - 1 - step;
+        if (call.directions == 2 && others_step >= (direction ? window.begin : window.end)) {
+          each_vector(to, 1, width,
+                      [=](Index j, Vec x) SASE_INLINED { store(from + j, load(from + j) + x); });
+        }
+        convert(to, {from, kFloat32}, width);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sase::recurrent

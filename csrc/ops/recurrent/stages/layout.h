@@ -1,0 +1,96 @@
+// Where the stages find a token, a unit and a gate.
+#pragma once
+
+#include "gemm/gemm.h"
+#include "ops/recurrent/kernel.h"
+#include "ops/recurrent/stages/cells.h"
+
+namespace sase::recurrent {
+namespace {
+
+// In a row that has `count` values for each unit, where each group of units has its own together.
+constexpr Index interleaved(Index unit, Index value, Index count) {
+  const auto u = static_cast<std::uint64_t>(unit);
+  return (Index(u / kGroup) * count + value) * kGroup + Index(u % kGroup);
+}
+
+// What a direction reads or writes at a step, in one of the call's tensors [n, B, width].
+SASE_INLINE TypedPointer token_of(const Call& call, const Tokens& tensor, Dtype dtype,
+                                  Index direction, Index step, Index rank) {
+  const Schedule& schedule = call.schedule;
+  const Index t = direction ? schedule.lengths[rank] - 1 - step : step;
+  return call.in.batch_sizes ? token_at(tensor, dtype, 0, schedule.offsets[t] + rank)
+                             : token_at(tensor, dtype, schedule.sequences[rank], t);
+}
+
+// Calls body(j, the vector from element j on) for `count` elements that lie `stride` apart.
+template <class Body>
+SASE_INLINE void each_vector(TypedPointer from, Index stride, Index count, Body body) {
+  with_dtype(from.dtype, [&](auto type) SASE_INLINED {
+    using Type = decltype(type);
+    const auto* elements = static_cast<const typename Type::Element*>(from.data);
+    for (Index j = 0; j < count; j += kLanes) {
+      body(j, read_lanes<Type>(elements + j * stride, stride, count - j));
+    }
+  });
+}
+
+inline void read_input(float* to, const Call& call, Index direction, Index step, Index rank) {
+  each_vector(token_of(call, call.in.x, call.input_dtype, direction, step, rank),
+              call.in.x.feature_stride, call.features,
+              [=](Index j, Vec x) SASE_INLINED { store(to + j, x); });
+}
+
+SASE_INLINE float* saved_row(const Call& call, Index direction, Index token) {
+  return call.out.saved + (direction * real_tokens(call.schedule) + token) * saved_floats(call);
+}
+
+// In such a row, the h that the step started from.
+constexpr Index saved_h(const Settings& s) { return (gates(s) + 1) * padded_units(s); }
+
+// A task's sequences that run at a step.
+SASE_INLINE Index rows_at(const Call& call, const Task& task, Index step) {
+  const Index all = running(call.schedule, step);
+  return call.batch_parts == 1 ? all : ceil_div(all - task.batch_part, call.batch_parts);
+}
+
+SASE_INLINE Index rank_of(const Call& call, const Task& task, Index row) {
+  return task.batch_part + row * call.batch_parts;
+}
+
+// N vectors of neighbouring units, in rows that have room for whole groups.
+template <int N>
+struct Units {
+  using V = Vectors<N>;
+  Index first;
+
+  SASE_INLINE Index operator[](int i) const { return first + i * kLanes; }
+
+  SASE_INLINE V read(const float* row, Index value = 0, Index count = 1) const {
+    V x;
+    SASE_EACH(i) x.at[i] = load(row + interleaved((*this)[i], value, count));
+    return x;
+  }
+
+  SASE_INLINE void write(const V& x, float* row, Index value = 0, Index count = 1) const {
+    SASE_EACH(i) store(row + interleaved((*this)[i], value, count), x.at[i]);
+  }
+
+  // To a row that ends at unit `end`, which only the last vector may pass.
+  SASE_INLINE void write_before(Index end, const V& x, float* row) const {
+    SASE_EACH(i)
+    write_lanes<Float32>(row + (*this)[i], x.at[i], i + 1 < N ? kLanes : end - (*this)[i]);
+  }
+};
+
+// Calls body(Units) on all of a range, with up to `Most` vectors at a time.
+template <int Most, class Body>
+SASE_INLINE void each_units(Range units, Body body) {
+  for (; size(units) > (Most - 1) * kLanes; units.begin += Most * kLanes) {
+    body(Units<Most>{units.begin});
+  }
+  if constexpr (Most > 1) each_units<Most / 2>(units, body);
+}
+
+}  // namespace
+}  // namespace sase::recurrent

@@ -1,0 +1,177 @@
+"""One call of a module: its checks, its layout, and its stack of layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..._core import checks, torch_private, tracing
+from ..._core.autocast import autocast_dtype
+from ..._core.padding import Bounds, as_int64, as_tensor, checked_on_device
+from . import builtin, routes, shapes
+from .builtin import States
+from .types import Inputs, Options
+
+_KINDS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
+
+def _weights(module: nn.RNNBase) -> list[Any]:
+    """Eight for each layer, in the order of Inputs. Read afresh, as hooks may replace them."""
+    kinds, found = _KINDS[: 4 if module.bias else 2], []
+    for i in range(module.num_layers):
+        for suffix in (f"_l{i}", f"_l{i}_reverse")[: 1 + module.bidirectional]:
+            found += [getattr(module, kind + suffix) for kind in kinds] + [None] * (4 - len(kinds))
+        found += [] if module.bidirectional else [None] * 4
+    return found
+
+
+def _check_input(module: nn.RNNBase, x: Any, dims: tuple[int, ...], weight: Tensor) -> None:
+    """The errors have the types that torch's layers give them."""
+    checks.tensor("input", x)
+    if x.dim() not in dims:
+        expected = " or ".join(map(str, dims))
+        raise ValueError(f"input has shape {list(x.shape)}, expected {expected} dimensions")
+    if x.dtype != weight.dtype and (autocast_dtype(x) is None or not x.is_floating_point()):
+        raise ValueError(f"input is {x.dtype}, expected {weight.dtype}, as the weights are")
+    if x.shape[-1] != module.input_size:
+        raise RuntimeError(
+            f"input has shape {list(x.shape)}, expected input_size = {module.input_size} last"
+        )
+
+
+def _initial_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: tuple[int, ...]) -> States:
+    lstm = isinstance(module, nn.LSTM)
+    if lstm and len(hx) != 2:
+        raise RuntimeError(f"hx has {len(hx)} parts, expected the pair (h_0, c_0)")
+    states = (hx[0], hx[1]) if lstm else (hx,)
+    widths = module.proj_size or module.hidden_size, module.hidden_size
+    for name, state, units in zip(("h_0", "c_0"), states, widths, strict=False):
+        checks.tensor(name, state)
+        expected = module.num_layers * (1 + module.bidirectional), *batch, units
+        if state.shape != expected:
+            raise RuntimeError(f"{name} has shape {list(state.shape)}, expected {list(expected)}")
+        if state.dtype != x.dtype and autocast_dtype(x) is None:
+            raise RuntimeError(f"{name} is {state.dtype}, expected {x.dtype}, as the input is")
+    return states
+
+
+def _lengths(given: Bounds, batch: tuple[int, ...]) -> Tensor:
+    lengths = as_int64("lengths", as_tensor("lengths", given))
+    if lengths.shape != batch and (batch or lengths.shape != (1,)):
+        raise ValueError(
+            f"lengths has shape {list(lengths.shape)}, expected {list(batch or [1])}: one length "
+            "for each sequence. Is batch_first right?"
+        )
+    return lengths if batch else lengths.reshape(1)
+
+
+def _options(module: Any, x: Tensor, states: States, padded: bool) -> Options:
+    checks.known_precision(module.precision)
+    lstm, dtype, casting = isinstance(module, nn.LSTM), x.dtype, autocast_dtype(x)
+    if casting is not None and x.dtype != torch.float64:
+        # torch casts only an LSTM's unpacked input. Otherwise the states keep their own dtype.
+        dtype = casting
+        for t in () if lstm and padded else (x, *states):
+            dtype = torch.promote_types(dtype, t.dtype)
+    return Options(lstm, dtype, (casting or dtype) == torch.bfloat16, module.precision == "tf32")
+
+
+def _stack(
+    module: nn.RNNBase,
+    layer: routes.Layer,
+    weights: list[Any],
+    x: Tensor,
+    initial: States,
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+) -> tuple[Tensor, States]:
+    options = _options(module, x, initial, padded=lengths is None and batch_sizes is None)
+    count, last = module.num_layers, []
+    by_layer = [(state,) if count == 1 else state.chunk(count) for state in initial]
+    for i in range(count):
+        if i and module.training and module.dropout:
+            x = nn.functional.dropout(x, module.dropout)
+        h0, c0, *_ = *[parts[i] for parts in by_layer], None, None
+        given = Inputs._make((x, h0, c0, *weights[8 * i : 8 * i + 8], lengths, batch_sizes))
+        x, hn, cn, _ = layer(given, options)
+        last.append((hn,) if cn is None else (hn, cn))
+    return x, last[0] if count == 1 else tuple(map(torch.cat, zip(*last, strict=True)))
+
+
+def _as_returned(states: States) -> Any:
+    return states if len(states) == 2 else states[0]
+
+
+def _packed(module: nn.RNNBase, packed: PackedSequence, hx: Any) -> Any:
+    x, sizes, order, back = packed
+    weights = _weights(module)
+    _check_input(module, x, (2,), weights[0])
+    if torch_private.exporting():  # the kernel's shapes would rest on the values of batch_sizes
+        return builtin.forward(module, packed, hx)
+    shapes.check_batch_sizes(sizes, len(x))
+    initial = () if hx is None else _initial_states(module, hx, x, (int(sizes[0]),))
+    if (layer := routes.choose(module, x, (*initial, *weights), lengths=False)) is None:
+        return builtin.forward(module, packed, hx)
+    if order is not None:
+        initial = tuple(state.index_select(1, order) for state in initial)
+    output, last = _stack(module, layer, weights, x.unsqueeze(1), initial, None, sizes)
+    if back is not None:
+        last = tuple(state.index_select(1, back) for state in last)
+    return PackedSequence(output.squeeze(1), sizes, order, back), _as_returned(last)
+
+
+def call_recurrent(module: nn.RNNBase, input: Any, hx: Any, lengths: Bounds | None) -> Any:
+    """Pickled fx graphs name this function, so its arguments have to stay."""
+    if not torch.compiler.is_compiling() and torch_private.fx_tracing():
+        arguments = {"module": module, "input": input, "hx": hx, "lengths": lengths}
+        weight = module.weight_ih_l0  # a proxy too, where the input is a constant
+        if (node := tracing.recorded(call_recurrent, arguments, weight)) is not None:
+            return node
+    if isinstance(input, PackedSequence):
+        if lengths is not None:
+            raise ValueError("input is a PackedSequence, which has its lengths; expected no others")
+        return _between_graphs(_packed, module, input, hx)
+
+    weights = _weights(module)
+    _check_input(module, input, (2, 3), weights[0])
+    batched = input.dim() == 3
+    x = (input.transpose(0, 1) if module.batch_first else input) if batched else input.unsqueeze(1)
+    if x.shape[0] == 0:
+        raise RuntimeError(f"input has shape {list(input.shape)}, expected at least one step")
+    batch = (x.shape[1],) if batched else ()
+    initial = () if hx is None else _initial_states(module, hx, x, batch)
+    if not batched:
+        initial = tuple(state.unsqueeze(1) for state in initial)
+    bounds = None if lengths is None else _lengths(lengths, batch)
+
+    layer = routes.choose(module, x, (*initial, *weights), lengths=bounds is not None)
+    if layer is not None:
+        if bounds is not None:
+            bounds = bounds.cpu() if x.is_cpu else bounds
+            direct = not torch_private.needs_dispatcher()
+            bounds = checked_on_device(bounds, x.shape[0], x, offsets=False, direct=direct)
+        output, last = _stack(module, layer, weights, x, initial, bounds, None)
+    elif bounds is None:
+        return _between_graphs(builtin.forward, module, input, hx)
+    else:
+        output, last = _between_graphs(builtin.with_lengths, module, x, initial, bounds)
+
+    if not batched:
+        return output.squeeze(1), _as_returned(tuple(state.squeeze(1) for state in last))
+    return output.transpose(0, 1) if module.batch_first else output, _as_returned(last)
+
+
+def _between_graphs(function: Any, *args: Any) -> Any:
+    """As for torch's own layers, which Dynamo would unroll for one length."""
+    if torch.compiler.is_dynamo_compiling() and not torch_private.exporting():
+        return _uncompiled(function, *args)
+    return function(*args)
+
+
+@torch_private.uncompiled
+def _uncompiled(function: Any, *args: Any) -> Any:
+    return function(*args)
+
+
+call_recurrent.__module__ = "sase_fast._stored"

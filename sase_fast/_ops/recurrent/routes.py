@@ -1,0 +1,47 @@
+"""What runs a call: the kernel, torch's own layer, or a loop of plain operations."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn
+
+from ..._core import torch_private, warnings
+from . import autograd, kernel, onnx, reference
+from .shapes import KERNEL_DTYPES
+from .types import Inputs, Options, Outputs
+
+Layer = Callable[[Inputs, Options], Outputs]
+
+
+def why_no_kernel(module: nn.RNNBase, x: Tensor, others: Iterable[Tensor | None]) -> str | None:
+    if not (x.is_cpu or x.is_meta):
+        return f"the input is on {x.device}"
+    if x.dtype not in KERNEL_DTYPES:
+        return f"the input is {x.dtype}"
+    if module.proj_size:
+        return "it has a proj_size"
+    if torch_private.jit_tracing():
+        return "torch.jit.trace records torch's own operations"
+    for t in (x, *others):
+        if t is not None and type(t) not in torch_private.PLAIN_TYPES:
+            return "a tensor is a subclass, which may change any operation"
+    lack = torch_private.why_no_kernel() if kernel.obstacle is None else kernel.obstacle.reason
+    if lack is not None:
+        warnings.warn_of_plain(f"backend 'cpp' cannot run: {lack}")
+    return lack
+
+
+def choose(
+    module: nn.RNNBase, x: Tensor, others: Iterable[Tensor | None], lengths: bool
+) -> Layer | None:
+    """The function that runs each layer, or None for torch's own module."""
+    exporting = torch_private.exporting() and not torch_private.jit_tracing()
+    if exporting and not module.proj_size and torch_private.exporting_onnx():
+        return onnx.layer
+    # torch's LSTM has no forward mode, and neither of its layers works under vmap.
+    transformed = torch_private.transforming() or torch_private.forward_mode()
+    if transformed and not module.proj_size:
+        return reference.layer
+    if why_no_kernel(module, x, others) is None:
+        return autograd.layer
+    # Packing reads the lengths, which an exported program does not know.
+    return reference.layer if exporting and lengths and not module.proj_size else None

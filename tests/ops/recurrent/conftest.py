@@ -1,0 +1,36 @@
+import pytest
+import ways
+
+from sase_fast._ops.recurrent import kernel
+
+
+@pytest.fixture(params=["LSTM", "GRU"])
+def cell(request):
+    return request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernel's passes, as they run. Whatever they fail to write holds NaN."""
+    ran = []
+
+    def recorded(name):
+        run = ways.poisoned(getattr(kernel, name))
+        return lambda *args, **options: (ran.append(name), run(*args, **options))[1]
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(kernel, name, recorded(name))
+    return ran
+
+
+@pytest.fixture(params=ways.INSTRUCTION_SETS)
+def isa(request, monkeypatch, launches):
+    """Each instruction set. It is an error if the kernel then never runs."""
+    monkeypatch.setenv("SASE_FAST_ISA", request.param)
+    yield request.param
+    assert launches
+
+
+@pytest.fixture
+def override(monkeypatch):
+    return lambda **choices: monkeypatch.setattr(kernel, "overrides", kernel.Overrides(**choices))
