@@ -18,7 +18,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":  # the rehearsal fails if it impor
 import pytest
 import torch
 
-from sase_fast._profiler import measure, peers
+from sase_fast._profiler import measure, peers, pooling
 from sase_fast._profiler.workloads import WORKLOADS, Problem, make_problem
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -40,8 +40,8 @@ def _problem(name: str, dtype: str, mode: str) -> Problem:
 def _require_accuracy(p: Problem) -> None:
     """The accuracy rule for the call that is timed, with max|truth| as every scale."""
     floor = 1e-5 if p.h.dtype == torch.float32 else torch.finfo(p.h.dtype).eps
-    plain = measure.errors(p, peers.PEERS["eager"](p))
-    for name, error in measure.errors(p, peers.fused(p, "triton")).items():
+    plain = pooling.errors(p, peers.PEERS["eager"](p))
+    for name, error in pooling.errors(p, peers.fused(p, "triton")).items():
         if not error <= 2 * plain[name] + floor:
             raise AssertionError(f"{name} is off by {error:.2g}, and eager's by {plain[name]:.2g}")
 

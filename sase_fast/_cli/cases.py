@@ -6,24 +6,37 @@ from typing import Any
 
 from torch import Tensor
 
-from .._profiler import tensors
+from .._profiler import recurrent, tensors
+from .._profiler.operations import AnyWorkload
 from .._profiler.workloads import CPU_WORKLOADS, HEADLINE, WORKLOADS, Workload
 from .common import choices, err
 
-GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS}
+NAMED: dict[str, AnyWorkload] = {**WORKLOADS, **recurrent.WORKLOADS}
+GROUPS = {"headline": HEADLINE, "all": CPU_WORKLOADS} | {
+    cell: tuple(name for name in recurrent.WORKLOADS if name.startswith(cell))
+    for cell in ("lstm", "gru")
+}
 _FLAGS = {"batch": "--batch", "n": "--length", "d": "--input-dim", "da": "--attention-dim"}
 _FLAGS |= {"r": "--hops"}
 
 
-def named(names: str, changes: dict[str, Any]) -> list[Workload]:
+def _changed(w: AnyWorkload, changes: dict[str, Any]) -> AnyWorkload:
+    for field in changes:
+        if not hasattr(w, field):
+            flag = _FLAGS.get(field, f"--{field.replace('_', '-')}")
+            raise ValueError(f"{flag} does not apply to the workload {w.name}")
+    return replace(w, name=f"{w.name}, changed" if changes else w.name, **changes)
+
+
+def named(names: str, changes: dict[str, Any]) -> list[AnyWorkload]:
     return [
-        replace(WORKLOADS[name], name=f"{name}, changed" if changes else name, **changes)
-        for group in choices("--workload", names, [*WORKLOADS, *GROUPS])
+        _changed(NAMED[name], changes)
+        for group in choices("--workload", names, [*NAMED, *GROUPS])
         for name in GROUPS.get(group, [group])
     ]
 
 
-def with_lengths(base: Workload, sweep: str) -> list[Workload]:
+def with_lengths(base: AnyWorkload, sweep: str) -> list[AnyWorkload]:
     lengths = [part.strip() for part in sweep.split(",")]
     if not all(n.isdecimal() and 0 < int(n) < 2**62 for n in lengths):
         raise ValueError(f"--sweep is {sweep!r}, expected lengths such as 512,2048,8192")

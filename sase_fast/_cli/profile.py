@@ -14,10 +14,11 @@ from .._core.checks import PRECISIONS
 from .._files import is_stream, replacing
 from .._ops.pool import launchers, routes
 from .._ops.pool.types import NO_LAYERS, Inputs
-from .._profiler import baseline, measure, memory, report
-from .._profiler.peers import PEERS, applicable, fused
+from .._profiler import baseline, measure, report
+from .._profiler.operations import POOLING, AnyWorkload, operation_of
+from .._profiler.peers import PEERS
 from .._profiler.tensor_files import ENDINGS
-from .._profiler.workloads import WORKLOADS, Workload, make_problem
+from .._profiler.workloads import Workload
 from . import cases
 from .common import choices, err, out, parse_device
 from .outputs import require_outputs
@@ -38,11 +39,11 @@ def _output(text: str, *names: str) -> Any:
 
 
 def _require_memory(
-    w: Workload, device: torch.device, itemsize: int, train: bool, peers: bool
+    w: AnyWorkload, device: torch.device, itemsize: int, train: bool, peers: bool
 ) -> None:
-    alone = memory.estimated_bytes(w, itemsize, train, False) <= _memory.available(device)
+    alone = operation_of(w).estimated_bytes(w, itemsize, train, False) <= _memory.available(device)
     advice = "it fits with --peers none" if alone else "lower --batch or --length"
-    need = memory.estimated_bytes(w, itemsize, train, peers)
+    need = operation_of(w).estimated_bytes(w, itemsize, train, peers)
     _memory.require_memory(f"B={w.batch}, n={w.n}", need, device, advice)
 
 
@@ -61,15 +62,23 @@ def _require_route(route: str, backend: str, h: torch.Tensor) -> None:
         raise ValueError(f"--route {route} cannot be taken: {cause}")
 
 
+def _refuse(flags: dict[str, Any], peers: list[str], w: AnyWorkload) -> None:
+    """The flags that were given, and the peers that the workload does not have."""
+    foreign = [f"--peers {name}" for name in peers if name not in operation_of(w).peers]
+    if refused := [flag for flag, given in flags.items() if given] + foreign:
+        raise ValueError(f"{refused[0]} does not apply to the workload {w.name}")
+
+
 def profile(
     workload: Annotated[
-        str | None, _input(f"{', '.join([*WORKLOADS, *cases.GROUPS])}, or a list. Default: long.")
+        str | None, _input(f"{', '.join([*cases.NAMED, *cases.GROUPS])}, or a list. Default: long.")
     ] = None,
     batch: Annotated[int | None, _input("B, in place of the workload's.", min=1)] = None,
     length: Annotated[int | None, _input("n, likewise.", min=1)] = None,
     input_dim: Annotated[int | None, _input("d, likewise.", min=1)] = None,
     attention_dim: Annotated[int | None, _input("da, likewise.", min=1)] = None,
     hops: Annotated[int | None, _input("r, likewise.", min=1)] = None,
+    units: Annotated[int | None, _input("An LSTM's or GRU's, likewise.", min=1)] = None,
     padding: Annotated[
         float | None, _input("The share of each sequence that is padding.", min=0, max=1)
     ] = None,
@@ -124,6 +133,7 @@ def profile(
         names.append("eager")
 
     sizes = {"batch": batch, "n": length, "d": input_dim, "da": attention_dim, "r": hops}
+    sizes["units"] = units
     changes: dict[str, Any] = {name: size for name, size in sizes.items() if size}
     changes |= {"gated": True} if gated else {}
     changes |= {} if padding is None else {"padding": padding, "ragged": False}
@@ -136,8 +146,12 @@ def profile(
         raise ValueError("--key and --prefix name tensors in the file given by --tensors")
     if file and sweep:
         raise ValueError("--tensors sets the length, and so has no --sweep")
+    of_pooling = {"--tensors": file, "--recompute": recompute, "--route": route}
+    for w in workloads:
+        if operation_of(w) is not POOLING:
+            _refuse(of_pooling | {"--backend": backend != "auto"}, names, w)
     given = None
-    if file:
+    if file and isinstance(workloads[0], Workload):
         workloads[0], given = cases.from_file(file, key, prefix, workloads[0], changes)
     if sweep:
         workloads = cases.with_lengths(workloads[0], sweep)
@@ -168,15 +182,16 @@ def profile(
             def log(stage: str, title: str = title) -> None:
                 status.update(Text(f"{title}: {stage}"))
 
-            p = make_problem(w, place, kind, train, given)
-            others = applicable(p) if peers == "all" else names
+            operation = operation_of(w)
+            p = operation.make_problem(w, place, kind, train, given)
+            others = operation.applicable(p) if peers == "all" else names
             threshold = before and before.threshold(measure.setting(p, recompute, precision))
             run = partial(measure.measure, p, others, rounds, backend, recompute, precision, log)
             attempts = iter(run, None)
             records.append(threshold.best_of(attempts, baseline.speedup_of) if threshold else run())
             if trace:
                 measure.write_trace(
-                    p, fused(p, backend, recompute=recompute, precision=precision), trace
+                    p, operation.fused(p, backend, recompute=recompute, precision=precision), trace
                 )
             del p, run, attempts
         report.show(out, records[-1])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .measure import FORMAT, Record
 from .peers import OURS
+from .recurrent import RecurrentWorkload
 from .regression import Threshold
 from .workloads import Workload
 
@@ -20,7 +21,8 @@ def speedup_of(record: Record) -> float:
 
 def _case(record: Record) -> Record:
     """What has to be the same. a030d87 recorded no precision or activation."""
-    sizes = asdict(Workload(**record["workload"]))
+    w = record["workload"]
+    sizes = asdict((RecurrentWorkload if "cell" in w else Workload)(**w))
     for name in ("name", "ragged", "padding"):  # the number of tokens stands for the last two
         del sizes[name]
     asked = {name: record[name] for name in _ASKED}
@@ -61,7 +63,10 @@ class Baseline:
         def differing(case: Record) -> list[str]:
             return [f"{key}={case[key]}, not {now[key]}" for key in now if case[key] != now[key]]
 
-        case, threshold = min(self._runs, key=lambda run: len(differing(run[0])))
+        runs = [run for run in self._runs if run[0].keys() == now.keys()]
+        if not runs:
+            raise ValueError(f"{self.path} has no run of this operation")
+        case, threshold = min(runs, key=lambda run: len(differing(run[0])))
         if differing(case):
             raise ValueError(
                 f"{self.path} has no run of this case; its nearest has {'; '.join(differing(case))}"

@@ -13,19 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import __version__
 from .._core import torch_private
 from .._files import replacing
 from .._ops.pool import routes
-from .._ops.pool.function import attention_pool
 from .._ops.pool.launchers import cpp
-from .._ops.pool.types import NO_LAYERS, Inputs
-from . import memory, peers
+from . import memory, runtimes
+from .operations import AnyProblem, operation_of
 from .peers import OURS
-from .timing import InterleavedTimer, peak_step
-from .workloads import Problem
+from .timing import InterleavedTimer, Step, peak_step
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -48,7 +45,7 @@ def instruction_set() -> str:
     return cpp.extension.instruction_set()
 
 
-def matmul_arithmetic(p: Problem, step: peers.Step, route: routes.Route, precision: str) -> str:
+def matmul_arithmetic(p: AnyProblem, step: Step, route: routes.Route, precision: str) -> str:
     """How a step multiplies the projection, and backward's two products of its size."""
     dtype = str(p.h.dtype).removeprefix("torch.")
     if route.name != routes.FUSED:
@@ -73,53 +70,21 @@ def matmul_arithmetic(p: Problem, step: peers.Step, route: routes.Route, precisi
     return f"float32, as integers would not be faster {where}"
 
 
-def errors(p: Problem, step: peers.Step) -> dict[str, float]:
-    """max|got − truth| / max|truth|, against the float64 reference, a few sequences at a time."""
-    result = step()
-    got = {"M": result[0] if p.train else result}
-    if p.train:
-        got |= dict(zip([*(f"d{name}" for name in p.weights), "dh"], result[1:], strict=False))
-    weights: dict[str, Any] = {
-        name: t.detach().double().requires_grad_(p.train) for name, t in p.weights.items()
-    }
-    gaps: dict[str, list[Tensor]] = {name: [] for name in got}
-
-    def compare(name: str, mine: Tensor, truth: Tensor) -> None:
-        gaps[name].append(torch.stack([(mine - truth).abs().max(), truth.abs().max()]))
-
-    size = max(1, 4096 // p.workload.n)
-    for rows in (slice(i, i + size) for i in range(0, len(p.h), size)):
-        h = p.h[rows].detach().double().requires_grad_("dh" in got)
-        mask = None if p.mask is None else p.mask[rows]
-        m = attention_pool(
-            h, mask=mask, backend="reference", activation=p.workload.activation, **weights
-        )
-        compare("M", got["M"][rows], m.detach())
-        if p.train:
-            m.backward(p.dm[rows].double())
-        if h.grad is not None:
-            compare("dh", got["dh"][rows], h.grad)
-    for name in weights.keys() - {"b2"} if p.train else ():  # b2's true gradient is zero
-        compare(f"d{name}", got[f"d{name}"], weights[name].grad)
-    worst = {name: torch.stack(found).amax(0) for name, found in gaps.items() if found}
-    return {name: float(gap / scale.clamp(min=1e-30)) for name, (gap, scale) in worst.items()}
-
-
-def add_peers(timer: InterleavedTimer, p: Problem, names: Sequence[str]) -> dict[str, str]:
+def add_peers(timer: InterleavedTimer, p: AnyProblem, names: Sequence[str]) -> dict[str, str]:
     """Returns those that cannot run, with the reason. One such peer does not stop the others."""
     skipped = {}
     for name in names:
-        if reason := peers.obstacle(name, p):
+        if reason := runtimes.obstacle(name, p.h, p.train):
             skipped[name] = reason
             continue
         try:
-            timer.add(name, peers.PEERS[name](p))
+            timer.add(name, operation_of(p.workload).peers[name](p))
         except Exception as error:
             skipped[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return skipped
 
 
-def setting(p: Problem, recompute: bool, precision: str) -> Record:
+def setting(p: AnyProblem, recompute: bool, precision: str) -> Record:
     """The part of a record that says what was asked for."""
     return {
         "workload": asdict(p.workload),
@@ -134,7 +99,7 @@ def setting(p: Problem, recompute: bool, precision: str) -> Record:
 
 
 def measure(
-    p: Problem,
+    p: AnyProblem,
     names: Sequence[str],
     rounds: int,
     backend: str = "auto",
@@ -142,11 +107,11 @@ def measure(
     precision: str = "auto",
     log: Callable[[str], None] = lambda _: None,
 ) -> Record:
-    device = p.h.device
-    ours = peers.fused(p, backend, recompute=recompute, precision=precision)
+    device, operation = p.h.device, operation_of(p.workload)
+    ours = operation.fused(p, backend, recompute=recompute, precision=precision)
     timer = InterleavedTimer(device)
     log("checking against the reference")
-    error = errors(p, ours)
+    error = operation.errors(p, ours)
     if not all(map(math.isfinite, error.values())):
         raise ValueError("the result is not finite: do the real tokens or weights hold NaN or inf?")
 
@@ -163,14 +128,13 @@ def measure(
             timer.sample(name)
 
     log("measuring memory")
-    given = Inputs(h=p.h, mask=p.mask, **p.weights)
-    route = routes.choose(backend, given, NO_LAYERS, tf32=precision == "tf32")
+    route = operation.route_of(p, backend, precision)
     flops, timings = p.workload.flops(p.tokens, p.train), {}
     for name, samples in timer.samples.items():
         if name == "peak":
             continue
         # The other peers keep arenas of their own, which hide their use from this measure.
-        measured = name in (OURS, "eager")
+        measured = name in (OURS, "eager", "padded")
         timings[name] = {
             "seconds": statistics.median(samples),
             "samples": samples,
@@ -191,8 +155,8 @@ def measure(
     }
 
 
-def write_trace(p: Problem, ours: peers.Step, path: Path) -> None:
-    steps = {OURS: ours, "eager": peers.PEERS["eager"](p)}
+def write_trace(p: AnyProblem, ours: Step, path: Path) -> None:
+    steps = {OURS: ours, "eager": operation_of(p.workload).peers["eager"](p)}
     with torch.profiler.profile(record_shapes=True, profile_memory=True) as profiler:
         for name, step in steps.items():
             with torch.profiler.record_function(name):

@@ -1,4 +1,4 @@
-"""Measuring a step's memory, and estimating whether it fits."""
+"""Measuring a step's memory."""
 
 import ctypes
 import re
@@ -8,19 +8,7 @@ import torch
 from torch import Tensor
 
 from .._ops.pool.launchers import cpp
-from .peers import Step
-from .workloads import Workload
-
-
-def estimated_bytes(w: Workload, itemsize: int, train: bool, peers: bool) -> int:
-    """Roughly the most that profiling holds at once, in bytes."""
-    tokens, units = w.batch * w.n, w.da * (2 if w.gated else 1)
-    copies = 2 if train and w.input_grad else 1
-    held = itemsize * tokens * w.d * copies + 16 * w.r * (w.batch * w.d + w.da) + 16 * units * w.d
-    ours = 4 * tokens * (units + w.r) if train else 0
-    eager = itemsize * tokens * ((3 if train else 2) * (units + w.r) + (copies - 1) * w.d)
-    truth = 8 * w.n * (2 if train else 1) * (2 * w.d + 2 * units + 3 * w.r)  # one sequence
-    return held + max(ours, truth, eager if peers else 0)
+from .timing import Step
 
 
 def _result_bytes(result: object) -> int:

@@ -1,10 +1,5 @@
-"""The fused call and its peers, each as a function of no arguments that does one whole step."""
+"""The fused pooling and its peers, each as a function of no arguments that does one whole step."""
 
-import contextlib
-import importlib.util
-import io
-import logging
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +8,12 @@ from torch import Tensor
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
 from .._ops.pool.function import attention_pool
+from . import runtimes
+from .timing import Step
 from .workloads import Problem
 
 OURS = "sase-fast"
 ON_GPU = ("eager", "padded", "compile", "sdpa")
-Step = Callable[[], Any]
 Weights = dict[str, Tensor]
 
 
@@ -100,56 +96,14 @@ def _padded(p: Problem) -> Step:
     return _step(p, lambda: eager(p.h, p.mask, weights, p.workload.activation), leaves)
 
 
-def _as_onnx(p: Problem) -> tuple[bytes, list[Any]]:
-    """Eager as a float32 ONNX model of these very sizes, and its inputs as arrays."""
+def _as_model(p: Problem) -> tuple[torch.nn.Module, list[Tensor]]:
     weights = {name: t.float() for name, t in p.weights.items()}
 
     class Model(torch.nn.Module):
         def forward(self, h: Tensor, mask: Tensor | None = None) -> Tensor:
             return eager(h, mask, weights, p.workload.activation)
 
-    args = (p.h.float(),) if p.mask is None else (p.h.float(), p.mask)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        program = torch.onnx.export(Model().eval(), args, verbose=False)
-    assert program is not None
-    return program.model_proto.SerializeToString(), [t.numpy() for t in args]
-
-
-def _onnx(p: Problem) -> Step:
-    import onnxruntime
-
-    model, arrays = _as_onnx(p)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model, options)
-    feed = {slot.name: array for slot, array in zip(session.get_inputs(), arrays, strict=True)}
-    return lambda: session.run(None, feed)[0]
-
-
-def _openvino(p: Problem) -> Step:
-    import openvino
-
-    model, arrays = _as_onnx(p)
-    bfloat16 = p.h.dtype == torch.bfloat16
-    settings = {
-        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_CPU_PINNING": False,  # pinning would outlast its turn, and slow the others
-    }
-    core = openvino.Core()
-    graph = core.read_model(model)
-    if bfloat16:  # so that it converts neither h nor M
-        ends = openvino.preprocess.PrePostProcessor(graph)
-        for end in (ends.input(0), ends.output(0)):
-            end.tensor().set_element_type(openvino.Type.bf16)
-        graph, bits = ends.build(), p.h.contiguous().view(torch.int16).numpy()
-        arrays[0] = openvino.Tensor(openvino.Type.bf16, bits.shape)
-        arrays[0].data.view(bits.dtype)[:] = bits
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
-    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+    return Model(), [p.h] if p.mask is None else [p.h, p.mask]
 
 
 PEERS: dict[str, Callable[[Problem], Step]] = {
@@ -158,8 +112,8 @@ PEERS: dict[str, Callable[[Problem], Step]] = {
     "loop": _loop,
     "sdpa": lambda p: _direct(_sdpa, p),
     "padded": _padded,
-    "onnx": _onnx,
-    "openvino": _openvino,
+    "onnx": lambda p: runtimes.onnx(*_as_model(p)),
+    "openvino": lambda p: runtimes.openvino(*_as_model(p)),
 }
 
 
@@ -167,17 +121,4 @@ def applicable(p: Problem) -> list[str]:
     """The peers that someone with this problem might really use."""
     if p.h.is_cuda:
         return list(ON_GPU)
-    return ["eager", "compile", "loop", "sdpa", *([] if p.train else ["onnx", "openvino"])]
-
-
-def obstacle(name: str, p: Problem) -> str | None:
-    if name not in ("onnx", "openvino"):
-        return None
-    dtypes = ["float32"] if name == "onnx" else ["float32", "bfloat16"]
-    if p.train or str(p.h.dtype).removeprefix("torch.") not in dtypes or not p.h.is_cpu:
-        return f"only {' or '.join(dtypes)} inference on the CPU"
-    if not all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript"))):
-        return "needs the extra sase-fast[profile]"
-    if name == "openvino" and not importlib.util.find_spec("openvino"):
-        return "needs `pip install --no-deps openvino`"
-    return None
+    return ["eager", "compile", "loop", "sdpa", *(() if p.train else runtimes.NAMES)]

@@ -19,10 +19,19 @@ def _spread(samples: list[float]) -> str:
     return f"±{(high - low) / 2 / middle:.0%}"
 
 
+def _sizes(w: Record, *shown: str) -> str:
+    """With `shown` of the batch's two sizes."""
+    names = *shown, *(("d", "units") if "cell" in w else ("d", "da", "r"))
+    sizes = " ".join(f"{'B' if name == 'batch' else name}={w[name]}" for name in names)
+    if "cell" in w:
+        return f"a bidirectional {w['cell']}, {sizes}"
+    sizes += ", ReLU" * (w["activation"] == "relu")
+    return sizes + (", channels-first" if w["channels_first"] else "")
+
+
 def show(console: Console, record: Record) -> None:
     w, isa = record["workload"], record["instruction_set"]
-    sizes = f"B={w['batch']} n={w['n']} d={w['d']} da={w['da']} r={w['r']}"
-    sizes += ", ReLU" * (w["activation"] == "relu") + ", channels-first" * w["channels_first"]
+    sizes = _sizes(w, "batch", "n")
     real = record["tokens"] / (w["batch"] * w["n"])
     console.print(f"{w['name']}: {sizes}, {real:.0%} real tokens, {record['mode']}", style="bold")
     backend = f"{record['backend']} ({isa})" if isa else record["backend"]
@@ -76,8 +85,7 @@ def plot(records: list[Record], path: Path) -> None:
         axes.set(xlabel="tokens per sequence", ylabel=label)
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
-    first, w = records[0], records[0]["workload"]
-    sizes = f"B={w['batch']}, d={w['d']}, da={w['da']}, r={w['r']}"
+    first, sizes = records[0], _sizes(records[0]["workload"], "batch")
     figure.suptitle(f"{sizes}: {first['mode']}, {first['dtype']} on {first['device']}")
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=110)

@@ -4,12 +4,13 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .._ops.pool.launchers import cpp
-from .peers import Step
 
+Step = Callable[[], Any]
 BURST = 0.1  # seconds of back-to-back calls in one sample
 
 

@@ -11,7 +11,7 @@ from ..kernels import tiles
 from ..kernels.launch.card import Card, card_of, untuned
 from ..kernels.launch.tuning import Tuning
 from . import peers
-from .timing import InterleavedTimer
+from .timing import InterleavedTimer, Step
 from .workloads import Workload, make_problem
 
 Log = Callable[[str], None]
@@ -39,7 +39,7 @@ WIDTHS = [Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024
 HOPS = [Workload("hops", 8, 2048, 768, 384, r) for r in (1, 4, 8, 16, 32, 64, 256, 1024, 4096)]
 
 
-def _gain(current: peers.Step, other: peers.Step, device: torch.device) -> float:
+def _gain(current: Step, other: Step, device: torch.device) -> float:
     """How many times faster `other` is; 0 if it does not compile, fit or agree."""
     expected = current()
     try:
@@ -59,7 +59,7 @@ def _gain(current: peers.Step, other: peers.Step, device: torch.device) -> float
     return timer.ratio("current", "other")
 
 
-def _with_row(card: Card, kind: str, row: tiles.Tiles, step: peers.Step) -> peers.Step:
+def _with_row(card: Card, kind: str, row: tiles.Tiles, step: Step) -> Step:
     def changed() -> object:
         current, card.tiles[kind] = card.tiles[kind], row
         try:
@@ -70,7 +70,7 @@ def _with_row(card: Card, kind: str, row: tiles.Tiles, step: peers.Step) -> peer
     return changed
 
 
-def _on_route(route: str, step: peers.Step) -> peers.Step:
+def _on_route(route: str, step: Step) -> Step:
     def forced() -> object:
         with routes.force(route):
             return step()
@@ -78,7 +78,7 @@ def _on_route(route: str, step: peers.Step) -> peers.Step:
     return forced
 
 
-def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> Iterator[peers.Step]:
+def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> Iterator[Step]:
     (dtype, train), processors = ROWS[kind], card_of(device).processors
     float32 = dtype == torch.float32
     for w in workloads:
@@ -90,7 +90,7 @@ def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> It
             yield _on_route(routes.SPLIT if float32 else routes.FUSED, step)
 
 
-def _tune_row(kind: str, steps: list[peers.Step], device: torch.device, log: Log) -> None:
+def _tune_row(kind: str, steps: list[Step], device: torch.device, log: Log) -> None:
     card = card_of(device)
     for field, choices in tiles.CHOICES.items():
         for value in choices:

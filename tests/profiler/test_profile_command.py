@@ -14,7 +14,7 @@ from commands import fails, succeeds
 import sase_fast
 from sase_fast._ops.pool import kernel
 from sase_fast._ops.pool.launchers import cpp
-from sase_fast._profiler import peers
+from sase_fast._profiler import peers, runtimes
 from sase_fast._profiler.workloads import WORKLOADS, make_problem
 
 QUICK = "profile", "--rounds", 1, "--attention-dim", 8, "--hops", 2
@@ -47,7 +47,7 @@ def test_every_peer_computes_the_same_thing(name):
     w = replace(w, activation="relu", channels_first=True)
     exported = name in ("onnx", "openvino")
     p = make_problem(w, torch.device("cpu"), torch.float32, train=not exported)
-    if reason := peers.obstacle(name, p):
+    if reason := runtimes.obstacle(name, p.h, p.train):
         pytest.skip(reason)
     p.mask[0, 3] = False
     got, expected = peers.PEERS[name](p)(), peers.fused(p)()
@@ -60,7 +60,7 @@ def test_every_peer_computes_the_same_thing(name):
 def test_openvino_computes_the_same_thing_in_bfloat16():
     w = replace(WORKLOADS["paper"], batch=3, n=20, d=8, da=6, r=2, ragged=True)
     p = make_problem(w, torch.device("cpu"), torch.bfloat16, train=False)
-    if reason := peers.obstacle("openvino", p):
+    if reason := runtimes.obstacle("openvino", p.h, p.train):
         pytest.skip(reason)
     got = torch.from_numpy(peers.PEERS["openvino"](p)()).view(torch.bfloat16)
     torch.testing.assert_close(got, peers.fused(p)(), rtol=0, atol=0.05)

@@ -36,8 +36,10 @@ def save(given, name):
 @pytest.fixture
 def timed(monkeypatch):
     """Profiles a file of these tensors, and returns the problem that was measured."""
-    problems, errors = [], measure.errors
-    monkeypatch.setattr(measure, "errors", lambda p, step: problems.append(p) or errors(p, step))
+    problems, setting = [], measure.setting
+    monkeypatch.setattr(
+        measure, "setting", lambda p, *more: problems.append(p) or setting(p, *more)
+    )
 
     def profile(given, *flags, name="x.pt"):
         save(given, name)
