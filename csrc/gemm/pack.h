@@ -82,12 +82,16 @@ template <class Packing, class Type, class Column>
 SASE_INLINE void pack_columns(Matrix b, Type type, Column column, Index depth, Index width) {
   constexpr Index kPerVector = Packing::kPerWord * kLanes;
   for (Index j = 0; j < width; j += kLanes) {
+    const typename Type::Element* columns[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      columns[i] = static_cast<const typename Type::Element*>(column(min(j + i, width - 1)));
+    }
     const auto square_at = [&](Index k, Index lanes, Index left) SASE_INLINED {
       Vec square[kLanes] = {};
       SASE_UNROLL
       for (int i = 0; i < kLanes; ++i) {
         if (i >= lanes) continue;
-        const auto* from = static_cast<const typename Type::Element*>(column(j + i)) + k;
+        const auto* from = columns[i] + k;
         __builtin_prefetch(from + 4 * kLineBytes / sizeof *from);
         square[i] = Packing::pack_k_major(type, from, left);
       }

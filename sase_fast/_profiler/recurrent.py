@@ -18,7 +18,7 @@ from .timing import Step
 
 @dataclass(frozen=True)
 class RecurrentWorkload:
-    """One bidirectional layer."""
+    """One layer."""
 
     name: str
     cell: str  # LSTM or GRU
@@ -28,6 +28,7 @@ class RecurrentWorkload:
     units: int
     ragged: bool = True  # lengths fall evenly from n to n / 10
     padding: float = 0.0  # or this share of every sequence is padding
+    directions: int = 2
 
     def lengths(self) -> Tensor | None:
         if not self.padding and not (self.ragged and self.batch > 1):
@@ -38,7 +39,9 @@ class RecurrentWorkload:
 
     @property
     def weights(self) -> int:
-        return 2 * (4 if self.cell == "LSTM" else 3) * self.units * (self.d + self.units)
+        return (
+            self.directions * (4 if self.cell == "LSTM" else 3) * self.units * (self.d + self.units)
+        )
 
     def flops(self, tokens: int, train: bool) -> int:
         """Useful work: that of the real tokens."""
@@ -79,8 +82,10 @@ def make_problem(
 ) -> RecurrentProblem:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        layer = getattr(nn, w.cell)(w.d, w.units, bidirectional=True)
-        x, doutput = (torch.randn(w.n, w.batch, size) for size in (w.d, 2 * w.units * train))
+        layer = getattr(nn, w.cell)(w.d, w.units, bidirectional=w.directions == 2)
+        x, doutput = (
+            torch.randn(w.n, w.batch, size) for size in (w.d, w.directions * w.units * train)
+        )
     layer, x = layer.to(device, dtype).requires_grad_(train), x.to(device, dtype)
     return RecurrentProblem(w, layer, x.requires_grad_(train), w.lengths(), doutput.to(x), train)
 
@@ -103,7 +108,7 @@ def _step(p: RecurrentProblem, layer: nn.Module, x: Any, doutput: Tensor, **opti
 
 def _our_layer(p: RecurrentProblem, precision: str = "auto") -> nn.RNNBase:
     w, kind = p.workload, LSTM if p.workload.cell == "LSTM" else GRU
-    layer = kind(w.d, w.units, bidirectional=True, precision=precision, device="meta")
+    layer = kind(w.d, w.units, bidirectional=w.directions == 2, precision=precision, device="meta")
     layer.load_state_dict(copy.deepcopy(p.layer.state_dict()), assign=True)
     layer.flatten_parameters()
     return layer.requires_grad_(p.train)
@@ -171,9 +176,10 @@ def errors(p: RecurrentProblem, step: Step) -> dict[str, float]:
     steps = torch.arange(len(x), device=x.device)[:, None]
     lengths = len(x) if p.lengths is None else p.lengths.to(x.device)
     later, back = (((steps + by) % len(x))[:, :, None] for by in (lengths, -lengths))
-    ahead = layer(x)[0].chunk(2, 2)[0]
-    behind = layer(x.take_along_dim(later, 0))[0].chunk(2, 2)[1].take_along_dim(back, 0)
-    truth = {"output": torch.cat([ahead, behind], 2) * (steps < lengths)[:, :, None]}
+    sides = [layer(x)[0][:, :, : layer.hidden_size]]
+    if layer.bidirectional:
+        sides.append(layer(x.take_along_dim(later, 0))[0].chunk(2, 2)[1].take_along_dim(back, 0))
+    truth = {"output": torch.cat(sides, 2) * (steps < lengths)[:, :, None]}
     if p.train:
         leaves = {f"d{name}": t for name, t in layer.named_parameters()} | {"dx": x}
         got |= zip(leaves, result[1:], strict=True)

@@ -24,7 +24,7 @@ def _sizes(w: Record, *shown: str) -> str:
     names = *shown, *(("d", "units") if "cell" in w else ("d", "da", "r"))
     sizes = " ".join(f"{'B' if name == 'batch' else name}={w[name]}" for name in names)
     if "cell" in w:
-        return f"a bidirectional {w['cell']}, {sizes}"
+        return f"{'bidirectional ' * (w['directions'] == 2)}{w['cell']}, {sizes}"
     sizes += ", ReLU" * (w["activation"] == "relu")
     return sizes + (", channels-first" if w["channels_first"] else "")
 

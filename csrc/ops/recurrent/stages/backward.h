@@ -27,12 +27,16 @@ void backward_cells(const Call& call, const Task& task, Range window, Index step
 
     if (doutput.data) {
       const Index first = (task.direction * call.units + units.begin) * doutput.feature_stride;
-      each_vector(token_of(call, doutput, call.output_dtype, task.direction, step, rank) + first,
-                  doutput.feature_stride, size(units), [&](Index j, Vec x) SASE_INLINED {
+      const auto token = [&](Index of) SASE_INLINED {
+        return token_of(call, doutput, call.output_dtype, task.direction, step, of) + first;
+      };
+      if (row + 1 < rows) prefetch(token(rank + call.batch_parts), size(units));
+      each_vector(token(rank), doutput.feature_stride, size(units),
+                  [&](Index j, Vec x) SASE_INLINED {
                     store(dh + units.begin + j, load(dh + units.begin + j) + x);
                   });
     }
-    each_units<kLanes == 16 ? 2 : 1>(units, [&](auto some) SASE_INLINED {
+    each_units<4>(units, [&](auto some) SASE_INLINED {
       using V = typename decltype(some)::V;
       State<V> grad = {some.read(dh), Cell::kHasC ? some.read(dc) : V{}};
       Cell::backward(

@@ -15,6 +15,11 @@ inline void project(const Call& call, Task& task, Index step, Index top) {
     const Index rows = min(rows_at(call, task, step) - top, kMaxRows);
     if (rows == 0 || count + rows > kMaxRows) break;
     for (Index row = top; row < top + rows; ++row) {
+      if (row + 2 < top + rows) {
+        prefetch(token_of(call, call.in.x, call.input_dtype, task.direction, step,
+                          rank_of(call, task, row + 2)),
+                 call.features);
+      }
       read_input(task.x + count++ * stride, call, task.direction, step, rank_of(call, task, row));
     }
   }
@@ -30,7 +35,13 @@ void forward_cells(const Call& call, const Task& task, Index step, Range rows) {
   const float *const b_ih = d.b_ih, *const b_hh = d.b_hh;
   const Range units = task.units;
   const Index first_state = state_row(call, task.batch_part), h_in_saved = saved_h(call);
+  const auto output = [&](Index rank) SASE_INLINED {
+    return token_of(call, call.out.output, call.output_dtype, task.direction, step, rank) +
+           (task.direction * call.units + units.begin);
+  };
+  prefetch(output(rank_of(call, task, rows.begin)), size(units));
   for (Index row = rows.begin; row < rows.end; ++row) {
+    if (row + 1 < rows.end) prefetch(output(rank_of(call, task, row + 1)), size(units));
     const Index rank = rank_of(call, task, row), i = row - rows.begin;
     const float* from_x = task.input_gates + (task.projected.begin + i) * gate_stride(call);
     const float* from_h = task.hidden_gates + i * gate_stride(call);
@@ -40,7 +51,7 @@ void forward_cells(const Call& call, const Task& task, Index step, Range rows) {
     float* const saved =
         Saves ? saved_row(call, task.direction, call.schedule.offsets[step] + rank) : nullptr;
 
-    each_units<kLanes == 16 ? 4 : 2>(units, [&](auto some) SASE_INLINED {
+    each_units<4>(units, [&](auto some) SASE_INLINED {
       using V = typename decltype(some)::V;
       const auto gate_of = [&](const float* product, const float* bias) SASE_INLINED {
         return [=](int gate) SASE_INLINED {
@@ -57,10 +68,7 @@ void forward_cells(const Call& call, const Task& task, Index step, Range rows) {
       if (Cell::kHasC) some.write(state.c, c);
     });
 
-    const TypedPointer output =
-        token_of(call, call.out.output, call.output_dtype, task.direction, step, rank);
-    convert(output + (task.direction * call.units + units.begin), {h + units.begin, kFloat32},
-            size(units));
+    convert(output(rank), {h + units.begin, kFloat32}, size(units));
   }
 }
 

@@ -35,6 +35,13 @@ SASE_INLINE void each_vector(TypedPointer from, Index stride, Index count, Body 
   });
 }
 
+// The next token of a step lies elsewhere in the caller's memory, which the CPU cannot foresee.
+SASE_INLINE void prefetch(TypedPointer from, Index count) {
+  const Index bytes = min(count * element_bytes(from.dtype), 24 * kLineBytes);
+  for (Index i = 0; i < bytes; i += kLineBytes)
+    __builtin_prefetch(static_cast<char*>(from.data) + i);
+}
+
 inline void read_input(float* to, const Call& call, Index direction, Index step, Index rank) {
   each_vector(token_of(call, call.in.x, call.input_dtype, direction, step, rank),
               call.in.x.feature_stride, call.features,
@@ -66,14 +73,20 @@ struct Units {
 
   SASE_INLINE Index operator[](int i) const { return first + i * kLanes; }
 
+  // They start a group or lie within one, so the second term is a constant.
+  SASE_INLINE Index offset(int i, Index value, Index count) const {
+    return (count == 1 ? first : interleaved(first, 0, count)) +
+           interleaved(i * kLanes, value, count);
+  }
+
   SASE_INLINE V read(const float* row, Index value = 0, Index count = 1) const {
     V x;
-    SASE_EACH(i) x.at[i] = load(row + interleaved((*this)[i], value, count));
+    SASE_EACH(i) x.at[i] = load(row + offset(i, value, count));
     return x;
   }
 
   SASE_INLINE void write(const V& x, float* row, Index value = 0, Index count = 1) const {
-    SASE_EACH(i) store(row + interleaved((*this)[i], value, count), x.at[i]);
+    SASE_EACH(i) store(row + offset(i, value, count), x.at[i]);
   }
 
   // To a row that ends at unit `end`, which only the last vector may pass.

@@ -35,16 +35,8 @@ inline void pack_for_forward(const Call& call, Index direction, ThreadShare shar
     const PackedB& b = w.packed;
     const Range columns = range_of(share, b.n, kNrMultiple);
     if (!b.words || !size(columns)) return;
-    Index group = -1;  // finding a row takes longer than packing a vector of it
-    const void* rows[kGroup];
     const auto column = [&](Index j) SASE_INLINED {
-      if (j / kGroup != group) {
-        group = j / kGroup;
-        for (Index i = 0; i < kGroup; ++i) {
-          rows[i] = (w.data + row_of_column(call, columns.begin + group * kGroup + i) * b.k).data;
-        }
-      }
-      return rows[j % kGroup];
+      return (w.data + row_of_column(call, columns.begin + j) * b.k).data;
     };
     pack_b_columns(b.arithmetic, words_of(b).from_panel(columns.begin), w.data.dtype, column, b.k,
                    size(columns));
