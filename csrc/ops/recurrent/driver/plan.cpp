@@ -6,13 +6,16 @@ namespace sase::recurrent {
 namespace {
 
 // Costs, as the multiply-adds that take as long.
-constexpr double kCellWork = 100;             // of one unit's activations
-constexpr double kStepWork = 6e3;             // of a step's calls and latencies
-constexpr double kMeetWork = 4e4;             // of the threads' meeting after a step
-constexpr double kShareWork = 24;             // of reading a unit that another thread wrote
-constexpr double kWakeWork = 4e5;             // of waking the threads
-constexpr double kFromL2 = 2.5, kFromL3 = 6;  // of reading a float32 weight
-constexpr double kUsableL2 = 0.7;             // the gates and the other weight take the rest
+constexpr double kCellWork = 100;  // of one unit's activations
+constexpr double kStepWork = 6e3;  // of a step's calls and latencies
+constexpr double kMeetWork = 4e4;  // of the threads' meeting after a step
+constexpr double kShareWork = 24;  // of reading a unit that another thread wrote
+constexpr double kWakeWork = 4e5;  // of waking the threads
+
+// Of reading a float32 weight, from the nearest cache that holds all that a step reads.
+constexpr double kFromL2 = 2.5, kFromL3 = 5, kFromMemory = 10;
+constexpr double kUsableL2 = 0.7;        // the gates and the other weight take the rest
+constexpr double kUsableL3Bytes = 14e6;  // other programs share it, whatever its size
 
 constexpr Index kMaxTokensInPlace = 12;
 
@@ -20,7 +23,8 @@ constexpr Index kMaxTokensInPlace = 12;
 constexpr Index kWorkPerWeight = 192, kWorkPerTerm = 80;
 
 // How long a team takes over its steps.
-double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Index unit_parts) {
+double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Index unit_parts,
+                 Index directions_at_once) {
   const Schedule& schedule = call.schedule;
   const double steps = schedule.steps;
   // Of the first part, which has the longest sequence.
@@ -28,8 +32,11 @@ double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Ind
   const double tokens = std::max(steps, even + steps * (batch_parts - 1) / batch_parts / 4);
   const double units = ceil_div(ceil_div(call.units, kGroup), unit_parts) * kGroup;
   const double words = gates(call) * units * call.units / (arithmetic == kFloat32Fma ? 1 : 2);
-  const double cached = std::min(words, kUsableL2 * cpu_features().l2_bytes / 4);
-  const double reading = steps * (cached * kFromL2 + (words - cached) * kFromL3);
+  const double in_use = 4 * words * unit_parts * directions_at_once;
+  const double reading = steps * words *
+                         (4 * words <= kUsableL2 * cpu_features().l2_bytes ? kFromL2
+                          : in_use <= kUsableL3Bytes                       ? kFromL3
+                                                                           : kFromMemory);
   const double meeting = steps * kMeetWork + tokens * call.units * kShareWork;
   return std::max(tokens * words, reading) + 0.25 * std::min(tokens * words, reading) +
          tokens * units * (gates(call) * call.features + kCellWork) + steps * kStepWork +
@@ -62,7 +69,7 @@ Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {
     return {threads, threads};
   }
   call.batch_parts = call.unit_parts = 1;
-  double least = call.directions * team_work(call, of_w_hh, 1, 1) - kWakeWork;
+  double least = call.directions * team_work(call, of_w_hh, 1, 1, 1) - kWakeWork;
   Index working = 1;
   for (Index unit_parts = 1; unit_parts <= min(threads, groups); ++unit_parts) {
     const Index at_once = threads / unit_parts;  // teams
@@ -70,7 +77,8 @@ Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {
     for (Index teams : {max(at_once / call.directions, 1), at_once}) {
       const Index batch_parts = min(teams, sequences);
       const double work = ceil_div(call.directions * batch_parts, at_once) *
-                          team_work(call, of_w_hh, batch_parts, unit_parts);
+                          team_work(call, of_w_hh, batch_parts, unit_parts,
+                                    min(call.directions, ceil_div(at_once, batch_parts)));
       if (work >= least || threads == 1) continue;
       least = work;
       call.batch_parts = batch_parts, call.unit_parts = unit_parts;
