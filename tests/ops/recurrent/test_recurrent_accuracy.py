@@ -67,6 +67,7 @@ def test_any_threads_and_any_shares_of_the_work(isa, cell, parts, threads, overr
     override(batch_parts=parts[0], unit_parts=parts[1])
     for lengths in [(2, 0, 3), (40, 3, 17, 40, 0, 29)]:
         check(Case(cell, lengths, units=50))
+    check(Case(cell, features=90, units=18))  # the weights' gradients are shared by columns
 
 
 def saturate(given):

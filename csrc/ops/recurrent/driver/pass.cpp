@@ -42,7 +42,7 @@ void Pass::prepare_weights(FastestArithmetic fastest) {
   const Index tokens = real_tokens(call.schedule);
   const auto weight = [&](TypedPointer data, Index width, bool used) -> Weight {
     const Index k = kind_ == kForward ? width : gates(call) * call.units;
-    const Index n = kind_ == kForward ? gates(call) * padded_units(call) : width;
+    const Index n = kind_ == kForward ? round_up(gates(call) * call.units, kMaxLanes) : width;
     if (!used || !repays_packing(call, tokens)) return {data, {kFloat32Fma, k, n, {}, {}, {}}};
     return {data, take_packed(choose_arithmetic(fastest, call, tokens, k, n), k, n)};
   };

@@ -36,15 +36,15 @@ void backward_cells(const Call& call, const Task& task, Range window, Index step
                     store(dh + units.begin + j, load(dh + units.begin + j) + x);
                   });
     }
-    each_units<4>(units, [&](auto some) SASE_INLINED {
+    each_units(units, [&](auto some) SASE_INLINED {
       using V = typename decltype(some)::V;
       State<V> grad = {some.read(dh), Cell::kHasC ? some.read(dc) : V{}};
       Cell::backward(
           grad, [&](int k) SASE_INLINED { return some.read(saved, k, Cell::kGates + 1); },
           some.read(saved + h_in_saved),
           [&](int gate, const V& of_x, const V& of_h) SASE_INLINED {
-            some.write_before(units.end, of_x, to_x + gate * gate_size);
-            if (!Cell::kSameGradients) some.write_before(units.end, of_h, to_h + gate * gate_size);
+            some.write_exactly(of_x, to_x + gate * gate_size);
+            if (!Cell::kSameGradients) some.write_exactly(of_h, to_h + gate * gate_size);
           });
       some.write(grad.h, dh);
       if (Cell::kHasC) some.write(grad.c, dc);
@@ -58,9 +58,9 @@ inline void through_w_hh(const Call& call, Task& task, Range window, Index step)
   for (Index top = 0; top < all; top += kMaxRows) {
     float* dh = d.h[0] + (state_row(call, task.batch_part) + top) * state_stride(call);
     const Index first = window_row(call, window, step, rank_of(call, task, top));
-    add_product(row_major(dh, state_stride(call)),
-                {d.d_hidden_gates + first * stride, call.batch_parts * stride, 1},
-                min(kMaxRows, all - top), d.w_hh, task.units, task.operand, task.downwards);
+    times_weight(row_major(dh, state_stride(call)), kAccumulate,
+                 {d.d_hidden_gates + first * stride, call.batch_parts * stride, 1},
+                 min(kMaxRows, all - top), d.w_hh, task.units, task.operand, task.downwards);
   }
 }
 

@@ -51,11 +51,12 @@ void forward_cells(const Call& call, const Task& task, Index step, Range rows) {
     float* const saved =
         Saves ? saved_row(call, task.direction, call.schedule.offsets[step] + rank) : nullptr;
 
-    each_units<4>(units, [&](auto some) SASE_INLINED {
+    each_units(units, [&](auto some) SASE_INLINED {
       using V = typename decltype(some)::V;
       const auto gate_of = [&](const float* product, const float* bias) SASE_INLINED {
         return [=](int gate) SASE_INLINED {
-          return some.read(product, gate, Cell::kGates) + some.read(bias, gate, Cell::kGates);
+          return some.read_gate(product, gate, Cell::kGates) +
+                 some.read_gate(bias, gate, Cell::kGates);
         };
       };
       State<V> state = {some.read(h_before), Cell::kHasC ? some.read(c) : V{}};

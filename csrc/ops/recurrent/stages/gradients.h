@@ -2,7 +2,8 @@
 //
 //   dW_ih += dGᵀ x      dW_hh += dGᵀ h      db += Σ dG      dx = dG W_ih
 //
-// Each task has its own rows of the weights' gradients, so no thread needs a copy of them.
+// Each task has its own rows or columns of the weights' gradients, so no thread needs a copy of
+// them.
 #pragma once
 
 #include "ops/recurrent/stages/backward.h"
@@ -10,14 +11,34 @@
 namespace sase::recurrent {
 namespace {
 
-// `tokens` rows of x or of h become the B of a weight's gradient.
+// Some columns of `tokens` rows become the B of a weight's gradient.
 template <class Row>
-PackedB pack_tokens(PackedB b, Index tokens, Row row) {
-  b.k = tokens;
-  const auto typed = [&](Index k) SASE_INLINED { return TypedPointer{row(k), kFloat32}; };
-  pack_b_rows(b.arithmetic, words_of(b), typed, b.k, b.n);
+PackedB pack_tokens(PackedB b, Index tokens, Range columns, Row row) {
+  b.k = tokens, b.n = size(columns);
+  const auto from = [&](Index k) SASE_INLINED { return row(k) + columns.begin; };
+  pack_b_rows(b.arithmetic, words_of(b), from, b.k, b.n);
   quantize_b(b, kFinite);
   return b;
+}
+
+// Tokens of x from `first` on, which is one of `step` or of a later one.
+inline PackedB pack_input(const Call& call, const GradientTask& task, Index step, Index first,
+                          Index tokens, Range columns) {
+  const Index* offsets = call.schedule.offsets;
+  const bool in_place = call.in.x.feature_stride == 1;
+  void* rows[kMaxDepth];
+  for (Index k = 0; k < tokens; ++k) {
+    while (first + k >= offsets[step + 1]) ++step;
+    const Index rank = first + k - offsets[step];
+    float* copy = task.x + k * padded_stride(call.features);
+    if (!in_place) read_input(copy, call, task.direction, step, rank);
+    rows[k] = in_place
+                  ? token_of(call, call.in.x, call.input_dtype, task.direction, step, rank).data
+                  : copy;
+  }
+  const Dtype dtype = in_place ? call.input_dtype : kFloat32;
+  return pack_tokens(task.inputs[0], tokens, columns,
+                     [&](Index k) { return TypedPointer{rows[k], dtype}; });
 }
 
 inline void add_column_sums(float* to, bool first, Matrix from, Index rows, Index columns) {
@@ -39,31 +60,36 @@ inline void weight_gradients(const Call& call, const GradientTask& task, Range w
   const auto of = [&](TypedPointer forward, TypedPointer reverse) {
     return static_cast<float*>((task.direction ? reverse : forward).data);
   };
-  float* const dw[] = {of(grad.w_ih, grad.w_ih_reverse), of(grad.w_hh, grad.w_hh_reverse)};
-  float* const db[] = {of(grad.b_ih, grad.b_ih_reverse), of(grad.b_hh, grad.b_hh_reverse)};
+  float* dw[] = {of(grad.w_ih, grad.w_ih_reverse), of(grad.w_hh, grad.w_hh_reverse)};
+  float* db[] = {of(grad.b_ih, grad.b_ih_reverse), of(grad.b_hh, grad.b_hh_reverse)};
   float* const dg[] = {d.d_input_gates, d.d_hidden_gates};
-  const Range rows = range_of(task.share, gates(call) * call.units, kGroup);
+  const Index widths[] = {call.features, call.units};
+  Range rows = {0, gates(call) * call.units}, columns[] = {{0, widths[0]}, {0, widths[1]}};
+  // Every task has to prepare all of the operand that is not divided, so that is the smaller.
+  if (rows.end >= call.features) {
+    rows = range_of(task.share, rows.end, kGroup);
+  } else {
+    for (int w = 0; w < 2; ++w) {
+      columns[w] = range_of(task.share, widths[w], kGroup);
+      if (!size(columns[w])) dw[w] = nullptr;
+      if (task.share.part) db[w] = nullptr;
+    }
+  }
   if (!size(rows)) return;
 
-  const Index* offsets = call.schedule.offsets;
-  const Index first = offsets[window.begin], end = offsets[window.end];
-  const Index depth = even_depth(end - first, kMaxDepth), x_stride = padded_stride(call.features);
+  const Index first = call.schedule.offsets[window.begin], end = call.schedule.offsets[window.end];
+  const Index depth = even_depth(end - first, kMaxDepth);
   const Matrix transposed = row_major(task.transposed, padded_stride(kMaxDepth));
-  for (Index token = first, step = window.begin; token < end; token += depth) {
+  for (Index token = first; token < end; token += depth) {
     const Index tokens = min(depth, end - token);
     const bool starts = token == first && window.end == call.schedule.steps;
     PackedB b[2] = {};
-    if (dw[0]) {
-      for (Index k = 0; k < tokens; ++k) {
-        step += token + k == offsets[step + 1];
-        read_input(task.x + k * x_stride, call, task.direction, step, token + k - offsets[step]);
-      }
-      b[0] = pack_tokens(task.inputs[0], tokens, [&](Index k) { return task.x + k * x_stride; });
-    }
+    if (dw[0]) b[0] = pack_input(call, task, window.begin, token, tokens, columns[0]);
     if (dw[1]) {
       float* const h = saved_row(call, task.direction, token) + saved_h(call);
       const Index stride = saved_floats(call);
-      b[1] = pack_tokens(task.inputs[1], tokens, [=](Index k) { return h + k * stride; });
+      b[1] = pack_tokens(task.inputs[1], tokens, columns[1],
+                         [=](Index k) { return TypedPointer{h + k * stride, kFloat32}; });
     }
 
     for (Index top = rows.begin; top < rows.end; top += kMaxRows) {
@@ -75,8 +101,9 @@ inline void weight_gradients(const Call& call, const GradientTask& task, Range w
         if (db[w]) add_column_sums(db[w] + top, starts, from, tokens, count);
         if (!dw[w]) continue;
         const StridedView a = {transposed.data, transposed.row_stride, 1};
-        gemm(row_major(dw[w] + top * b[w].n, b[w].n), starts ? kOverwrite : kAccumulate,
-             prepare_a(a, count, b[w], task.operand, kFinite), b[w], {0, b[w].n});
+        gemm(row_major(dw[w] + top * widths[w] + columns[w].begin, widths[w]),
+             starts ? kOverwrite : kAccumulate, prepare_a(a, count, b[w], task.operand, kFinite),
+             b[w], {0, b[w].n});
       }
     }
   }
@@ -96,11 +123,8 @@ inline void input_gradient(const Call& call, const GradientTask& task, Range win
   for (Index top = rows.begin; top < rows.end && size(columns); top += kMaxRows) {
     const Index count = min(kMaxRows, rows.end - top);
     const Matrix dx = row_major(d.dx + top * stride, stride);
-    for (Index i = 0; i < count; ++i) {
-      for (Index j = columns.begin; j < columns.end; j += kLanes) store(dx.at(i, j), Vec{});
-    }
-    add_product(dx, {d.d_input_gates + top * gate_stride(call), gate_stride(call), 1}, count,
-                d.w_ih, columns, task.operand, downwards);
+    times_weight(dx, kOverwrite, {d.d_input_gates + top * gate_stride(call), gate_stride(call), 1},
+                 count, d.w_ih, columns, task.operand, downwards);
   }
 }
 

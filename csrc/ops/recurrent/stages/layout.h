@@ -8,10 +8,15 @@
 namespace sase::recurrent {
 namespace {
 
-// In a row that has `count` values for each unit, where each group of units has its own together.
-constexpr Index interleaved(Index unit, Index value, Index count) {
+// In a row that has `count` values for each unit, where each group of `width` units has its own
+// together. Only the last group is narrower than kGroup.
+constexpr Index interleaved(Index unit, Index value, Index count, Index width) {
   const auto u = static_cast<std::uint64_t>(unit);
-  return (Index(u / kGroup) * count + value) * kGroup + Index(u % kGroup);
+  return Index(u / kGroup) * count * kGroup + value * width + Index(u % kGroup);
+}
+
+constexpr Index group_width(const Settings& s, Index unit) {
+  return min(kGroup, s.units - unit / kGroup * kGroup);
 }
 
 // What a direction reads or writes at a step, in one of the call's tensors [n, B, width].
@@ -69,40 +74,53 @@ SASE_INLINE Index rank_of(const Call& call, const Task& task, Index row) {
 template <int N>
 struct Units {
   using V = Vectors<N>;
-  Index first;
+  Index first, width;  // they start a group or lie within one, which has this width
 
   SASE_INLINE Index operator[](int i) const { return first + i * kLanes; }
 
-  // They start a group or lie within one, so the second term is a constant.
-  SASE_INLINE Index offset(int i, Index value, Index count) const {
-    return (count == 1 ? first : interleaved(first, 0, count)) +
-           interleaved(i * kLanes, value, count);
+  // From a row of `count` values for each unit. With one, the row is simply in order.
+  SASE_INLINE V read(const float* row, Index value = 0, Index count = 1) const {
+    return read_as(row, value, count, kGroup);
   }
 
-  SASE_INLINE V read(const float* row, Index value = 0, Index count = 1) const {
+  // From a row of forward's products. Lanes past the last unit get whatever follows it.
+  SASE_INLINE V read_gate(const float* row, Index gate, Index gates) const {
+    return read_as(row, gate, gates, width);
+  }
+
+  SASE_INLINE V read_as(const float* row, Index value, Index count, Index group) const {
+    row += interleaved(first, value, count, group);
     V x;
-    SASE_EACH(i) x.at[i] = load(row + offset(i, value, count));
+    SASE_EACH(i) x.at[i] = load(row + interleaved(i * kLanes, 0, count, group));
     return x;
   }
 
   SASE_INLINE void write(const V& x, float* row, Index value = 0, Index count = 1) const {
-    SASE_EACH(i) store(row + offset(i, value, count), x.at[i]);
+    row += interleaved(first, value, count, kGroup);
+    SASE_EACH(i) store(row + interleaved(i * kLanes, 0, count, kGroup), x.at[i]);
   }
 
-  // To a row that ends at unit `end`, which only the last vector may pass.
-  SASE_INLINE void write_before(Index end, const V& x, float* row) const {
-    SASE_EACH(i)
-    write_lanes<Float32>(row + (*this)[i], x.at[i], i + 1 < N ? kLanes : end - (*this)[i]);
+  // To a row that ends with the last unit.
+  SASE_INLINE void write_exactly(const V& x, float* row) const {
+    const Index lanes = width == kGroup ? kLanes : width - first % kGroup;
+    SASE_EACH(i) write_lanes<Float32>(row + (*this)[i], x.at[i], lanes);
   }
 };
 
-// Calls body(Units) on all of a range, with up to `Most` vectors at a time.
-template <int Most, class Body>
+// Calls body(Units) on all of a range that starts a group.
+template <class Body>
 SASE_INLINE void each_units(Range units, Body body) {
-  for (; size(units) > (Most - 1) * kLanes; units.begin += Most * kLanes) {
-    body(Units<Most>{units.begin});
+  const auto whole_groups = [&](auto vectors) SASE_INLINED {
+    constexpr int N = decltype(vectors)::value;
+    if constexpr (N * kLanes >= kGroup) {
+      for (; size(units) >= N * kLanes; units.begin += N * kLanes)
+        body(Units<N>{units.begin, kGroup});
+    }
+  };
+  whole_groups(Constant<4>{}), whole_groups(Constant<2>{}), whole_groups(Constant<1>{});
+  for (Index first = units.begin; first < units.end; first += kLanes) {
+    body(Units<1>{first, size(units)});
   }
-  if constexpr (Most > 1) each_units<Most / 2>(units, body);
 }
 
 }  // namespace

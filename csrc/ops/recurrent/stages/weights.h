@@ -9,20 +9,35 @@
 namespace sase::recurrent {
 namespace {
 
-// The row of W that is a column of forward's product. The last unit fills up its group.
-SASE_INLINE Index row_of_column(const Call& call, Index column) {
-  const Index block = column / kGroup, group = call.lstm ? block / 4 : block / 3;
-  const Index gate = block - group * gates(call);
-  return gate * call.units + min(group * kGroup + column % kGroup, call.units - 1);
+// The rows of W that are forward's columns from this one on, to the end of a gate in its group.
+// Columns past the last repeat it.
+SASE_INLINE Range rows_of_column(const Call& call, Index column) {
+  const Index j = min(column, gates(call) * call.units - 1);
+  const Index first = (call.lstm ? j / (4 * kGroup) : j / (3 * kGroup)) * kGroup;
+  const Index within = j - first * gates(call), width = group_width(call, first);
+  const Index gate = width == kGroup ? within / kGroup : within / width;
+  const Index top = gate * call.units + first;
+  return {top + within - gate * width, top + width};
+}
+
+// Calls body(column, rows of W) on each such run among some columns.
+template <class Body>
+SASE_INLINE void each_run(const Call& call, Range columns, Body body) {
+  const Index end = min(columns.end, gates(call) * call.units);
+  for (Index j = columns.begin; j < end;) {
+    Range rows = rows_of_column(call, j);
+    rows.end = min(rows.end, rows.begin + end - j);
+    body(j, rows);
+    j += size(rows);
+  }
 }
 
 inline void pack_bias(const Call& call, float* to, TypedPointer bias) {
   std::memset(to, 0, gate_stride(call) * sizeof *to);
-  for (Index gate = 0; bias && gate < gates(call); ++gate) {
-    each_vector(bias + gate * call.units, 1, call.units, [&](Index unit, Vec x) SASE_INLINED {
-      store(to + interleaved(unit, gate, gates(call)), x);
-    });
-  }
+  if (!bias) return;
+  each_run(call, {0, gate_stride(call)}, [&](Index column, Range rows) SASE_INLINED {
+    convert({to + column, kFloat32}, bias + rows.begin, size(rows));
+  });
 }
 
 inline void pack_for_forward(const Call& call, Index direction, ThreadShare share) {
@@ -36,7 +51,7 @@ inline void pack_for_forward(const Call& call, Index direction, ThreadShare shar
     const Range columns = range_of(share, b.n, kNrMultiple);
     if (!b.words || !size(columns)) return;
     const auto column = [&](Index j) SASE_INLINED {
-      return (w.data + row_of_column(call, columns.begin + j) * b.k).data;
+      return (w.data + rows_of_column(call, columns.begin + j).begin * b.k).data;
     };
     pack_b_columns(b.arithmetic, words_of(b).from_panel(columns.begin), w.data.dtype, column, b.k,
                    size(columns));
@@ -78,29 +93,31 @@ inline void times_transposed(const Call& call, Task& task, float* c, StridedView
   const PackedB& b = w.packed;
   const Index stride = gate_stride(call);
   const Range columns = {task.units.begin * gates(call),
-                         round_up(task.units.end, kGroup) * gates(call)};
+                         round_up(task.units.end * gates(call), kLanes)};
   const PreparedA prepared = prepare_a(a, rows, b, task.operand, kUniform);
   each_block_in_turn(columns, b.k, downwards, [&](Range block) SASE_INLINED {
     if (b.words) return gemm(row_major(c, stride), kOverwrite, prepared, b, block);
-    for (Index j = block.begin; j < block.end; j += kGroup) {
-      const Index first = row_of_column(call, j), last = row_of_column(call, j + kGroup - 1);
-      few_rows_by_columns(c + j, stride, a, w.data + first * b.k, b.k,
-                          {rows, last + 1 - first, b.k});
-    }
+    each_run(call, block, [&](Index j, Range run) SASE_INLINED {
+      few_rows_by_columns(c + j, stride, a, w.data + run.begin * b.k, b.k, {rows, size(run), b.k});
+    });
   });
 }
 
-// Some columns of C += A W. A has gradients, which no activation follows: any finite ones will do.
-inline void add_product(Matrix c, StridedView a, Index rows, const Weight& w, Range columns,
-                        float* operand, bool& downwards) {
+// Some columns of C = beta C + A W. A has gradients, which no activation follows: any finite ones
+// will do.
+inline void times_weight(Matrix c, Beta beta, StridedView a, Index rows, const Weight& w,
+                         Range columns, float* operand, bool& downwards) {
   const PackedB& b = w.packed;
   if (!b.words) {
+    for (Index i = 0; i < rows && !beta.values; ++i) {
+      std::memset(c.at(i, columns.begin), 0, size(columns) * sizeof(float));
+    }
     return few_rows_by_rows(c.at(0, columns.begin), c.row_stride, a, w.data + columns.begin, b.n,
                             {rows, size(columns), b.k});
   }
   const PreparedA prepared = prepare_a(a, rows, b, operand, kFinite);
   each_block_in_turn(columns, b.k, downwards,
-                     [&](Range block) SASE_INLINED { gemm(c, kAccumulate, prepared, b, block); });
+                     [&](Range block) SASE_INLINED { gemm(c, beta, prepared, b, block); });
 }
 
 }  // namespace
