@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._ops.pool.module import StructuredSelfAttention
+from .._ops.recurrent.module import LSTM
+from . import _stored
 from ._settings import Settings
 
 _DEFAULT = Settings()
@@ -20,8 +22,7 @@ class Encoder(nn.Module):
         self.embedding = nn.Embedding(vocabulary_size, s.embedding_dim)
         nn.init.normal_(self.embedding.weight, std=s.embedding_scale)
         self.dropout = nn.Dropout(s.dropout)
-        self.rightward = nn.LSTM(s.embedding_dim, s.lstm_units, batch_first=True)
-        self.leftward = nn.LSTM(s.embedding_dim, s.lstm_units, batch_first=True)
+        self.lstm = LSTM(s.embedding_dim, s.lstm_units, batch_first=True, bidirectional=True)
         self.width, self.rows = 2 * s.lstm_units, s.hops if s.pooling == "attention" else 1
         self.pool = None
         if s.pooling == "attention":
@@ -35,12 +36,7 @@ class Encoder(nn.Module):
         positions, ends = torch.arange(tokens.shape[1], device=tokens.device), lengths.to(tokens)
         real = positions < ends[:, None]
         words = self.dropout(self.embedding(tokens.masked_fill(~real, 0)))
-
-        # Each text is reversed in place, so both directions finish it before they meet padding.
-        # A PackedSequence would do the same, but its backward on a CPU is quadratic in length.
-        mirror = torch.where(real, ends[:, None] - 1 - positions, positions)[:, :, None]
-        back = self.leftward(words.gather(1, mirror.expand_as(words)))[0]
-        h = torch.cat([self.rightward(words)[0], back.gather(1, mirror.expand_as(back))], 2)
+        h = self.lstm(words, lengths=lengths.long())[0]
 
         if self.pool is not None:
             out = self.pool(h, real, return_attention=return_attention, return_penalty=True)
@@ -49,6 +45,16 @@ class Encoder(nn.Module):
             raise ValueError("this model uses max pooling, and has no attention")
         m = h.masked_fill(~real[:, :, None], -torch.inf).amax(1, keepdim=True)
         return m.masked_fill(ends[:, None, None] == 0, 0), m.new_zeros(len(m))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _stored.join_directions(self)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        _stored.rename_keys(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class _PrunedLayer(nn.Module):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._files import replacing, require_writable
 
-KIND, FORMAT = "sase-fast text model", 1
+KIND, FORMAT = "sase-fast text model", 2  # 1 differs only in the keys that _stored.py renames
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
 
@@ -34,8 +34,10 @@ def _description(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(found, dict) or found.get("kind") != KIND:
         raise ValueError(f"{path} was not written by sase-fast")
-    if found.get("format") != FORMAT:
-        raise ValueError(f"{path} has format {found.get('format')}; this sase-fast reads {FORMAT}")
+    if found.get("format") not in (1, FORMAT):
+        raise ValueError(
+            f"{path} has format {found.get('format')}; this sase-fast reads up to {FORMAT}"
+        )
     return found
 
 

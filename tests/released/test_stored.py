@@ -10,9 +10,10 @@ import pytest
 import torch
 import uses
 from commands import succeeds
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from sase_fast import StructuredSelfAttention
+from sase_fast import LSTM, StructuredSelfAttention
 from sase_fast._profiler.baseline import Baseline
 from sase_fast.text import Settings, TextModel
 
@@ -90,6 +91,33 @@ def test_a_gpus_tuning_is_found_and_read_whole(cache, monkeypatch):
 
 def test_a_text_model(release, answers):
     assert_close(uses.text_model(TextModel.load(release / "text-model")), answers["text-model"])
+
+
+def test_an_encoder_takes_the_state_dict_of_its_two_former_lstms(release, answers):
+    (file,) = release.glob("text-model/*.safetensors")
+    stored, model = load_file(file), TextModel.load(release / "text-model")
+    for parameter in model.network.parameters():
+        parameter.data.zero_()
+    torch.nn.Sequential(model.network).load_state_dict({f"0.{k}": t for k, t in stored.items()})
+    assert_close(uses.text_model(model), answers["text-model"])
+
+
+def test_a_pickled_encoder_gets_todays_layer(release):
+    encoder = unpickled(release, "encoder")
+    assert [name for name, _ in encoder.named_children()] == [
+        "embedding",
+        "dropout",
+        "lstm",
+        "pool",
+    ]
+    assert type(encoder.lstm) is LSTM
+    assert_close(
+        uses.network(encoder.double()),
+        uses.network(encoder.float()),
+        check_dtype=False,
+        rtol=1e-4,
+        atol=1e-5,
+    )
 
 
 def test_a_text_model_splits_and_folds_words_as_it_did():

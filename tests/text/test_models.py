@@ -29,8 +29,7 @@ def test_an_embedding_depends_on_its_own_text_alone(pooling):
 
 def test_the_encoder_is_a_packed_bilstm():
     encoder, lstm = Encoder(9, TINY).eval(), torch.nn.LSTM(4, 3, bidirectional=True)
-    reverse = {f"{name}_reverse": t for name, t in encoder.leftward.state_dict().items()}
-    lstm.load_state_dict(encoder.rightward.state_dict() | reverse)
+    lstm.load_state_dict(encoder.lstm.state_dict())
     tokens, lengths = torch.randint(9, (2, 6)), torch.tensor([6, 3])
     packed = rnn.pack_padded_sequence(encoder.embedding(tokens), lengths, batch_first=True)
     assert_close(encoder(tokens, lengths), encoder.pool(lstm(packed)[0], return_penalty=True))

@@ -51,8 +51,8 @@ def test_foreign_newer_and_damaged_folders(tmp_path):
     next(tmp_path.glob("weights*")).write_bytes(b"cut")
     assert "damaged" in fails("predict", tmp_path, SAMPLE)
     description = tmp_path / "model.json"
-    description.write_text(description.read_text().replace('"format": 1', '"format": 2'))
-    assert "format 2" in fails("predict", tmp_path, SAMPLE)
+    description.write_text(description.read_text().replace('"format": 2', '"format": 3'))
+    assert "format 3" in fails("predict", tmp_path, SAMPLE)
     description.write_text("{}")
     assert "not written by sase-fast" in fails("train", SAMPLE, "--out", tmp_path)
     assert description.read_text() == "{}"
