@@ -10,7 +10,7 @@ STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
 	test-libraries wheel test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
-	bench bench-save bench-check bench-record bench-record-bfloat16
+	bench bench-save bench-check bench-record bench-record-bfloat16 bench-record-recurrent
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -102,9 +102,9 @@ test-torch: $(VENV)/.dev
 	cd $(OTHER) && bin/python -c "import torch; print('torch', torch.__version__)"
 	cd $(OTHER) && $(subst $(BIN),bin,$(SUITE)) $(TESTS:%=../../%) $(ARGS)
 
-# Builds that Python cannot load run the same tests through tests/support/replay.cpp.
+# A build that Python cannot load runs the pooling's tests through tests/support/replay.cpp.
 REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -Icsrc -DSASE_GENERIC_ONLY \
-	tests/support/replay.cpp csrc/isa/generic.cpp $(wildcard csrc/base/*.cpp csrc/platform/*.cpp csrc/ops/*/driver/*.cpp) -ldl
+	tests/support/replay.cpp csrc/isa/generic.cpp $(wildcard csrc/base/*.cpp csrc/platform/*.cpp csrc/ops/pool/driver/*.cpp) -ldl
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(VENV)/.dev
@@ -112,9 +112,10 @@ test-aarch64: $(VENV)/.dev
 	$(PYTEST) -q tests --backends generic --replay="qemu-aarch64 -L /usr/aarch64-linux-gnu build/replay-aarch64"
 
 # The AVX-512 tile and vector width, lowered to instructions that any CPU has.
-test-wide: $(VENV)/.dev
-	mkdir -p build && $(CXX) $(REPLAY) -O1 -Wno-psabi -DSASE_VECTOR_BYTES=64 -o build/replay-wide
-	$(PYTEST) -q tests --backends generic --replay=build/replay-wide
+WIDE := -O1 -Wno-psabi -DSASE_GENERIC_ONLY -DSASE_VECTOR_BYTES=64
+test-wide: $(VENV)/.dev stage
+	CXXFLAGS="$(STRICT) $(WIDE)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/wide
+	cd build/stage && $(SUITE) ../../tests --backends cpp $(ARGS)
 
 # The public API on a stand-in GPU, which compiles and starts every kernel and runs none.
 # TRITON=3.8.0 puts that release before the environment's own.
@@ -181,4 +182,11 @@ bench-record-bfloat16: $(VENV)/.dev
 	$(BFLOAT16) --json bench/results/cpu-bfloat16-forward.json
 	$(BFLOAT16) --train --json bench/results/cpu-bfloat16-train.json
 	$(BIN)/python bench/drawn.py --dtype bfloat16 --rounds 5 --json bench/results/cpu-drawn-bfloat16.json
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"
+
+RECURRENT := $(BIN)/sase-fast profile --rounds 7 --workload lstm,gru --peers all
+bench-record-recurrent: $(VENV)/.dev
+	$(RECURRENT) --json bench/results/cpu-recurrent-forward.json
+	$(RECURRENT) --train --json bench/results/cpu-recurrent-train.json
+	$(BIN)/python bench/recurrent_layers.py --json bench/results/cpu-recurrent.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"

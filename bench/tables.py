@@ -14,7 +14,7 @@ from recorded import RESULTS, load, name_new_results, read
 from sase_fast._profiler.peers import OURS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/precision.md"]
+PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("performance", "precision"))]
 MODES = {"forward": "inference", "train": "training"}
 FASTEST = "fastest peer"
 MANY_HOPS = 100

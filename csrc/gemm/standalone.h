@@ -81,6 +81,12 @@ void run_gemm_with(const GemmArgs& args, const GemmBuffers& buffers, const Epilo
 }
 
 inline void run_gemm(const GemmArgs& args, const GemmBuffers& buffers) {
+  if (args.few_rows) {
+    const StridedView a = {static_cast<float*>(args.a.data), args.a_row_stride,
+                           args.a_column_stride};
+    const auto product = args.b_by_columns ? few_rows_by_columns : few_rows_by_rows;
+    return product(args.c, args.c_stride, a, args.b, args.b_stride, {args.m, args.n, args.k});
+  }
   if (!args.row_bias) return run_gemm_with(args, buffers, NoEpilogue{});
   run_gemm_with(args, buffers, BiasRelu{args.row_bias, args.column_bias, args.n});
 }

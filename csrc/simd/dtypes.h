@@ -142,6 +142,11 @@ SASE_INLINE Vec read_lanes(const typename Type::Element* from, Index stride, Ind
   if (stride == 1 && count >= kLanes) return Type::widen(load<typename Type::Packed>(from));
 #ifdef __AVX512BW__
   if (stride == 1) return Type::widen(load_some(from, count));
+#elif defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+  if constexpr (sizeof *from == 4) {
+    const Ints mask = lane_numbers() < static_cast<std::int32_t>(count);
+    if (stride == 1) return _mm256_maskload_ps(from, (__m256i)mask);
+  }
 #endif
   typename Type::Element lanes[kLanes] = {};
   for (Index i = 0; i < min(count, kLanes); ++i) lanes[i] = from[i * stride];

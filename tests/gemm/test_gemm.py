@@ -77,6 +77,17 @@ def test_every_depth_with_any_strides_of_a(isa, arithmetic, layout):
         check(arithmetic, m, n, k, layout, pack_b=pack_b)
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_few_rows_with_b_in_place(isa, dtype, by_columns):
+    for m, n, k in itertools.product([1, 2, 3, 4, 7], [1, 5, 16, 37], [1, 7, 8, 17, 50]):
+        a, b = amid_nan(torch.randn(m, k)), torch.randn(k, n, dtype=dtype)
+        b, before = LAYOUTS["by columns" if by_columns else "by rows"](b), torch.randn(m, n)
+        c = gemm("float32", amid_nan(before), a, b, few_rows=True, b_by_columns=by_columns)
+        assert_product("float32", c, a, b, 0.0 if by_columns else before)
+        assert_nothing_else_written(c)
+
+
 @pytest.mark.parametrize(("n", "k"), [(1000, 100), (200, 1100), (9000, 5)])
 def test_several_blocks_of_columns(isa, arithmetic, n, k):
     check(arithmetic, 25, n, k, pack_b=True)

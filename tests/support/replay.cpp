@@ -1,5 +1,5 @@
 // Runs one kernel call that arrives on stdin, so that the test suite can drive a build which
-// Python cannot load: another architecture under an emulator, or another vector width.
+// Python cannot load: another architecture, under an emulator.
 //
 // In: a line "name number bytes dtype strides..." for each field that is present, followed by that
 // many bytes. A tensor's number is its offset in those bytes. Out: the bytes of each field in turn.

@@ -40,10 +40,10 @@ PackedB Pass::take_packed(Arithmetic arithmetic, Index k, Index n) {
 void Pass::prepare_weights(FastestArithmetic fastest) {
   Call& call = call_;
   const Index tokens = real_tokens(call.schedule);
-  const auto weight = [&](TypedPointer data, Index width, bool used) -> Weight {
+  const auto weight = [&](TypedPointer data, Index width, bool may_pack) -> Weight {
     const Index k = kind_ == kForward ? width : gates(call) * call.units;
     const Index n = kind_ == kForward ? round_up(gates(call) * call.units, kMaxLanes) : width;
-    if (!used || !repays_packing(call, tokens)) return {data, {kFloat32Fma, k, n, {}, {}, {}}};
+    if (!may_pack || !repays_packing(call, tokens)) return {data, {kFloat32Fma, k, n, {}, {}, {}}};
     return {data, take_packed(choose_arithmetic(fastest, call, tokens, k, n), k, n)};
   };
   std::vector<const PackedB*> to_quantize;
@@ -51,8 +51,9 @@ void Pass::prepare_weights(FastestArithmetic fastest) {
     Direction& d = call.direction[reverse];
     d.w_ih = weight(reverse ? call.in.w_ih_reverse : call.in.w_ih, call.features,
                     kind_ == kForward || call.grad.x.data);
-    d.w_hh = weight(reverse ? call.in.w_hh_reverse : call.in.w_hh, call.units,
-                    kind_ == kForward || call.grad.h0 || call.schedule.steps > 1);
+    d.w_hh = weight(
+        reverse ? call.in.w_hh_reverse : call.in.w_hh, call.units,
+        kind_ == kForward ? steps_repay_packing(call) : call.grad.h0 || call.schedule.steps > 1);
     if (kind_ == kForward) {
       d.b_ih = workspace.take(gate_stride(call));
       d.b_hh = workspace.take(gate_stride(call));

@@ -17,7 +17,7 @@ constexpr double kFromL2 = 2.5, kFromL3 = 5, kFromMemory = 10;
 constexpr double kUsableL2 = 0.7;        // the gates and the other weight take the rest
 constexpr double kUsableL3Bytes = 14e6;  // other programs share it, whatever its size
 
-constexpr Index kMaxTokensInPlace = 12;
+constexpr Index kMaxTokensInPlace = 12, kMaxStepsInPlace = 32;
 
 // What quantising costs: of each weight, and of each number of A. Three times that without VNNI.
 constexpr Index kWorkPerWeight = 192, kWorkPerTerm = 80;
@@ -47,6 +47,11 @@ double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Ind
 
 bool repays_packing(const Call& call, Index tokens) {
   return tokens > kMaxTokensInPlace || call.always_int16 || call.always_bfloat16;
+}
+
+bool steps_repay_packing(const Call& call) {
+  return call.sequences > 2 || call.schedule.steps > kMaxStepsInPlace || call.always_int16 ||
+         call.always_bfloat16;
 }
 
 Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index tokens, Index k,

@@ -13,6 +13,9 @@ Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index 
 // Whether those products repay packing the weight.
 bool repays_packing(const Call& call, Index tokens);
 
+// Whether forward's steps repay packing W_hh. With a row or two, dot products are nearly as fast.
+bool steps_repay_packing(const Call& call);
+
 // Sets the call's batch_parts and unit_parts, and returns the threads to wake.
 Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads);
 
