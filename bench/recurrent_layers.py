@@ -126,6 +126,14 @@ def draw(seed):
             return w
 
 
+def tf32(rounds):
+    """The time in float32 over that with precision="tf32", forward and in training."""
+    for name, w in WORKLOADS.items():
+        problems = [problem(w, train) for train in MODES.values()]
+        timers = [race(rounds, auto=fused(p), tf32=fused(p, precision="tf32")) for p in problems]
+        yield name, [timer.ratio("auto", "tf32") for timer in timers]
+
+
 def drawn(rounds, seeds=range(100)):
     """The time of torch's layer over ours, packed or padded, whichever is faster."""
     timing.BURST = 0.02
@@ -142,7 +150,7 @@ def drawn(rounds, seeds=range(100)):
         yield f"{w.batch}, {w.n}, {w.d}, {w.units}, {kind}", ratios
 
 
-PARTS = {part.__name__: part for part in (floors, lengths, memories, encoders, drawn)}
+PARTS = {part.__name__: part for part in (floors, tf32, lengths, memories, encoders, drawn)}
 
 
 def main():

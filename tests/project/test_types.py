@@ -44,6 +44,8 @@ def use(pool: StructuredSelfAttention, t: Tensor, flag: bool, any_stream: Stream
     assert_type(get_route(pool, t), Route)
     assert_type(pool(t, lengths=numpy.array([1, 2])), Tensor)
     assert_type(sase_fast.compare(pool, t), sase_fast.Comparison)
+    assert_type(sase_fast.LSTM(1, 1)(t, (t, t), lengths=[1]), tuple[Tensor, Pair])
+    assert_type(sase_fast.GRU(1, 1)(t, lengths=t), Pair)
     sase_fast.typo  # type: ignore[attr-defined]
 """
 
