@@ -75,13 +75,14 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format -q .
 	@$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
 
-# The C++ tests under AddressSanitizer and UBSan. Needs GCC on Linux.
+# The C++ tests under AddressSanitizer and UBSan, but those whose oracle would take minutes there.
+# Needs GCC on Linux.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/.dev stage
 	CXXFLAGS="-O1 -g1 $(SANITIZERS)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/sanitize
 	cd build/stage && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(SUITE) --capture=sys ../../tests --backends cpp
+		$(SUITE) --capture=sys ../../tests --backends cpp -k "not 4000_steps"
 
 # The C++ tests on a build by Clang.
 test-clang: $(VENV)/.dev stage

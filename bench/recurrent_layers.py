@@ -59,7 +59,7 @@ def lengths(rounds):
 
 
 def memories(_):
-    """MiB beyond inputs, outputs and gradients, at 400 and 4,000 steps: ours, and torch's padded."""
+    """MiB beyond inputs, outputs and gradients, at 400 and 4,000 steps: ours, then padded."""
     for cell in ("lstm", "gru"):
         for mode, train in MODES.items():
             base, found = replace(WORKLOADS[f"{cell}-notes"], ragged=False), []

@@ -12,7 +12,6 @@ from ._ops.pool.function import attention_pool
 from ._ops.pool.module import StructuredSelfAttention, call_with_layers
 from ._ops.pool.ops import POOL
 from ._ops.pool.types import Outputs
-from ._ops.recurrent.call import call_recurrent as call_recurrent  # pickled fx graphs name it here
 
 # The modules that a030d87 pickled have no such attribute.
 StructuredSelfAttention.precision = "auto"

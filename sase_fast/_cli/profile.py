@@ -66,7 +66,7 @@ def _refuse(flags: dict[str, Any], peers: list[str], w: AnyWorkload) -> None:
     """The flags that were given, and the peers that the workload does not have."""
     foreign = [f"--peers {name}" for name in peers if name not in operation_of(w).peers]
     if refused := [flag for flag, given in flags.items() if given] + foreign:
-        raise ValueError(f"{refused[0]} does not apply to the workload {w.name}")
+        raise ValueError(f"{refused[0]} does not apply to the workload {w.name.partition(',')[0]}")
 
 
 def profile(

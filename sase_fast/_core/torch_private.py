@@ -276,6 +276,26 @@ def compile_backends() -> dict[str, Any] | None:
     return getattr(sys.modules.get("torch._dynamo.backends.registry"), "_BACKENDS", None)
 
 
+def flat_weights(layer: nn.RNNBase) -> list[Any] | None:
+    """The list that torch's own forward reads, and that some programs write. None if compiling."""
+    if is_compiling() or not hasattr(layer, "_update_flat_weights"):
+        return None
+    layer._update_flat_weights()
+    return layer._flat_weights
+
+
+def before_next_call(module: nn.Module, action: Callable[[], None]) -> None:
+    """Where Module.compile puts its function. torch.jit.script would try to compile a hook."""
+    earlier = module._compiled_call_impl
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        module._compiled_call_impl = earlier
+        action()
+        return module(*args, **kwargs)
+
+    module._compiled_call_impl = call
+
+
 TRACEABLE = "_sase_fast_traceable"  # an attribute that marks our recurrent layers
 
 

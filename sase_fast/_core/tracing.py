@@ -17,6 +17,20 @@ def recorded(function: Callable[..., Any], arguments: dict[str, Any], *others: o
     return None
 
 
+def recorded_as_leaf(module: torch.nn.Module, args: Any, kwargs: Any, weight: str) -> Any:
+    """A node that calls the module, hooks and all, as torch.fx records torch's own layers.
+
+    Where no argument is traced, the parameter of that name is. If neither is, this calls it.
+    """
+    values: list[Any] = []
+    torch.fx.node.map_aggregate((args, kwargs), values.append)
+    traced = [value for value in values if isinstance(value, Proxy)] or [getattr(module, weight)]
+    if not isinstance(traced[0], Proxy):
+        return torch.nn.Module.__call__(module, *args, **kwargs)
+    tracer: Any = traced[0].tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), args, kwargs)
+
+
 def must_leave_the_graph(attention: object, scores: object) -> bool:
     """A compiled graph is one autograd node, so M could not depend on an A or S that it returns."""
     return bool(attention or scores) and torch.is_grad_enabled() and torch_private.may_break_graph()

@@ -18,7 +18,10 @@ def rename_keys(state_dict: dict[str, Any], prefix: str) -> None:
 
 
 def join_directions(encoder: nn.Module) -> None:
-    """The parameters keep their order and identity, so that a stored optimiser still fits."""
+    """The parameters keep their order and identity, so that a stored optimiser still fits.
+
+    A weight that a hook computes, as in pruning, becomes a parameter with its last value.
+    """
     children: dict[str, Any] = dict(encoder.named_children())
     if (first := children.get("rightward")) is None:
         return
@@ -26,7 +29,7 @@ def join_directions(encoder: nn.Module) -> None:
     lstm = LSTM(*sizes, batch_first=True, bidirectional=True, device="meta").train(first.training)
     for side, suffix in _SUFFIXES.items():
         for name in _PARAMETERS:
-            t = getattr(children[side], name)  # a plain tensor, if the layer was pruned
+            t = getattr(children[side], name)
             setattr(lstm, name + suffix, t if isinstance(t, nn.Parameter) else nn.Parameter(t))
     lstm.flatten_parameters()
     for name, child in children.items():

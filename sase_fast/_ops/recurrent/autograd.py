@@ -38,7 +38,7 @@ def _through_kernel(
     # A saved tensor's .data may have been replaced since forward, so all is checked again.
     direct = not torch_private.needs_dispatcher() and signature(grad_outputs._replace(saved=saved))
     if direct and (prepared := kernel.prepare(x, options)):
-        return kernel.backward(prepared, x, saved, grad_outputs, needed, as_x_lies=True)
+        return kernel.backward(prepared, x, saved, grad_outputs, needed)
     tell_flop_counters()
     grads = RECURRENT_BACKWARD.overload(*x, *options, saved, *grad_outputs[:3], needed)
     return [grad if need else None for grad, need in zip(grads, needed, strict=True)]
@@ -97,6 +97,8 @@ _apply = torch_private.bare_apply(Recurrent)
 
 def layer(x: Inputs, options: Options) -> Outputs:
     trains = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in x])  # noqa: C419
+    if trains:  # torch saves a copy of a batch-first x, so programs may change theirs in place
+        x = x._replace(x=x.x.contiguous())
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):
         return Outputs(*_apply(*x, prepared)) if trains else kernel.forward(prepared, x, None)
     tell_flop_counters()

@@ -27,10 +27,9 @@ def with_lengths(
     if not torch_private.jit_tracing():
         lengths = checked_bounds(lengths, n, offsets=False)
         if batch == 0:  # which cannot be packed
-            output, last = forward(module, x.transpose(0, 1) if module.batch_first else x, hx)
-            return output.transpose(0, 1) if module.batch_first else output, last if lstm else (
-                last,
-            )
+            axes = (0, 1) if module.batch_first else (0, 0)
+            output, last = forward(module, x.transpose(*axes), hx)
+            return output.transpose(*axes), (last if lstm else (last,))
 
     # Packing refuses an empty sequence, so each gets one token of zeros, whose results are dropped.
     real = (torch.arange(n, device="cpu")[:, None] < lengths).to(x.device)[:, :, None]

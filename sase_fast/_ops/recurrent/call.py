@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._core import checks, torch_private, tracing
+from ..._core import checks, torch_private
 from ..._core.autocast import autocast_dtype
 from ..._core.padding import Bounds, as_int64, as_tensor, checked_on_device
 from . import builtin, routes, shapes
@@ -17,13 +17,23 @@ _KINDS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
 def _weights(module: nn.RNNBase) -> list[Any]:
-    """Eight for each layer, in the order of Inputs. Read afresh, as hooks may replace them."""
-    kinds, found = _KINDS[: 4 if module.bias else 2], []
-    for i in range(module.num_layers):
-        for suffix in (f"_l{i}", f"_l{i}_reverse")[: 1 + module.bidirectional]:
-            found += [getattr(module, kind + suffix) for kind in kinds] + [None] * (4 - len(kinds))
-        found += [] if module.bidirectional else [None] * 4
-    return found
+    """Eight for each layer, in the order of Inputs."""
+    kinds, sides = _KINDS[: 4 if module.bias else 2], ("", "_reverse")[: 1 + module.bidirectional]
+    flat = torch_private.flat_weights(module) or [
+        getattr(module, f"{kind}_l{i}{side}")
+        for i in range(module.num_layers)
+        for side in sides
+        for kind in kinds
+    ]
+    absent = [None] * (8 - len(kinds) - 4 * module.bidirectional)  # after each direction's own
+    starts = range(0, len(flat), len(kinds))
+    return [t for start in starts for t in flat[start : start + len(kinds)] + absent]
+
+
+def _casts(*tensors: Tensor) -> bool:
+    """Whether autocast is on, and reconciles these dtypes."""
+    covered = all([t.dtype in shapes.KERNEL_DTYPES for t in tensors])  # noqa: C419
+    return covered and autocast_dtype(tensors[0]) is not None
 
 
 def _check_input(module: nn.RNNBase, x: Any, dims: tuple[int, ...], weight: Tensor) -> None:
@@ -32,7 +42,7 @@ def _check_input(module: nn.RNNBase, x: Any, dims: tuple[int, ...], weight: Tens
     if x.dim() not in dims:
         expected = " or ".join(map(str, dims))
         raise ValueError(f"input has shape {list(x.shape)}, expected {expected} dimensions")
-    if x.dtype != weight.dtype and (autocast_dtype(x) is None or not x.is_floating_point()):
+    if x.dtype != weight.dtype and not _casts(x, weight):
         raise ValueError(f"input is {x.dtype}, expected {weight.dtype}, as the weights are")
     if x.shape[-1] != module.input_size:
         raise RuntimeError(
@@ -51,7 +61,7 @@ def _initial_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: tuple[int, ..
         expected = module.num_layers * (1 + module.bidirectional), *batch, units
         if state.shape != expected:
             raise RuntimeError(f"{name} has shape {list(state.shape)}, expected {list(expected)}")
-        if state.dtype != x.dtype and autocast_dtype(x) is None:
+        if state.dtype != x.dtype and not _casts(state, x):
             raise RuntimeError(f"{name} is {state.dtype}, expected {x.dtype}, as the input is")
     return states
 
@@ -67,10 +77,9 @@ def _lengths(given: Bounds, batch: tuple[int, ...]) -> Tensor:
 
 
 def _options(module: Any, x: Tensor, states: States, padded: bool) -> Options:
-    checks.known_precision(module.precision)
     lstm, dtype, casting = isinstance(module, nn.LSTM), x.dtype, autocast_dtype(x)
     if casting is not None and x.dtype != torch.float64:
-        # torch casts only an LSTM's unpacked input. Otherwise the states keep their own dtype.
+        # Like torch, cast only an LSTM's unpacked input. Otherwise the states keep their own dtype.
         dtype = casting
         for t in () if lstm and padded else (x, *states):
             dtype = torch.promote_types(dtype, t.dtype)
@@ -103,31 +112,29 @@ def _as_returned(states: States) -> Any:
     return states if len(states) == 2 else states[0]
 
 
+def _as_states(hx: Any) -> States:
+    return (hx,) if isinstance(hx, Tensor) else tuple(hx)
+
+
 def _packed(module: nn.RNNBase, packed: PackedSequence, hx: Any) -> Any:
     x, sizes, order, back = packed
     weights = _weights(module)
     _check_input(module, x, (2,), weights[0])
-    if torch_private.exporting():  # the kernel's shapes would rest on the values of batch_sizes
+    if torch_private.exporting() or x.is_meta:  # the op's shapes would rest on batch_sizes' values
         return builtin.forward(module, packed, hx)
     shapes.check_batch_sizes(sizes, len(x))
     initial = () if hx is None else _initial_states(module, hx, x, (int(sizes[0]),))
     if (layer := routes.choose(module, x, (*initial, *weights), lengths=False)) is None:
         return builtin.forward(module, packed, hx)
-    if order is not None:
-        initial = tuple(state.index_select(1, order) for state in initial)
+    initial = () if hx is None else _as_states(module.permute_hidden(_as_returned(initial), order))
     output, last = _stack(module, layer, weights, x.unsqueeze(1), initial, None, sizes)
-    if back is not None:
-        last = tuple(state.index_select(1, back) for state in last)
-    return PackedSequence(output.squeeze(1), sizes, order, back), _as_returned(last)
+    output = output.squeeze_(1)  # and so no view, which could not be detached in place
+    return PackedSequence(output, sizes, order, back), module.permute_hidden(
+        _as_returned(last), back
+    )
 
 
 def call_recurrent(module: nn.RNNBase, input: Any, hx: Any, lengths: Bounds | None) -> Any:
-    """Pickled fx graphs name this function, so its arguments have to stay."""
-    if not torch.compiler.is_compiling() and torch_private.fx_tracing():
-        arguments = {"module": module, "input": input, "hx": hx, "lengths": lengths}
-        weight = module.weight_ih_l0  # a proxy too, where the input is a constant
-        if (node := tracing.recorded(call_recurrent, arguments, weight)) is not None:
-            return node
     if isinstance(input, PackedSequence):
         if lengths is not None:
             raise ValueError("input is a PackedSequence, which has its lengths; expected no others")
@@ -172,6 +179,3 @@ def _between_graphs(function: Any, *args: Any) -> Any:
 @torch_private.uncompiled
 def _uncompiled(function: Any, *args: Any) -> Any:
     return function(*args)
-
-
-call_recurrent.__module__ = "sase_fast._stored"

@@ -106,15 +106,12 @@ def empty_outputs(
     return Outputs(empty(output, dtype=options.dtype), hn, cn, saved)
 
 
-def empty_gradients(x: Inputs, needed: Sequence[bool], as_x_lies: bool = False) -> Inputs:
-    """Those of the weights are float32. A batch-first x can have a gradient that is so too."""
+def empty_gradients(x: Inputs, needed: Sequence[bool]) -> Inputs:
+    """Those of the weights are float32."""
     grads: list[Any] = [None] * len(x)
     for i, (name, t, need) in enumerate(zip(Inputs._fields, x, needed, strict=False)):
         if need and t is not None:
             grads[i] = t.new_empty(t.shape, dtype=torch.float32 if name in WEIGHTS else t.dtype)
-    if needed[0] and as_x_lies and x.x.stride(0) < x.x.stride(1):
-        n, _, features = x.x.shape
-        grads[0] = grads[0].as_strided(x.x.shape, (features, n * features, 1))
     return Inputs._make(grads)
 
 
@@ -133,11 +130,10 @@ def backward(
     saved: Tensor,
     grad_outputs: Outputs,
     needed: Sequence[bool],
-    as_x_lies: bool,
 ) -> Inputs:
     """`needed` has a flag for each of DIFFERENTIABLE."""
     shapes.check_backward(x, prepared.options, saved, grad_outputs)
-    grads = empty_gradients(x, needed, as_x_lies)
+    grads = empty_gradients(x, needed)
     extension.recurrent_backward(
         prepared.settings,
         _contiguous_after_first(x) if prepared.strided else x,

@@ -2,19 +2,35 @@
 
 from typing import TYPE_CHECKING, Any, overload
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..._core import checks, torch_private
+from ..._core import checks, torch_private, tracing
 from ..._core.padding import Bounds
 from .call import call_recurrent
-from .scripted import Pair, ScriptedGRU, ScriptedLSTM
+
+Pair = tuple[Tensor, Tensor]
 
 
 class _Fused(nn.RNNBase):
     """What the two layers share."""
 
     precision = "auto"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and torch_private.fx_tracing():
+            return tracing.recorded_as_leaf(self, args, kwargs, "weight_ih_l0")
+        return super().__call__(*args, **kwargs)
+
+    def __prepare_scriptable__(self) -> Any:
+        """torch.jit.script compiles torch's own classes alone, and keeps what this returns in the
+        caller's model. So the layer is of that class until it is next called."""
+        if (ours := type(self)) in (LSTM, GRU):
+            torch_private.flat_weights(self)
+            self.__class__ = nn.LSTM if ours is LSTM else nn.GRU  # type: ignore[assignment]
+            torch_private.before_next_call(self, lambda: setattr(self, "__class__", ours))
+        return self
 
     def extra_repr(self) -> str:
         chosen = "" if self.precision == "auto" else f", precision={self.precision!r}"
@@ -24,7 +40,7 @@ class _Fused(nn.RNNBase):
 setattr(_Fused, torch_private.TRACEABLE, True)
 
 
-class LSTM(ScriptedLSTM, _Fused, nn.LSTM):
+class LSTM(_Fused, nn.LSTM):
     """``torch.nn.LSTM``, fused on CPUs. It has the same arguments, parameters and results.
 
     Args:
@@ -44,15 +60,16 @@ class LSTM(ScriptedLSTM, _Fused, nn.LSTM):
     def forward(
         self, input: PackedSequence, hx: Pair | None = None
     ) -> tuple[PackedSequence, Pair]: ...
-    def forward(self, input: Any, hx: Any = None, *, lengths: Bounds | None = None) -> Any:
+    def forward(self, input: Any, hx: Any = None, lengths: Bounds | None = None) -> Any:
         """``lengths [B]`` gives what packing gives, with zeros on the output's padding."""
+        # With no `*`, as the TorchScript exporter to ONNX passes every default by position.
         return call_recurrent(self, input, hx, lengths)
 
     if TYPE_CHECKING:  # nn.Module's own returns Any
         __call__ = forward
 
 
-class GRU(ScriptedGRU, _Fused, nn.GRU):
+class GRU(_Fused, nn.GRU):
     """``torch.nn.GRU``, fused on CPUs. It has the same arguments, parameters and results.
 
     Args:
@@ -72,8 +89,9 @@ class GRU(ScriptedGRU, _Fused, nn.GRU):
     def forward(
         self, input: PackedSequence, hx: Tensor | None = None
     ) -> tuple[PackedSequence, Tensor]: ...
-    def forward(self, input: Any, hx: Any = None, *, lengths: Bounds | None = None) -> Any:
+    def forward(self, input: Any, hx: Any = None, lengths: Bounds | None = None) -> Any:
         """``lengths [B]`` gives what packing gives, with zeros on the output's padding."""
+        # With no `*`, as the TorchScript exporter to ONNX passes every default by position.
         return call_recurrent(self, input, hx, lengths)
 
     if TYPE_CHECKING:

@@ -56,7 +56,7 @@ def _backward(named: Named) -> tuple[Tensor, ...]:
     prepared = readable(kernel.prepare(x, pick(Options, named)))
     readable(signature(grad_outputs))
     grads = kernel.backward(
-        prepared, x, named["saved"], grad_outputs._replace(saved=None), named["needed"], False
+        prepared, x, named["saved"], grad_outputs._replace(saved=None), named["needed"]
     )
     return returned(x.x, grads[: len(DIFFERENTIABLE)])
 

@@ -130,6 +130,10 @@ CHANGES = {
     ".data": write_data,
     "hook": lambda m: m.register_forward_hook(lambda _, __, out: (2 * out[0], out[1])),
     "to and back": lambda m: m.double().float().flatten_parameters(),
+    "spectral norm": lambda m: (
+        torch.manual_seed(0),
+        parametrizations.spectral_norm(m, "weight_hh_l0"),
+    ),
     "frozen": lambda m: m.weight_ih_l0.requires_grad_(False),
 }
 
@@ -145,6 +149,28 @@ def test_changed_weights(cell, launches, change):
         for layer in (ours, theirs):
             torch.optim.SGD(layer.parameters(), 0.1).step()
     assert launches.count("backward") == 4
+
+
+def test_weights_that_are_written_into_torchs_own_list(cell):
+    ours, theirs = both(cell)
+    for layer in (ours, theirs):
+        layer._flat_weights = [2 * w for w in layer._flat_weights]
+    assert_close(step(ours), step(theirs))
+
+
+def test_a_batch_first_input_may_change_in_place_or_come_from_inference_mode(cell):
+    def residual(layer, x):
+        x = x * 1
+        output, last = layer(x)
+        x += output[:, :, :5]
+        return x, last
+
+    with torch.inference_mode():
+        features = tokens()
+    ours, theirs = both(cell, batch_first=True)
+    for call in (residual, lambda layer, _: layer(features)):
+        assert_close(step(ours, call=call), step(theirs, call=call))
+    assert not ours(packed(tokens()))[0].data.detach_().requires_grad
 
 
 def test_copies_and_pickles(cell):
@@ -384,8 +410,23 @@ def test_symbolic_trace(cell):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("change", ["pruning", "hook"])
+@pytest.mark.parametrize("trace", [lambda m, _: torch.fx.symbolic_trace(m), torch.jit.trace])
+def test_tracing_a_layer_with_hooks(cell, trace, change):
+    ours, theirs = both(cell)
+    for layer in (ours, theirs):
+        CHANGES[change](layer)
+    assert_close(trace(nn.Sequential(ours), tokens())(tokens()), theirs(tokens()))
+    assert_close(ours(tokens()), theirs(tokens()))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript(cell):
+    class WithLengths(Model):
+        def forward(self, x, lengths):
+            return self.layer(x, lengths=lengths)
+
     class Both(Model):
         def forward(self, x, lengths):
             output, last = self.layer(x)
@@ -395,8 +436,13 @@ def test_torchscript(cell):
     ours, theirs = both(cell, batch_first=True)
     given = torch.randn(3, 6, 5), torch.tensor(LENGTHS)
     model = Both(ours)
+    for layer in (ours, theirs):
+        layer._parameters["weight_hh_l0"] = nn.Parameter(layer.weight_hh_l0.detach() * 2)
     assert_close(torch.jit.script(model)(*given), Both(theirs)(*given))
-    assert model.layer is ours
+    with pytest.raises(RuntimeError, match="lengths"):
+        torch.jit.script(WithLengths(ours))
+    assert_close(model(*given), Both(theirs)(*given))
+    assert (model.layer, type(ours)) == (ours, getattr(sase_fast, cell))
     traced = torch.jit.trace(Model(ours), (torch.randn(2, 9, 5), torch.tensor([9, 2])))
     assert_close(traced(*given), Model(ours)(*given))
 
@@ -419,6 +465,17 @@ def test_onnx(cell, dynamo, with_bounds, tmp_path):
     output, last = model(*given)
     got = map(torch.tensor, runtime.InferenceSession(path).run(None, feed))
     assert_close([*got], [output, *(last if cell == "LSTM" else [last])])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_of_the_layer_alone(cell, dynamo, tmp_path):
+    runtime, (ours, theirs) = pytest.importorskip("onnxruntime"), both(cell)
+    path = tmp_path / "layer.onnx"
+    torch.onnx.export(ours.eval(), (tokens(),), path, input_names=["x"], dynamo=dynamo)
+    output, *_ = runtime.InferenceSession(path).run(None, {"x": tokens().numpy()})
+    assert_close(torch.tensor(output), theirs(tokens())[0])
 
 
 def test_the_ops_keep_torchs_rules(cell):

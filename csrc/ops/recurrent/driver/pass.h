@@ -17,7 +17,7 @@ class Pass {
   // Completes `call`, which has to outlive it, and packs the weights.
   Pass(Kind kind, const Kernel& kernel, FastestArithmetic fastest, Call& call, Index threads);
 
-  // Room for a B [k, n] that `rows` rows of A are multiplied by.
+  // Room for a B [k, n] in that arithmetic.
   PackedB take_packed(Arithmetic arithmetic, Index k, Index n);
 
   // Between the directions' states and tensors [D, B, units]. A null tensor stands for zeros, or is
