@@ -41,7 +41,9 @@ def mean_against(peer, runs):
 
 def ratios(run):
     found = {name: timing["ratio"] for name, timing in run["timings"].items() if name != OURS}
-    if len(found) > 1:  # a run against eager alone does not know the fastest
+    # A pooling that ran against eager alone does not know the fastest. A dense LSTM or GRU has no
+    # other peer in training.
+    if len(found) > 1 or "cell" in run["workload"]:
         found[FASTEST] = min(found.values())
     return found
 
@@ -177,6 +179,42 @@ def bfloat16_headline(results):
     return f"{' and '.join(means)} on {results[0]['cpu']}"
 
 
+def recurrent_blocks():
+    forward, train = read("cpu-recurrent-forward"), read("cpu-recurrent-train")
+    runs, rest = forward["runs"] + train["runs"], read("cpu-recurrent")
+    encoder = [[MODES[mode], *map(gain, gains)] for mode, gains in rest["encoders"].items()]
+    floors = [
+        [name, f"{floor:.2f}", *map(gain, rest["tf32"][name])]
+        for name, floor in rest["floors"].items()
+    ]
+    lengths = [["Layer", "Mode", "Time", "Our MiB", "torch's MiB, padded"]]
+    for name, ratio in rest["lengths"].items():
+        (cell, mode), sizes = name.split(", "), rest["memories"][name]
+        memories = [f"{short:,.0f} to {long:,.0f}" for short, long in (sizes[:2], sizes[2:])]
+        lengths.append([cell.upper(), MODES[mode], f"{ratio:.1f}×", *memories])
+    drawn = [["Mode", "Mean", "Losses", "Worst", "Worst size: B, n, features, units"]]
+    for i, mode in enumerate(MODES.values()):
+        gains = {case: both[i] for case, both in rest["drawn"].items()}
+        worst, lost = min(gains, key=gains.get), sum(ratio < 1 for ratio in gains.values())
+        mean = gain(geometric_mean(gains.values()))
+        drawn.append([mode, mean, f"{lost} of {len(gains)}", gain(gains[worst]), worst])
+    by_cell = {
+        cell.lower(): timings([run for run in runs if run["workload"]["cell"] == cell], True)
+        for cell in ("LSTM", "GRU")
+    }
+    packed = " and ".join(f"{row[1]} in {row[0]}" for row in encoder)
+    return by_cell | {
+        "recurrent-setting": setting(forward),
+        "recurrent-floors": table(
+            [["Workload", "Inference ÷ floor", "tf32, inference", "tf32, training"], *floors]
+        ),
+        "recurrent-lengths": table(lengths),
+        "recurrent-random": table(drawn),
+        "encoder": table([[rest["cpu"], "Against packed", "Against padded"], *encoder]),
+        "encoder-headline": f"{packed}, on {rest['cpu']} with {rest['setting']['threads']} threads",
+    }
+
+
 def whole_models(result):
     rows = [["Model", "Mode", "Eager, ms", "Pooling's share", "Upper bound", "Speed-up", "Error"]]
     for run in result["runs"]:
@@ -235,7 +273,7 @@ def blocks():
     tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
     lost = [losses(some) / len(some) for _, _, some in by_mode(bfloat16[1:])]
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
-    return {
+    return recurrent_blocks() | {
         "models": whole_models(models),
         "models-headline": models_headline(models),
         "models-setting": f"{models['cpu']} with {models['threads']} threads",
