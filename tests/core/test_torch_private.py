@@ -31,8 +31,9 @@ def test_without_each_in_turn(python):
 def test_the_compile_backends_then_run_the_model_unfused(python):
     program = """if True:
         import pytest, torch, torch._dynamo, torch.utils._sympy.reference as reference
-        del reference.PythonReferenceAnalysis
+        name = vars(reference).pop("PythonReferenceAnalysis")
         from sase_fast import *
+        reference.PythonReferenceAnalysis = name  # torch itself needs it
 
         x = torch.randn(3)
         with pytest.warns(RuntimeWarning, match="PythonReferenceAnalysis"):

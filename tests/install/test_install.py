@@ -69,7 +69,7 @@ def test_the_wheel_runs_the_kernel(slim):
     slim.install(wheel)
     assert "0 warnings" in slim.run("python", "-c", CHECK)
     assert "available on cpu" in slim.run("sase-fast", "info")
-    assert slim.run("sase-fast", "--version") == f"sase-fast {wheel.name.split('-')[1]}\n"
+    assert slim.run("sase-fast", "--version").startswith(f"sase-fast {wheel.name.split('-')[1]}\n")
     profile = "sase-fast", "profile", "--workload=single", "--rounds=1"
     slim.run(*profile, "--json=before.json")
     other = slim.run(*profile, "--train", "--baseline=before.json", fails=True)

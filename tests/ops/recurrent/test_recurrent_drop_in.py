@@ -368,9 +368,11 @@ for source in (sase_fast, torch.nn):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_compiled_with_packing_or_without_the_kernel(cell, dtype):
+def test_compiled_with_packing_or_without_the_kernel(cell, dtype, monkeypatch):
     ours, theirs = both(cell, dtype=dtype)
     torch.compiler.reset()
+    unpack = torch.compiler.disable(pad_packed_sequence)  # torch 2.11 fails to compile it
+    monkeypatch.setitem(globals(), "pad_packed_sequence", unpack)
     for call in (by_packing, with_lengths):
         got = step(ours, tokens(dtype=dtype), torch.compile(call, backend="aot_eager"))
         assert_close(got, step(theirs, tokens(dtype=dtype), by_packing))
@@ -411,8 +413,9 @@ def test_symbolic_trace(cell):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("change", ["pruning", "hook"])
-@pytest.mark.parametrize("trace", [lambda m, _: torch.fx.symbolic_trace(m), torch.jit.trace])
-def test_tracing_a_layer_with_hooks(cell, trace, change):
+@pytest.mark.parametrize("tracer", ["fx", "jit"] if hasattr(torch.jit, "trace") else ["fx"])
+def test_tracing_a_layer_with_hooks(cell, tracer, change):
+    trace = torch.jit.trace if tracer == "jit" else lambda m, _: torch.fx.symbolic_trace(m)
     ours, theirs = both(cell)
     for layer in (ours, theirs):
         CHANGES[change](layer)
