@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .maths import dot, dropout_factors, round_to
+from .maths import dot, dropout_factors, normal_cdf, round_to
 from .scorer import by_hop, gated, load_exponentials, load_hidden, store_hidden
 from .tokens import any_of, jit_any_size, load_rows, own_tile, store_rows, token_pointers
 
@@ -82,7 +82,7 @@ def hidden_gradient_kernel(
     seeds: tl.tensor, hidden_drop: tl.tensor, hidden: tl.tensor, ds: tl.tensor,
     t: tl.tensor, dz: tl.tensor, dprojection: tl.tensor, dgate: tl.tensor,
     DA: tl.constexpr, DA_ROW: tl.constexpr, R: tl.constexpr, R_ROW: tl.constexpr,
-    GATED: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, UNITS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes dT = dSᵀ w2 back through dropout, gate and activation. Writes T if asked.
@@ -103,12 +103,21 @@ def hidden_gradient_kernel(
                 w = load_rows(w2 + hops * DA, hops < R, units, DA)
                 dt = dot(load_rows(ds + rows * R_ROW, real, hops, R_ROW), w, dt, PRECISION)
         u, opened = load_hidden(hidden, rows, real, units, GATED, DA_ROW)
+        if ACTIVATION == "gelu":  # u is its input
+            z = u.to(tl.float32)
+            below = normal_cdf(z)
+            u = round_to(z * below, dtype)
         if t is not None:
             product = gated(u, opened, rows, units, seeds, hidden_drop, GATED)
             store_rows(t + rows * DA_ROW, real, units, DA_ROW, round_to(product, dtype))
         du = gated(dt, opened, rows, units, seeds, hidden_drop, GATED)
         du, value = tl.where(real[:, None], du, 0.0), u.to(tl.float32)
-        first = round_to(tl.where(value <= 0, 0.0, du) if RELU else du * (1 - value * value), dtype)
+        if ACTIVATION == "relu":
+            first = round_to(tl.where(value <= 0, 0.0, du), dtype)
+        elif ACTIVATION == "gelu":
+            first = round_to(du * (below + z * tl.exp(-0.5 * z * z) * 0.3989422804014327), dtype)
+        else:
+            first = round_to(du * (1 - value * value), dtype)
         second = round_to(du * value * (1 - opened.to(tl.float32)), dtype)
         if dz is not None:
             store_hidden(dz, rows, real, units, first, second, GATED, DA_ROW)

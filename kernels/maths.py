@@ -73,6 +73,12 @@ def tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """Φ, of which GELU is x Φ(x)."""
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@triton.jit
 def finite(maximum: tl.tensor) -> tl.tensor:
     """What to subtract from scores that may all be −inf."""
     return tl.where(maximum == MINUS_INF, 0.0, maximum)

@@ -27,7 +27,7 @@ def pool_kernel(
     part_m: tl.tensor, part_max: tl.tensor, part_sum: tl.tensor, part_gram: tl.tensor,
     statistics: tl.tensor, scores: tl.tensor, hidden: tl.tensor, t: tl.tensor,
     D: tl.constexpr, DA: tl.constexpr, R: tl.constexpr, DV: tl.constexpr, DA_ROW: tl.constexpr,
-    GATED: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, UNITS: tl.constexpr, COLUMNS: tl.constexpr,
     HOPS: tl.constexpr, COMPUTED_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -63,7 +63,7 @@ def pool_kernel(
                     )  # fmt: skip
                     block = activate(
                         z, zg, rows, real, units, hidden, seeds, hidden_drop, dtype,
-                        DA, DA_ROW, GATED, RELU,
+                        DA, DA_ROW, GATED, ACTIVATION,
                     )  # fmt: skip
                     s = dot(block, load_rows(w2 + hops * DA, hops < R, units, DA).T, s, PRECISION)
             else:
@@ -132,7 +132,7 @@ def hidden_kernel(
     seeds: tl.tensor, input_drop: tl.tensor, hidden_drop: tl.tensor,
     hidden: tl.tensor, t: tl.tensor,
     D: tl.constexpr, DA: tl.constexpr, DA_ROW: tl.constexpr,
-    GATED: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, UNITS: tl.constexpr, COMPUTED_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes T before pool_kernel: once for many hops, and with a program for each block."""
@@ -147,6 +147,6 @@ def hidden_kernel(
         )  # fmt: skip
         block = activate(
             z, zg, rows, real, units, hidden, seeds, hidden_drop, h.dtype.element_ty,
-            DA, DA_ROW, GATED, RELU,
+            DA, DA_ROW, GATED, ACTIVATION,
         )  # fmt: skip
         store_rows(t + rows * DA_ROW, real, units, DA_ROW, block)

@@ -3,7 +3,17 @@
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, dot, dropout_factors, finite, loop_bound, nonzero, round_to, tanh
+from .maths import (
+    MINUS_INF,
+    dot,
+    dropout_factors,
+    finite,
+    loop_bound,
+    nonzero,
+    normal_cdf,
+    round_to,
+    tanh,
+)
 from .tokens import load_rows, store_rows
 
 
@@ -58,16 +68,24 @@ def project(
 def activate(
     z: tl.tensor, zg: tl.tensor, rows: tl.tensor, real: tl.tensor, units: tl.tensor,
     hidden: tl.tensor, seeds: tl.tensor, hidden_drop: tl.tensor, dtype: tl.constexpr,
-    DA: tl.constexpr, DA_ROW: tl.constexpr, GATED: tl.constexpr, RELU: tl.constexpr,
+    DA: tl.constexpr, DA_ROW: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """T, from tanh(z) and sigmoid(zg). Those two are rounded first, as backward will read them."""
-    z = tl.where(z < 0, 0.0, z) if RELU else tanh(z, dtype)
+    """T, from tanh(z) and sigmoid(zg). Those two are rounded first, as backward will read them.
+
+    For GELU, backward reads z itself.
+    """
+    if ACTIVATION == "relu":
+        z = tl.where(z < 0, 0.0, z)
+    elif ACTIVATION == "tanh":
+        z = tanh(z, dtype)
     t = round_to(tl.where((units < DA)[None, :], z, 0.0), dtype)
     opened = t
     if GATED:
         opened = round_to(tl.where((units < DA)[None, :], 1 / (1 + tl.exp(-zg)), 0.0), dtype)
     if hidden is not None:
         store_hidden(hidden, rows, real, units, t, opened, GATED, DA_ROW)
+    if ACTIVATION == "gelu":
+        t = round_to(t.to(tl.float32) * normal_cdf(t.to(tl.float32)), dtype)
     if GATED or hidden_drop is not None:
         t = round_to(gated(t, opened, rows, units, seeds, hidden_drop, GATED), dtype)
     return t

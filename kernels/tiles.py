@@ -106,7 +106,7 @@ class LayerSpec(NamedTuple):
     float32: bool
     split: bool
     gated: bool
-    relu: bool
+    activation: str
 
     @property
     def many_hops(self) -> bool:
@@ -169,7 +169,7 @@ def kernel_options(layer: LayerSpec, row: Tiles, tf32: bool, work: str) -> dict[
         "DA_ROW": padded(layer.da),
         "R_ROW": hops if precision == "scalar" else padded(layer.r),
         "GATED": layer.gated,
-        "RELU": layer.relu,
+        "ACTIVATION": layer.activation,
         "PRECISION": precision,
         "TOKENS": row.tokens,
         "DEPTH": depth,

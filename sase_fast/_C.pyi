@@ -24,6 +24,16 @@ def recurrent_backward(
     threads: int,
     /,
 ) -> None: ...
+def linear_forward(settings: object, inputs: object, outputs: object, threads: int, /) -> None: ...
+def linear_backward(
+    settings: object,
+    inputs: object,
+    outputs: object,
+    grad_outputs: object,
+    grads: object,
+    threads: int,
+    /,
+) -> None: ...
 
 # The GEMM by itself, for its tests: csrc/gemm/standalone_args.h.
 GEMM_FIELDS: list[str]

@@ -13,11 +13,13 @@ if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
 
 from . import _dynamo_setup
 from . import _stored as _stored  # registers what stored files name
+from ._ops.linear.module import FusedLinear
 from ._ops.pool.function import attention_pool
 from ._ops.pool.module import StructuredSelfAttention, get_route
 from ._ops.pool.routes import Route
 from ._ops.pool.streaming import StreamingPool
 from ._ops.recurrent.module import GRU, LSTM
+from ._optimize import optimize
 
 if _typing.TYPE_CHECKING:
     from . import distributed as distributed
@@ -30,6 +32,7 @@ __version__ = "0.2.0"
 __all__ = [
     "GRU",
     "LSTM",
+    "FusedLinear",
     "Route",
     "StreamingPool",
     "StructuredSelfAttention",
@@ -37,6 +40,7 @@ __all__ = [
     "compare",
     "find_poolers",
     "get_route",
+    "optimize",
 ]
 
 _dynamo_setup.register()

@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 def _backend_of(item, fixtures=("backend", "kernel")):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return next((params[name] for name in fixtures if name in params), "").partition("-")[0]
+    return next((params[name] for name in fixtures if params.get(name)), "").partition("-")[0]
 
 
 def pytest_itemcollected(item):

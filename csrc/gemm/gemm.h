@@ -32,6 +32,7 @@
 // multiplies by one that serves too few rows of A to repay either.
 #pragma once
 
+#include "gemm/column_sums.h"
 #include "gemm/few_rows.h"
 #include "gemm/prepared.h"
 #include "gemm/transpose.h"

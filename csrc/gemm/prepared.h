@@ -34,6 +34,16 @@ inline void quantize_b(const PackedB& b, Limits limits) {
   quantize_columns(integers_of(b), words, {0, b.n}, b.factors.inverses, limits);
 }
 
+// Both steps, for a B [k, n] of data that no activation follows, such as a weight gradient's
+// tokens. row(i) is a TypedPointer, and `room` is at least as large.
+template <class Row>
+PackedB pack_and_quantize_rows(PackedB room, Index k, Index n, Row row) {
+  room.k = k, room.n = n;
+  pack_b_rows(room.arithmetic, words_of(room), row, k, n);
+  quantize_b(room, kFinite);
+  return room;
+}
+
 struct PreparedA {
   OperandA operand;
   Int16Matrix integers;
@@ -56,13 +66,14 @@ inline PreparedA prepare_a(StridedView a, Index m, const PackedB& b, float* memo
 }
 
 // Those columns of C, with kOverwrite or kAccumulate.
-inline void gemm(Matrix c, Beta beta, const PreparedA& a, const PackedB& b, Range columns,
-                 Prefetch* prefetch = nullptr) {
+template <class Epilogue = NoEpilogue>
+void gemm(Matrix c, Beta beta, const PreparedA& a, const PackedB& b, Range columns,
+          Prefetch* prefetch = nullptr, const Epilogue& epilogue = {}) {
   SASE_CHECK(columns.end <= b.n);
   const Int16Operands int16 = {a.integers, integers_of(b)};
   const Index k = is_bfloat16(b.arithmetic) ? round_up(b.k, 2) : b.k;  // both end with a zero
   gemm(c, beta, a.operand, packed_b(b.arithmetic, words_of(b)),
-       {a.m, columns.end, k, columns.begin}, {b.arithmetic, nullptr, prefetch, &int16});
+       {a.m, columns.end, k, columns.begin}, {b.arithmetic, nullptr, prefetch, &int16}, epilogue);
 }
 
 }  // namespace

@@ -66,6 +66,40 @@ struct PackedB {
   Equilibration factors;  // k of each, likewise
 };
 
+static constexpr Index packed_b_floats(Arithmetic arithmetic, Index k, Index n) {
+  const Index integers = round_up(int16_matrix_floats(n, k), kMaxLanes) + 2 * k;
+  return panel_floats(k, n) + (is_int16(arithmetic) ? integers : 0);
+}
+
+// In memory of that size.
+static constexpr PackedB packed_b_in(float* memory, Arithmetic arithmetic, Index k, Index n) {
+  if (!is_int16(arithmetic)) return {arithmetic, k, n, memory, nullptr, {}};
+  float* const norms = memory + packed_b_floats(arithmetic, k, n) - 2 * k;
+  return {arithmetic, k, n, memory, memory + panel_floats(k, n), {norms, norms + k}};
+}
+
+// What a call allows. The last two are for tests, and take that arithmetic however slow it is.
+struct Precision {
+  bool bfloat16, tf32, always_bfloat16, always_int16;
+};
+
+template <class Settings>
+static constexpr Precision precision_of(const Settings& s) {
+  return {s.bfloat16, s.tf32, s.always_bfloat16, s.always_int16};
+}
+
+// For the products of m rows in all with a PackedB [k, n].
+static constexpr Arithmetic choose_arithmetic(FastestArithmetic fastest, Precision allowed, Index m,
+                                              Index k, Index n) {
+  if (allowed.bfloat16 && is_bfloat16(fastest.bfloat16)) return fastest.bfloat16;
+  if (allowed.bfloat16 && allowed.always_bfloat16) return kBFloat16Model;
+  // The multiply-adds that repay quantising a number of B, and one of A. Thrice that without VNNI.
+  const Index quantizing = k * (192 * n + 80 * m) * (fastest.tf32 == kInt16Vnni ? 1 : 3);
+  const bool repays = fastest.tf32 != kFloat32Fma && m * k * n > quantizing;
+  if (!allowed.tf32 || !(repays || allowed.always_int16)) return kFloat32Fma;
+  return fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;
+}
+
 static constexpr Index prepared_a_floats(Index m, Index k) { return int16_matrix_floats(m, k); }
 
 // Multiply-adds of int16 products: those done on integers, and those that fell back to float32.

@@ -4,6 +4,7 @@
 
 #include "gemm/standalone.h"
 #include "isa/list.h"
+#include "ops/linear/stages/entry_points.h"
 #include "ops/pool/stages/entry_points.h"
 #include "ops/recurrent/stages/entry_points.h"
 
@@ -11,6 +12,6 @@ namespace sase {
 
 // Made while compiling: code that ran on loading could use instructions that the CPU lacks.
 constexpr Kernels kEntryPoints = {standalone_gemm(), pool::entry_points(),
-                                  recurrent::entry_points()};
+                                  recurrent::entry_points(), linear::entry_points()};
 
 }  // namespace sase

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/standalone_args.h"
+#include "ops/linear/kernel.h"
 #include "ops/pool/kernel.h"
 #include "ops/recurrent/kernel.h"
 
@@ -28,6 +29,7 @@ struct Kernels {
   StandaloneGemm gemm;
   pool::Kernel pool;
   recurrent::Kernel recurrent;
+  linear::Kernel linear;
 };
 
 namespace isa {

@@ -14,6 +14,9 @@ void bind(py::module_& module);
 namespace recurrent {
 void bind(py::module_& module);
 }
+namespace linear {
+void bind(py::module_& module);
+}
 }  // namespace sase
 
 PYBIND11_MODULE(_C, module) {
@@ -24,6 +27,7 @@ PYBIND11_MODULE(_C, module) {
   bind_gemm(module);
   pool::bind(module);
   recurrent::bind(module);
+  linear::bind(module);
 
   module.def("instruction_set", [] { return active_instruction_set().name; });
   module.def("instruction_sets", instruction_set_names);

@@ -163,6 +163,20 @@ SASE_INLINE void write_lanes(typename Type::Element* to, Vec x, Index count) {
   }
 }
 
+// A byte for each of up to kLanes truths.
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+
+SASE_INLINE void write_flags(std::uint8_t* to, Ints truths, Index count) {
+  const Bytes flags = __builtin_convertvector(truths, Bytes);
+  count >= kLanes ? std::memcpy(to, &flags, kLanes) : std::memcpy(to, &flags, count);
+}
+
+SASE_INLINE Ints read_flags(const std::uint8_t* from, Index count) {
+  Bytes flags = {};
+  count >= kLanes ? std::memcpy(&flags, from, kLanes) : std::memcpy(&flags, from, count);
+  return __builtin_convertvector(flags, Ints) != 0;
+}
+
 // `count` elements, of which either side's are floats.
 inline void convert(TypedPointer to, TypedPointer from, Index count) {
   const bool widens = to.dtype == kFloat32;

@@ -1,4 +1,4 @@
-// Vector exp, tanh and sigmoid. All pass NaN through.
+// Vector exp and the activations. All pass NaN through.
 #pragma once
 
 #include "simd/vectors.h"
@@ -85,6 +85,25 @@ SASE_INLINE void precise_sigmoid(Vec (&x)[N]) {
 template <int N>
 SASE_INLINE void relu(Vec (&x)[N]) {
   SASE_EACH(i) x[i] = at_least(x[i], Vec{});
+}
+
+// x Φ(x), and its derivative Φ(x) + x φ(x), where φ is the normal density and Φ its integral.
+template <int N>
+SASE_INLINE void gelu(Vec (&x)[N], Vec (&slope)[N]) {
+  // Φ(-a) = exp(-a² / 2) t P(t), for t = 1 / (1 + a / 4): a least-squares fit, good to 4e-7.
+  constexpr float kSeries[] = {0.0276035015f, -0.162251338f, 0.316289634f,
+                               -0.229661793f, 0.218864009f,  0.0253499541f,
+                               0.105771013f,  0.0982190296f, 0.0998159498f};
+  Vec t[N], p[N];
+  SASE_EACH(i) t[i] = 1.f / (1.f + 0.25f * magnitude(x[i])), p[i] = splat(kSeries[0]);
+  SASE_UNROLL
+  for (int k = 1; k < 9; ++k) SASE_EACH(i) p[i] = p[i] * t[i] + kSeries[k];
+  SASE_EACH(i) {
+    const Vec e = exp(-0.5f * x[i] * x[i]), tail = unfused(e * t[i] * p[i]);
+    const Vec below = x[i] < 0.f ? tail : 1.f - tail;
+    slope[i] = below + x[i] * e * 0.398942280f;
+    x[i] *= below;
+  }
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ def layer_of(x: Inputs, options: Options) -> tiles.LayerSpec:
         float32=x.h.dtype == torch.float32,
         split=x.w1 is None,
         gated=x.gated,
-        relu=options.relu,
+        activation=options.activation,
     )
 
 

@@ -66,7 +66,7 @@ class Context:
         self.batch, self.n, _ = x.h.shape
         self.sequences, self.tf32 = x.sequences, setup.tf32
         self.dm_to_values_only = options.dm_to_values_only
-        self.t_is_hidden = not layer.gated and not options.hidden_drop
+        self.t_is_hidden = not (layer.gated or options.hidden_drop or options.gelu)
         dtype = x.h.dtype
         h, h_batch, h_token = keys = token_rows(x.h)
         v, v_batch, v_token = keys if x.values is None else token_rows(x.values)

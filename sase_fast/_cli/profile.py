@@ -83,7 +83,7 @@ def profile(
         float | None, _input("The share of each sequence that is padding.", min=0, max=1)
     ] = None,
     gated: Annotated[bool, _input("Add the sigmoid gate.", "--gated")] = False,
-    activation: Annotated[str, _input("tanh or relu.")] = "tanh",
+    activation: Annotated[str, _input("tanh, relu or gelu.")] = "tanh",
     channels_first: Annotated[
         bool, _input("The tokens are stored as B, d, n.", "--channels-first")
     ] = False,
@@ -121,7 +121,7 @@ def profile(
     kind = getattr(torch, choices("--dtype", dtype, list(_DTYPES), several=False)[0])
     choices("--backend", backend, list(launchers.NAMES), several=False)
     choices("--precision", precision, list(PRECISIONS), several=False)
-    choices("--activation", activation, ["tanh", "relu"], several=False)
+    choices("--activation", activation, ["tanh", "relu", "gelu"], several=False)
     if backend in launchers.KERNELS and (obstacle := launchers.KERNELS[backend].obstacle(place)):
         raise ValueError(f"backend {backend!r} cannot run: {obstacle.reason}")
     if route is not None:

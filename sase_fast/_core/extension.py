@@ -4,6 +4,16 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import torch
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# In these, PyTorch multiplies with this CPU's AMX, at up to 16 times an FMA's rate. We do not.
+AMX_DTYPES = {
+    dtype
+    for dtype, flag in ((torch.bfloat16, "amx_bf16"), (torch.float16, "amx_fp16"))
+    if torch.cpu.get_capabilities().get(flag)
+}
+
 
 class Obstacle(NamedTuple):
     """Why a kernel cannot run, with the remedy if there is one."""

@@ -81,7 +81,7 @@ _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", _yes)
 _dispatch_stack = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 _function_modes = _find("torch:_C._is_torch_function_mode_enabled", _yes)
 _profiling = _find("torch:_C._autograd._profiler_enabled", _yes)
-_tracing: Callable[[], bool] = _find(
+in_jit_trace: Callable[[], bool] = _find(
     "torch:_C._is_tracing", getattr(torch.jit, "is_tracing", lambda: False)
 )
 _precision: Callable[[str, str], str] = _find(
@@ -99,15 +99,15 @@ def is_transformed(t: Tensor) -> bool:
     return debug_unwrap(t, recurse=False) is not t
 
 
-def needs_dispatcher() -> bool:
+def needs_dispatcher(or_profiles: bool = True) -> bool:
     """Whether something traces, transforms, profiles or intercepts the calls made now."""
     return (
         is_compiling()
         or _dispatch_modes() > 0
         or (_function_modes() and not only_default_device())
         or transforming()
-        or _tracing()
-        or _profiling()
+        or in_jit_trace()
+        or (or_profiles and _profiling())
     )
 
 
@@ -151,7 +151,7 @@ def allows_tf32() -> bool:
 
 def jit_tracing() -> bool:
     """torch.jit.is_tracing, without a part of torch that is being removed."""
-    return not is_compiling() and _tracing()
+    return not is_compiling() and in_jit_trace()
 
 
 def forward_mode() -> bool:
@@ -284,16 +284,17 @@ def flat_weights(layer: nn.RNNBase) -> list[Any] | None:
     return layer._flat_weights
 
 
-def before_next_call(module: nn.Module, action: Callable[[], None]) -> None:
-    """Where Module.compile puts its function. torch.jit.script would try to compile a hook."""
-    earlier = module._compiled_call_impl
+def as_class_until_next_call(module: nn.Module, cls: type) -> None:
+    """It uses Module.compile's place. torch.jit.script would try to compile a hook."""
+    own, earlier = type(module), module._compiled_call_impl
 
     def call(*args: Any, **kwargs: Any) -> Any:
         module._compiled_call_impl = earlier
-        action()
+        if type(module) is cls:
+            module.__class__ = own
         return module(*args, **kwargs)
 
-    module._compiled_call_impl = call
+    module.__class__, module._compiled_call_impl = cls, call
 
 
 TRACEABLE = "_sase_fast_traceable"  # an attribute that marks our recurrent layers
@@ -345,6 +346,11 @@ def pre_hooks(layer: nn.Module) -> Iterable[Callable[..., Any]]:
 
 def has_later_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def children(module: nn.Module) -> Iterable[nn.Module | None]:
+    """In a tenth of the time of the public method."""
+    return module._modules.values()
 
 
 def has_global_hooks() -> bool:

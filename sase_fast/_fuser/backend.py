@@ -14,6 +14,7 @@ from .axes import NoMatch
 from .eager_layers import with_eager_layers
 from .erase import erase_replaced
 from .match import NO_VALUES, Match, weighted_sums
+from .nothing_found import warning_if_nothing_fused
 from .rewrite import Rewrite
 
 
@@ -66,18 +67,23 @@ def rewrites_of(trace: AtenTrace) -> list[Rewrite]:
     return [found for _, found in verdicts(trace) if isinstance(found, Rewrite)]
 
 
+def apply(trace: AtenTrace, rewrites: list[Rewrite], precision: str) -> None:
+    graph = trace.module.graph
+    replaced: dict[fx.Node, fx.Node] = {}
+    for rewrite in rewrites:
+        rewrite.apply(graph, replaced, precision)
+    erase_replaced(graph, trace, rewrites)
+    graph.lint()
+    trace.module.recompile()
+
+
 def fuse(whole: AtenTrace, precision: str) -> bool:
     """Edits the graph and its checkpointed subgraphs. False if they have no pooling to fuse."""
     edited = False
     for trace in whole.with_subgraphs():
-        graph, rewrites = trace.module.graph, rewrites_of(trace)
+        rewrites = rewrites_of(trace)
         edited |= bool(rewrites)
-        replaced: dict[fx.Node, fx.Node] = {}
-        for rewrite in rewrites:
-            rewrite.apply(graph, replaced, precision)
-        erase_replaced(graph, trace, rewrites)
-        graph.lint()
-        trace.module.recompile()
+        apply(trace, rewrites, precision)
     return edited
 
 
@@ -101,9 +107,11 @@ def compile_graph(
     inductor = partial(torch_private.inductor, mode=mode, options=options)
     # Fusing gives no returned tensor a new use, so a graph that needs no cut is traced only once.
     needs_cuts, edited = partition.needs_cuts(trace), fuse(trace, precision)
-    if not needs_cuts:
-        return inductor(module, inputs)
-    return partition.compiled(AtenTrace(module) if edited else trace, inputs, inductor)
+    if needs_cuts:
+        run = partition.compiled(AtenTrace(module) if edited else trace, inputs, inductor)
+    else:
+        run = inductor(module, inputs)
+    return warning_if_nothing_fused(run, edited)
 
 
 @with_eager_layers
@@ -120,5 +128,5 @@ def run_graph(
     if options or mode not in (None, "default"):
         given = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
         raise ValueError(f'got {given}, which is for Inductor; it needs backend="sase_fast"')
-    fuse(AtenTrace(module), precision)
-    return torch_private.as_eager(module)
+    edited = fuse(AtenTrace(module), precision)
+    return warning_if_nothing_fused(torch_private.as_eager(module), edited)

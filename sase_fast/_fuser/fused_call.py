@@ -45,13 +45,14 @@ def _zeros_by_token(like: Tensor) -> Tensor:
 
 
 def _score_bound(x: Inputs, request: Request) -> Tensor:
-    """No |S| is larger, on padding too. One number, or with ReLU one for each sequence, [B, 1]."""
+    """No |S| is larger, on padding too. One number with tanh, and otherwise [B, 1]."""
     assert x.w2 is not None
     norm = torch.linalg.vector_norm
     if request.activation == "tanh":
         bound = norm(x.w2, 1, dim=1, dtype=torch.float32).amax()
     elif x.w1 is None:
-        bound = norm(x.w2, 1, dim=1, dtype=torch.float32).amax() * x.h.amax(2).amax(1, True).relu()
+        hidden = x.h.amax(2).amax(1, True).clamp(min=0.2)  # GELU goes down to −0.17
+        bound = norm(x.w2, 1, dim=1, dtype=torch.float32).amax() * hidden
     else:  # by Cauchy-Schwarz
         w2, tokens = x.w2.float().abs(), norm(x.h, dim=2, dtype=torch.float32).amax(1, True)
         bound = (w2 @ norm(x.w1, dim=1, dtype=torch.float32)).amax() * tokens

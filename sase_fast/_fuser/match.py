@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
-from .._ops.pool.types import KERNEL_DTYPES
+from .._core.activations import ACTIVATIONS
+from .._core.extension import KERNEL_DTYPES
 from . import eager_detect, masks, torch_private
 from .aten_trace import AtenTrace, Value
 from .axes import (
@@ -27,7 +28,13 @@ from .normalize import MAX_MASK_FILL
 from .softmax import Softmax, read_softmax
 
 NO_VALUES = "the attention does not weight any values"
-_FUSED_ACTIVATIONS = ("tanh", "relu", "sigmoid")
+FUSED_ACTIVATIONS = (*ACTIVATIONS, "sigmoid")
+
+
+def activation_of(value: Value) -> str:
+    """Its op, told apart from an approximation by that name."""
+    exact = value.args.get("approximate", "none") == "none"
+    return value.op if exact else f"the {value.args['approximate']} approximation of {value.op}"
 
 
 def weighted_sums(value: Value, multiplied: bool = False) -> Iterator[Value]:
@@ -62,25 +69,30 @@ class Match:
     scale: float | None = 1.0  # on the scores, from its temperatures; None if one is no constant
     keep_probability: float = 1.0  # the share of T that survives every dropout
 
+    scorer_alone: ClassVar[str | None] = None  # why nothing after the scorer was matched
+
     def __post_init__(self) -> None:
-        self._stage = "sum"
         self.stages["masking"] = set()
-        self.softmax_form = self._pooling()
-        second = self._layer(self._scores())
+        second = self._layer(self._after_the_scorer())
         self.w2, self.b2, self._units = second.weight, second.bias, second.summed
         branches = self._branches(second.inputs)
-        names = sorted(name for name, _ in branches)
-        if names not in (["tanh"], ["relu"], ["sigmoid", "tanh"], ["relu", "sigmoid"]):
+        names = sorted((name for name, _ in branches), key="sigmoid".__eq__)
+        if names[0] == "sigmoid" or names[1:] not in ([], ["sigmoid"]):
             raise NoMatch(
-                f"the hidden layer is {' times '.join(names)}, not tanh or ReLU and a gate"
+                f"the hidden layer is {' times '.join(names)}, not tanh, ReLU or GELU and a gate"
             )
-        self.gate = dict(branches).get("sigmoid")
-        self.relu = "relu" in names
-        self.first = dict(branches)["relu" if self.relu else "tanh"]
+        self.activation = names[0]
+        self.first, self.gate = dict(branches)[self.activation], dict(branches).get("sigmoid")
         self.h, self.dtype = self.root(self.first.inputs), self.first.dtype
         self.stages["hidden"] -= self.stages["scores"]
         self._assign_axes()
         self._check_dtypes([second.dtype, *(layer.dtype for _, layer in branches)])
+
+    def _after_the_scorer(self) -> Labeled:
+        """Matches the sum, the softmax and the mask, and returns the scores."""
+        self._stage = "sum"
+        self.softmax_form = self._pooling()
+        return self._scores()
 
     def _add_to_stage(self, *values: Value) -> None:
         self.stages.setdefault(self._stage, set()).update(values)
@@ -229,14 +241,15 @@ class Match:
             return self._branches(labeled.operand(value.args["input"]))
         if value.op == "mul" and len(value.inputs) == 2:
             return [found for x in value.inputs for found in self._branches(labeled.operand(x))]
-        if value.op in eager_detect.ACTIVATIONS and value.op not in _FUSED_ACTIVATIONS:
-            name = value.op.strip("_")
+        name = activation_of(value)
+        if value.op in eager_detect.ACTIVATIONS and name not in FUSED_ACTIVATIONS:
             raise NoMatch(
-                f"the scorer's activation is {name}; to be fused it has to be tanh or ReLU"
+                f"the scorer's activation is {name.strip('_')}; "
+                "to be fused it has to be tanh, ReLU or the exact GELU"
             )
-        if value.op not in _FUSED_ACTIVATIONS:
+        if name not in FUSED_ACTIVATIONS:
             found = value.op or value.name or "a weight or an input"
-            raise NoMatch(f"along the softmax's axis is {found}, where tanh or ReLU should be")
+            raise NoMatch(f"along the softmax's axis is {found}, where an activation should be")
         return [(value.op, self._layer(labeled.operand(value.args["self"])))]
 
     def _assign_axes(self) -> None:
@@ -261,10 +274,13 @@ class Match:
             (self.h, self.batch + self.n + self.d),
             (self.w2, self.r + self.da),
             (self.s, self.batch + self.r + self.n),
-            (self.values, self.batch + self.n + self.dv),
-            (self.m, self.batch + self.r + self.dv),
             *((layer.weight, self.da + self.d) for layer in layers),
         ]
+        if not self.scorer_alone:
+            exact += [
+                (self.values, self.batch + self.n + self.dv),
+                (self.m, self.batch + self.r + self.dv),
+            ]
         for labeled, axes in exact:
             if len(labeled.axes) != len(axes) or set(labeled.axes) != set(axes):
                 raise NoMatch("the axes do not line up as those of one pooling with shared weights")

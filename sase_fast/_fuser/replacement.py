@@ -44,7 +44,7 @@ def _fused_call(region: Region, precision: str) -> FusedCall:
     dtypes = {name: labeled.value.tensor.dtype for name, labeled in results.items()}
     wide_a = dtypes.get("attention", match.dtype) != match.dtype  # the kernel's has h's dtype
     request = Request(
-        activation="relu" if match.relu else "tanh",
+        activation=match.activation,
         precision=precision,
         # Dropout on each of two branches is, in distribution, one dropout on their product.
         hidden_dropout=1 - (math.sqrt(keep) if match.gate else keep),

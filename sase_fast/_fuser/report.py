@@ -11,13 +11,14 @@ import sympy
 import torch
 from torch import fx
 
-from . import torch_private
+from . import failures, torch_private
 from .aten_trace import AtenTrace, Value
 from .axes import PRODUCTS
 from .backend import Pooler, verdicts
 from .eager_detect import ACTIVATIONS, Detection, PoolingDetector
 from .eager_layers import has_eager_layers, with_eager_layers
-from .restore import call_with_copied_containers, empty_compile_cache, modules_of, restoring_state
+from .eager_trace import EagerTrace
+from .restore import call_with_copied_containers, empty_compile_cache, modules_of, saved_state
 from .rewrite import Rewrite
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
@@ -25,14 +26,13 @@ _ALREADY_COMPILED = (
     "the model is already compiled in place by another backend, which wins over any later one; "
     'compile it once, with backend="sase_fast_eager"'
 )
-_UNUSUAL = "its softmax is spelt in a way that is not matched; write it with torch.softmax"
 _CHECKPOINTED = (
     "activation checkpointing covers only a part of it; "
     "checkpoint all of it, from the first layer to the weighted sum, or none"
 )
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     file: str
     line: int
 
@@ -44,18 +44,22 @@ class _Place(NamedTuple):
         return f"{Path(self.file).name}:{self.line}, `{self.source}`"
 
 
-def _users_place(frames: Iterable[Any]) -> _Place:
+def _users_place(frames: Iterable[Any]) -> Place:
     """The innermost in the user's own code. Each frame starts with its file and line."""
-    places = [_Place(frame[0], int(frame[1])) for frame in frames]
+    places = [Place(frame[0], int(frame[1])) for frame in frames]
     own = [p for p in places if not any(map(Path(p.file).is_relative_to, _LIBRARIES))]
-    return (own or places or [_Place("unknown", 0)])[-1]
+    return (own or places or [Place("unknown", 0)])[-1]
 
 
-def _left_alone(place: _Place, reason: str) -> Pooler:
+def place_of(detection: Detection) -> Place:
+    return _users_place((code.co_filename, line) for code, line in detection.softmax.frames)
+
+
+def _left_alone(place: Place, reason: str) -> Pooler:
     return Pooler(False, place.file, place.line, place.source, {}, reason)
 
 
-def _fused(place: _Place, rewrite: Rewrite) -> Pooler:
+def _fused(place: Place, rewrite: Rewrite) -> Pooler:
     match = rewrite.match
     groups = {
         "B": match.batch,
@@ -98,13 +102,13 @@ def _meets_a_checkpoint(trace: AtenTrace, softmax: Value, later: bool) -> bool:
 
 
 def _why_uncaptured(detection: Detection) -> str | None:
-    for frame in reversed(detection.stack):
+    for code, _ in reversed(detection.softmax.frames):
         for file, function, line, cause in torch_private.skipped_frames():
-            if file == frame.filename and function == frame.name:
+            if file == code.co_filename and function == code.co_name:
                 what = "the recurrent layer" if "recurrent layer" in cause else "the graph break"
                 return (
                     f"Dynamo runs {function}() eagerly, as it cannot resume inside a loop "
-                    f"or block after {what} at {_Place(file, line)}; "
+                    f"or block after {what} at {Place(file, line)}; "
                     "move that loop or block, or else the pooling, into a function of its own"
                 )
     return None
@@ -112,7 +116,7 @@ def _why_uncaptured(detection: Detection) -> str | None:
 
 class _Report:
     def __init__(self, detections: list[Detection]) -> None:
-        self.detected = {_users_place(s.stack): s for s in detections if s.pools}
+        self.detected = {place_of(detection): detection for detection in detections}
         self.found: list[Pooler] = []
 
     def add(self, module: fx.GraphModule) -> None:
@@ -122,7 +126,7 @@ class _Report:
                 place = _users_place(re.findall(r'File "(.*)", line (\d+), in ', stack))
                 if isinstance(verdict, Rewrite):
                     self.found.append(_fused(place, verdict))
-                elif place in self.detected and self.detected[place].usual:
+                elif place in self.detected and not self.detected[place].unmatched:
                     cut = self._why_cut(module, trace, softmax, self.detected[place])
                     self.found.append(_left_alone(place, cut or verdict))
 
@@ -143,17 +147,15 @@ class _Report:
             "remove that step, or move it before the first layer or after the weighted sum"
         )
 
-    def poolers(self) -> list[Pooler]:
+    def poolers(self, failure: str | None = None) -> list[Pooler]:
         judged = {(pooler.file, pooler.line) for pooler in self.found}
         elsewhere = (
             "Dynamo does not capture this code; take it out of any torch.compiler.disable, "
             "TorchScript, vmap or other torch.compile, or see TORCH_LOGS=graph_breaks"
         )
         return self.found + [
-            _left_alone(
-                place, (_why_uncaptured(detection) or elsewhere) if detection.usual else _UNUSUAL
-            )
-            for place, detection in self.detected.items()
+            _left_alone(place, found.unmatched or failure or _why_uncaptured(found) or elsewhere)
+            for place, found in self.detected.items()
             if place not in judged
         ]
 
@@ -162,23 +164,26 @@ def poolers_of(model: Any, inputs: Any, keywords: dict[str, Any]) -> list[Pooler
     """As if no part of the model were compiled yet."""
     with torch_private.not_compiled_in_place(modules_of(model, inputs, keywords)):
         with (
-            restoring_state(model, inputs, keywords),
+            saved_state(model, inputs, keywords),
             torch.compiler.set_stance("force_eager"),
-            PoolingDetector() as detector,
+            EagerTrace() as trace,
         ):
             call_with_copied_containers(model, inputs, keywords)
-        report = _Report(detector.detections)
+        report = _Report(PoolingDetector(trace.steps).detections)
 
         @with_eager_layers
         def inspect(module: fx.GraphModule, _: list[Any]) -> Any:
             report.add(module)
             return torch_private.as_eager(module)
 
-        with restoring_state(model, inputs, keywords), empty_compile_cache():
+        with saved_state(model, inputs, keywords), empty_compile_cache():
             torch_private.forget_graph_breaks()
-            call_with_copied_containers(
-                torch.compile(model, backend=inspect, dynamic=False), inputs, keywords
-            )
+            compiled = torch.compile(model, backend=inspect, dynamic=False)
+            try:
+                call_with_copied_containers(compiled, inputs, keywords)
+            except Exception as error:  # which the eager run did not raise
+                report.found.clear()
+                return report.poolers(failures.describe(error))
             return report.poolers()
 
 

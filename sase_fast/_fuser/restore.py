@@ -34,17 +34,13 @@ def modules_of(model: Any, *inputs: Any) -> list[nn.Module]:
     return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
 
-@contextmanager
-def _same_random_state() -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    states = random.getstate(), numpy and numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-            yield
-    finally:
-        random.setstate(states[0])
-        if numpy:
-            numpy.random.set_state(states[1])
+def _save_random_state(undo: ExitStack) -> None:
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    if torch.cuda.is_initialized():
+        undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    if numpy := sys.modules.get("numpy"):
+        undo.callback(numpy.random.set_state, numpy.random.get_state())
 
 
 def _put_back(t: Tensor, before: Tensor) -> None:
@@ -59,29 +55,32 @@ def _is_dense(t: Any) -> bool:
     return isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested
 
 
-@contextmanager
-def restoring_state(model: Any, *inputs: Any) -> Iterator[None]:
-    """Restores the modules' attributes, weights and buffers, the inputs, and the random state."""
-    with ExitStack() as undo:
-        undo.enter_context(_same_random_state())
-        held = torch_private.tree_leaves(inputs)
-        for module in modules_of(model, *inputs):
-            undo.callback(setattr, module, "training", module.training)
-            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-                continue  # its first call makes it what it is
-            for box in [vars(module), *vars(module).values()]:  # weights and buffers are in dicts
-                if isinstance(box, dict):
-                    undo.callback(box.update, dict(box))
-                    undo.callback(box.clear)
-                    held += box.values()
-                elif isinstance(box, list):
-                    undo.callback(box.__setitem__, slice(None), list(box))
-        for value in {id(value): value for value in held}.values():
-            if isinstance(value, torch.Generator):
-                undo.callback(value.set_state, value.get_state())
-            elif _is_dense(value) and not nn.parameter.is_lazy(value):
-                undo.callback(_put_back, value, value.detach().clone())
-        yield
+def saved_state(model: Any, *inputs: Any, weights: bool = True) -> ExitStack:
+    """Closing it restores the modules' classes, attributes, buffers and weights, the inputs, and
+    the random state."""
+    undo = ExitStack()
+    _save_random_state(undo)
+    held = torch_private.tree_leaves(inputs)
+    for module in modules_of(model, *inputs):
+        undo.callback(setattr, module, "training", module.training)
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            continue  # its first call makes it what it is
+        undo.callback(object.__setattr__, module, "__class__", type(module))
+        for box in [vars(module), *vars(module).values()]:  # weights and buffers are in dicts
+            if isinstance(box, dict):
+                undo.callback(box.update, dict(box))
+                undo.callback(box.clear)
+                held += box.values()
+            elif isinstance(box, list):
+                undo.callback(box.__setitem__, slice(None), list(box))
+    for value in {id(value): value for value in held}.values():
+        if isinstance(value, torch.Generator):
+            undo.callback(value.set_state, value.get_state())
+        elif isinstance(value, nn.Parameter) and not weights:
+            continue
+        elif _is_dense(value) and not nn.parameter.is_lazy(value):
+            undo.callback(_put_back, value, value.detach().clone())
+    return undo
 
 
 @contextmanager

@@ -32,6 +32,8 @@ def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
     scores = storage_id(match.s.value.tensor)  # the product inside their layer has it too
     if _is_observed(match, (v for v in match.stages["hidden"] if storage_id(v.tensor) != scores)):
         raise NoMatch("the hidden layer is returned or hooked, so its gradient has to stay")
+    if match.scorer_alone:
+        return match.scorer_alone
     if _is_observed(match, (value for name in _LATER for value in match.stages[name])):
         return "the scores or the attention are returned, hooked or detached"
     if not match.softmax_form.stable:

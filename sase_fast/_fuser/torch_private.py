@@ -4,9 +4,14 @@ A new torch may move any of these; `make test-torch` shows whether it has.
 """
 
 import inspect
+import logging
+import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -14,9 +19,11 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor, fx
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -32,6 +39,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._core.torch_private import TRACEABLE, may_break_graph
 
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _ENCODER_FORWARD = torch.nn.TransformerEncoder.forward.__code__
 
 
@@ -119,8 +127,27 @@ def name_of(op: Any) -> str:
     return str(op.overloadpacket.__name__.rstrip("_"))
 
 
+@cache
 def is_composite(op: Any) -> bool:
-    return bool(op.namespace == "aten" and op._can_decompose())
+    """Whether eager makes it of other operations, on every device."""
+    if op.namespace != "aten" or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    keys = "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA"
+    has = [torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys]
+    return has[0] and not any(has[1:])
+
+
+def run_composite(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As eager does. `op.decompose` would prefer the compilers' own versions."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def module_call_of(frame: FrameType) -> tuple[torch.nn.Module, Any, Any] | None:
+    """Its module, args and kwargs. A global hook would tell too, but changes what layers do."""
+    if frame.f_code is not _MODULE_CALL:
+        return None
+    variables = frame.f_locals
+    return variables["self"], variables["args"], variables["kwargs"]
 
 
 def arguments_of(op: Any) -> Any:
@@ -181,18 +208,90 @@ def next_sequence_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def autograd_nodes(results: Sequence[Tensor], since: int | None = None) -> set[Any]:
-    """All that backward would take from these results, or those made from that number on."""
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def autograd_nodes(results: Sequence[Tensor]) -> set[Any]:
+    """All that backward would take from these results."""
     found: set[Any] = set()
     left: list[Any] = [t.grad_fn for t in results]
     while left:
-        step = left.pop()
-        if step is None or step in found:
-            continue
-        if since is None or since <= step._sequence_nr() < next_sequence_number():
+        if (step := left.pop()) is not None and step not in found:
             found.add(step)
             left += [earlier for earlier, _ in step.next_functions]
     return found
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be under activation checkpointing, of either kind, or its second run."""
+    in_a_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return in_a_function or hooks is not None or torch._C._current_graph_task_id() != -1
+
+
+def versions(*trees: Any) -> list[int]:
+    """They rise with each write in place."""
+    tensors = tree_leaves(trees)
+    return [t._version for t in tensors if isinstance(t, Tensor) and not t.is_inference()]
+
+
+def now_compiling() -> tuple[Any, CodeType]:
+    """For a backend: the object that torch.compile made of it, and the function being traced."""
+    tx: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    made = [
+        b for b in _backends(tx.output.compiler_fn) if isinstance(b, torch._TorchCompileWrapper)
+    ]
+    return made[0] if made else None, tx.f_code
+
+
+_RUN_AS_IT_IS = ConvertFrameReturn(
+    _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False
+)
+# Hooks are guarded. DDP's buckets are for compilers that make one autograd node of a graph.
+_SETTINGS = {"skip_nnmodule_hook_guards": False, "optimize_ddp": False, "recompile_limit": 16}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Dynamo's advice is for those who called torch.compile. TORCH_LOGS still shows its logs."""
+    before = logging.root.manager.disable
+    logging.disable(before if os.environ.get("TORCH_LOGS") else logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def compile_some_frames(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    is_wanted: Callable[[CodeType], bool],
+    on_error: Callable[[Exception], None],
+) -> Callable[..., Any]:
+    """torch.compile, but a function that is not wanted, or fails to compile, runs as it is."""
+    context: Any = torch._dynamo.optimize(backend)
+    if not hasattr(context, "callback"):  # Dynamo is switched off
+        return function
+    convert = context.callback
+
+    def callback(frame: Any, *args: Any) -> Any:
+        code = frame.f_code
+        if not (is_wanted(code) or code.co_name.startswith("torch_dynamo_resume_in")):
+            return _RUN_AS_IT_IS
+        try:
+            with torch._dynamo.config.patch(_SETTINGS), _quiet():
+                return convert(frame, *args)
+        except Exception as error:
+            on_error(error)
+            return _RUN_AS_IT_IS
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = callback
+    return context(function)  # type: ignore[no-any-return]
 
 
 # A model that is compiled already. Nothing public tells by which backend, or undoes it.

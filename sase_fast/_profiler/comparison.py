@@ -3,24 +3,28 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from .._core import checks
 from .._core.torch_private import allows_tf32
-from .._fuser import Pooler, torch_private
+from .._fuser import Pooler, failures, torch_private
 from .._fuser.report import poolers_of
 from .._fuser.restore import empty_compile_cache
-from .._fuser.timing_backend import PoolingTimer
+from .._optimize import capture, optimize, snapshot, undo
 from . import agreement
+from .layer_shares import Layer, LayerReport, eager_steps
 from .model_step import ModelStep
 from .timing import InterleavedTimer, format_seconds
 
 BACKENDS = "sase_fast_eager", "sase_fast"
 ROUNDS, MIN_ROUNDS, ENOUGH_SECONDS = 11, 3, 30
-SHARE_SECONDS = 0.3  # at least, for measuring the poolings' share
 _WORST_SHOWN = 3
 _INFINITE = (
     "an error of inf is a NaN, a zero or a shape that only one side has; "
@@ -34,14 +38,16 @@ class Comparison:
     speedup: float  # eager's time divided by the fused model's
     poolers: list[Pooler]
     errors: dict[str, float]  # relative, of each output and gradient; the largest first
-    share: float  # of eager's time, that the fused poolings take there
+    share: float  # of eager's time, that the layers which were sped up take there
     eager_seconds: float
     train: bool
+    layers: list[Layer] = field(default_factory=list)  # the largest share first
+    backend: str | None = None  # None for `optimize`
 
     @property
     def most_gain(self) -> float:
-        """The speed-up if those poolings took no time at all."""
-        return 1 / (1 - self.share)
+        """The speed-up if those layers took no time at all."""
+        return 1 / (1 - self.share) if self.share < 1 else math.inf
 
     def __str__(self) -> str:
         worst = [f"{error:.1e} in {name}" for name, error in self.errors.items()][:_WORST_SHOWN]
@@ -51,47 +57,54 @@ class Comparison:
             f"{'agrees with' if self.agrees else 'DIFFERS from'} eager; "
             f"largest relative errors: {', '.join(worst)}",
             f"speed-up {self.speedup:.2f}× in {mode}, {times}",
-            f"pooling takes {self.share:.0%} of eager's time, so fusing it can gain at most "
+            f"what was sped up takes {self.share:.0%} of eager's time, so it can gain at most "
             f"{self.most_gain:.2f}×"
-            if any(pooler.fused for pooler in self.poolers)
-            else "no pooling was fused",
+            if any(layer.sped_up for layer in self.layers)
+            else "nothing was sped up",
         ]
         if math.inf in self.errors.values():
             lines.append(_INFINITE)
         if self.share and self.speedup > self.most_gain:
             lines.append("the gain beyond that is noise, or comes from other steps")
-        return "\n".join([*lines, *map(str, self.poolers)])
+        return "\n".join(map(str, [*lines, *self.layers, *(self.poolers if self.backend else [])]))
 
 
-class _PoolingTime(NamedTuple):
-    share: float
-    dtypes: set[torch.dtype]
+Prepare = Callable[[], Any]  # makes the model ready to run in one way, and returns what to call
 
 
-def _time_the_pooling(step: ModelStep, device: torch.device) -> _PoolingTime:
-    """Both times come from the same runs, so the machine's drift cancels."""
-    wait = InterleavedTimer(device).wait
-    shares: list[float] = []
-    pooling_timer = PoolingTimer(wait)
-    with empty_compile_cache(), step.isolated():
-        timed = torch.compile(step.model, backend=pooling_timer.backend())
-        step.run(timed, first=True)
-        began = time.perf_counter()
-        while len(shares) < MIN_ROUNDS or time.perf_counter() < began + SHARE_SECONDS:
-            wait()
-            pooling_timer.seconds, start = 0.0, time.perf_counter()
-            step.run(timed)
-            wait()
-            shares.append(pooling_timer.seconds / (time.perf_counter() - start))
-    return _PoolingTime(statistics.median(shares), pooling_timer.dtypes)
+@contextmanager
+def _fused(step: ModelStep, backend: str | None, precision: str) -> Iterator[Prepare]:
+    """The report says what was not found, so nothing warns of it."""
+    with empty_compile_cache(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"sase.fast.* found no")
+        if backend is not None:
+            options: Any = {"precision": precision}
+            compiled = torch.compile(step.model, backend=backend, options=options)
+            yield lambda: compiled
+            return
+        capture.compiled.cache_clear()
+        with step.isolated():
+            optimize(step.root, precision=precision)
+            for _ in range(2):  # it traces, and then captures
+                step.run(step.root, first=True)
+            reinstate = snapshot(step.root)
+        yield lambda: (reinstate(), step.root)[1]
 
 
-def _check(step: ModelStep, backend: str, rounded: bool) -> tuple[bool, dict[str, float]]:
-    """Without dropout, as the kernel makes other draws than torch does."""
-    with empty_compile_cache(), torch_private.without_dropout():
+def _eager(step: ModelStep) -> Any:
+    undo(step.root)
+    return step.root
+
+
+def _check(
+    step: ModelStep, backend: str | None, precision: str, rounded: bool
+) -> tuple[bool, dict[str, float]]:
+    """Without dropout, as the kernels make other draws than torch does."""
+    with torch_private.without_dropout():
         with torch.compiler.set_stance("force_eager"):
-            eager_outputs, eager_gradients = step.results(step.model)
-        outputs, gradients = step.results(torch.compile(step.model, backend=backend))
+            eager_outputs, eager_gradients = step.results(partial(_eager, step))
+        with _fused(step, backend, precision) as prepare:
+            outputs, gradients = step.results(prepare)
     results = [*eager_outputs.values(), *eager_gradients.values()]
     rounded |= any(t.is_floating_point() and t.itemsize < 4 for t in results)
     limits = agreement.ROUNDED if rounded else agreement.FULL
@@ -102,48 +115,65 @@ def _check(step: ModelStep, backend: str, rounded: bool) -> tuple[bool, dict[str
     return agrees, dict(sorted((of_outputs | of_gradients).items(), key=lambda item: -item[1]))
 
 
-def _time_both(step: ModelStep, backend: str, device: torch.device) -> InterleavedTimer:
-    timer = InterleavedTimer(device)
-    with empty_compile_cache(), step.isolated():
-        forwards = {"eager": step.model, "fused": torch.compile(step.model, backend=backend)}
-        for name, forward in forwards.items():
-            step.run(forward, first=True)
-            timer.add(name, partial(step.run, forward))
-        began = time.perf_counter()
-        for i in range(ROUNDS):
-            if i < MIN_ROUNDS or time.perf_counter() < began + ENOUGH_SECONDS:
-                for name in forwards:
-                    timer.sample(name)
-    return timer
+def _time_both(step: ModelStep, timer: InterleavedTimer, fused: Prepare) -> None:
+    """It leaves the model ready for the fused way."""
+    ways: dict[str, Prepare] = {"eager": partial(_eager, step), "fused": fused}
+    for name, prepare in ways.items():
+        step.run(forward := prepare(), first=True)
+        timer.add(name, partial(step.run, forward))
+    began = time.perf_counter()
+    for i in range(ROUNDS):
+        if i < MIN_ROUNDS or time.perf_counter() < began + ENOUGH_SECONDS:
+            for name, prepare in ways.items():
+                prepare()
+                timer.sample(name)
 
 
 def compare(
-    model: Any, *inputs: Any, train: bool = False, backend: str = "sase_fast_eager", **kwargs: Any
+    model: Any,
+    *inputs: Any,
+    train: bool = False,
+    backend: str | None = None,
+    precision: str = "auto",
+    **kwargs: Any,
 ) -> Comparison:
-    """Runs ``model(*inputs, **kwargs)`` eagerly and fused, checks the results, and times both.
+    """Runs ``model(*inputs, **kwargs)`` eagerly and optimised, checks the results, and times both.
 
-    With ``train=True`` the model is in training mode, and backward is checked and timed too. Its
-    weights, gradients, buffers and modes and the random state are left as they were.
+    With ``train=True`` the model is in training mode, and backward is checked and timed too. With
+    a ``backend``, that takes `optimize`'s place. The model and the random state are left as they
+    were.
     """
-    if backend not in BACKENDS:
+    if backend not in (None, *BACKENDS):
         raise ValueError(f"backend is {backend!r}, expected one of: {', '.join(BACKENDS)}")
     if not callable(model):
         raise TypeError(f"model is a {type(model).__name__}, expected a module or a function")
+    checks.known_precision(precision)
     step = ModelStep(torch_private.unwrapped(model), inputs, kwargs, train)
     device = next((t.device for t in step.known.values() if t.is_cuda), torch.device("cpu"))
+    timer = InterleavedTimer(device)
 
     with step.isolated():
         poolers = poolers_of(step.model, step.inputs, step.keywords)
-    pooling = _time_the_pooling(step, device)
-    rounded = bool(pooling.dtypes - {torch.float32}) or (device.type == "cuda" and allows_tf32())
-    agrees, errors = _check(step, backend, rounded)
-    timer = _time_both(step, backend, device)
+    steps = eager_steps(step, timer.wait)
+    with _fused(step, backend, precision) as prepare, step.isolated():
+        try:
+            _time_both(step, timer, prepare)
+        except Exception as error:  # which the eager runs did not raise
+            if backend is None:
+                raise
+            advice = "With no `backend`, compare measures sase_fast.optimize, which carries on"
+            raise RuntimeError(f"{failures.describe(error)}. {advice}") from error
+        report = LayerReport(step.root, steps, poolers, optimized=backend is None)
+    rounded = report.has_16_bits or precision == "tf32" or (device.type == "cuda" and allows_tf32())
+    agrees, errors = _check(step, backend, precision, rounded)
     return Comparison(
         agrees=agrees,
         speedup=timer.ratio("eager", "fused"),
         poolers=poolers,
         errors=errors,
-        share=pooling.share,
+        share=report.share,
         eager_seconds=statistics.median(timer.samples["eager"]),
         train=train,
+        layers=report.layers(),
+        backend=backend,
     )

@@ -1,14 +1,15 @@
 """One step of a user's model, in inference or training, run by the model or by a compiled one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._fuser import torch_private
-from .._fuser.restore import call_with_copied_containers, modules_of, restoring_state
+from .._fuser.restore import call_with_copied_containers, modules_of, saved_state
+from .._optimize import undo
 from .agreement import named_tensors
 
 Named = dict[str, Tensor]
@@ -18,11 +19,26 @@ def _as_leaf(t: Tensor) -> Tensor:
     return t if t.grad_fn is None else t.detach().requires_grad_()
 
 
+class Function(nn.Module):
+    """A function, as the forward of a module that holds the modules which it uses."""
+
+    def __init__(self, function: Any, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.function = function
+        inner = {id(child) for module in modules for child in module.children()}
+        for i, module in enumerate(module for module in modules if id(module) not in inner):
+            self.add_module(f"{type(module).__name__}{i or ''}", module)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 class ModelStep:
     def __init__(self, model: Any, inputs: Any, keywords: dict[str, Any], train: bool) -> None:
         self.model, self.train = model, train
         self.inputs, self.keywords = inputs, keywords
         self.modules = modules_of(model, inputs, keywords)
+        self.root = model if isinstance(model, nn.Module) else Function(model, self.modules)
         if train:  # an input with a history becomes a leaf, whose gradient can then be compared
             self.inputs, self.keywords = torch_private.tree_map_only(
                 Tensor, _as_leaf, (inputs, keywords)
@@ -42,12 +58,13 @@ class ModelStep:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Sets the modes. Each block starts from the same weights, buffers and random state."""
+        """Sets the modes. Each block starts unoptimised, with the same weights and random state."""
         with (
-            restoring_state(self.model, self.inputs, self.keywords),
+            saved_state(self.model, self.root, self.inputs, self.keywords),
             torch_private.not_compiled_in_place(self.modules),
             torch.set_grad_enabled(self.train),
         ):
+            undo(self.root)
             for module in reversed(self.modules):  # an outer train() has the last word
                 module.train(self.train)
             try:
@@ -95,9 +112,13 @@ class ModelStep:
             torch.autograd.backward([*free.values()], [self._gradient_on(*x) for x in free.items()])
         return outputs
 
-    def results(self, forward: Any) -> tuple[Named, Named]:
-        """The outputs and the gradients of one run."""
+    def results(self, prepare: Callable[[], Any]) -> tuple[Named, Named]:
+        """The outputs and the gradients of one run of the forward that `prepare` returns."""
         with self.isolated():
+            for module in self.modules:
+                if isinstance(module, nn.RNNBase):
+                    module.dropout = 0.0
+            forward = prepare()
             outputs = {name: t.detach().clone() for name, t in self.run(forward, True).items()}
             names = {t: name for name, t in self.known.items()}
             return outputs, {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
+from .._core.activations import ACTIVATIONS
 from .._ops.pool.function import attention_pool
 from . import runtimes
 from .timing import Step
@@ -18,7 +19,7 @@ Weights = dict[str, Tensor]
 
 
 def _hidden(h: Tensor, w: Weights, activation: str) -> Tensor:
-    t: Tensor = getattr(torch, activation)(linear(h, w["w1"], w.get("b1")))
+    t = ACTIVATIONS[activation](linear(h, w["w1"], w.get("b1")))
     if "gate_weight" in w:
         t = t * linear(h, w["gate_weight"], w.get("gate_bias")).sigmoid()
     return t

@@ -25,7 +25,7 @@ def _sizes(w: Record, *shown: str) -> str:
     sizes = " ".join(f"{'B' if name == 'batch' else name}={w[name]}" for name in names)
     if "cell" in w:
         return f"{'bidirectional ' * (w['directions'] == 2)}{w['cell']}, {sizes}"
-    sizes += ", ReLU" if w["activation"] == "relu" else ""
+    sizes += {"relu": ", ReLU", "gelu": ", GELU"}.get(w["activation"], "")
     return sizes + (", channels-first" if w["channels_first"] else "")
 
 

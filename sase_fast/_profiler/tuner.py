@@ -83,7 +83,7 @@ def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> It
     float32 = dtype == torch.float32
     for w in workloads:
         layer = tiles.LayerSpec(
-            w.d, w.da, w.r, w.d, float32, split=float32, gated=w.gated, relu=False
+            w.d, w.da, w.r, w.d, float32, split=float32, gated=w.gated, activation="tanh"
         )
         if kind in tiles.kinds(layer, w.batch * w.n, w.batch, processors).values():
             step = peers.fused(make_problem(w, device, dtype, train), "triton")

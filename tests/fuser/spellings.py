@@ -76,7 +76,7 @@ LOOK_ALIKES = {
     "by hand over hops": {"softmax": lambda s: _by_hand(s.exp(), -1).mT},
     "sum of other terms": {"softmax": lambda s: (s.exp() / (s * 2).exp().sum(-2, True)).mT},
     "maximum over hops": {"softmax": lambda s: _by_hand((s - s.amax(-1, True)).exp()).mT},
-    "gelu": {"activation": functional.gelu},
+    "approximate gelu": {"activation": lambda z: functional.gelu(z, approximate="tanh")},
     "squared": {"pooling": lambda a, v: (a * a) @ v},
 }
 # Numbers that the graph makes, and divides the scores by.
@@ -119,7 +119,7 @@ class Spelling:
     input: str = "batch-first"
     bias: bool = False
     gated: bool = False
-    relu: bool = False
+    activation: str = "tanh"
     values: bool = False
     scale: bool = False
     extra: str = ""  # what else it returns: a, unscaled, raw, masked or t
@@ -140,7 +140,9 @@ def drawn(pick, look_alike=False):
             pick(list(options))
             for options in (PROJECTIONS, PROJECTIONS, MASKINGS, SOFTMAXES, POOLINGS, INPUTS)
         ),
-        *(pick([False, True]) for _ in range(5)),
+        *(pick([False, True]) for _ in range(2)),
+        pick(["tanh", "relu", "gelu"]),
+        *(pick([False, True]) for _ in range(2)),
         pick(["", "a", "unscaled", "raw", "masked", "t"]),
         fault,
     )
@@ -164,7 +166,7 @@ class Model(nn.Module):
         )
         nn.init.normal_(self.ws2.weight)
         self.steps = {
-            "activation": torch.relu if k.relu else torch.tanh,
+            "activation": getattr(functional, k.activation),
             "masking": MASKINGS[k.masking],
             "softmax": SOFTMAXES[k.softmax],
             "pooling": POOLINGS[k.pooling],

@@ -76,7 +76,7 @@ def test_scores_that_outweigh_an_added_mask(calls, activation, weights, inputs, 
     assert calls
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.GELU])
 @pytest.mark.parametrize("attend", [filled, added])
 def test_ordinary_scores_keep_the_padding_skipped(calls, attend, activation):
     assert_same(Pool(attend, activation, scale=10), tokens(3))

@@ -103,7 +103,7 @@ def example():
         (BreakAfter, ["graph break", "`if mask.all():`", "after the weighted sum"]),
         (InALoop, ["recurrent layer", "`h = self.rnn(h)[0]`", "a function of its own"]),
         (PartlyCheckpointed, ["checkpoint all of it"]),
-        (lambda: Plain(nn.LeakyReLU), ["leaky_relu", "tanh or ReLU"]),
+        (lambda: Plain(nn.LeakyReLU), ["leaky_relu", "tanh, ReLU or"]),
         (lambda: compiled_in_place("eager"), ["already compiled", "sase_fast_eager"]),
         (Disabled, ["torch.compiler.disable"]),
     ],
@@ -213,3 +213,24 @@ def test_other_softmaxes_are_no_near_misses():
     layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
     model = nn.Sequential(layer, layer, nn.Tanh(), nn.Linear(6, 3), nn.Softmax(-1))
     assert sase_fast.find_poolers(model, example()[0]) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "count"), [(Plain, 0), (BreakBefore, 1), (lambda: Plain(nn.ELU), 1)]
+)
+def test_a_backend_says_once_that_it_found_nothing(make, count, recwarn):
+    model = fused(make())
+    for n in (7, 7, 8, 9):
+        model(torch.randn(3, n, 6), torch.ones(3, n, dtype=torch.bool))
+    assert sum("found no pooling" in str(said.message) for said in recwarn) == count
+
+
+def test_a_pooling_in_a_later_graph_is_not_missed(recwarn):
+    class Later(Plain):
+        def forward(self, h, mask):
+            return super().forward(self.rnn(h.sin())[0], mask)
+
+    model = fused(Later())
+    for _ in range(3):
+        model(*example())
+    assert not any("found no pooling" in str(said.message) for said in recwarn)

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 import torch
 from drawing import quick_and_slow
+from small_models import Bag, ByIndex, FailsWhenCompiled, Packed, PerChannel
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sase_fast
 from sase_fast._fuser.fused_call import FusedCall
-from sase_fast._profiler import agreement, comparison
+from sase_fast._optimize import plan
+from sase_fast._profiler import agreement, comparison, layer_shares
 
 WHOLE_MODELS = runpy.run_path(str(Path(__file__).parents[2] / "bench/models.py"))["MODELS"]
 
@@ -24,7 +26,8 @@ WHOLE_MODELS = runpy.run_path(str(Path(__file__).parents[2] / "bench/models.py")
 @pytest.fixture(autouse=True)
 def _few_rounds(monkeypatch):
     monkeypatch.setattr(comparison, "ROUNDS", 1)
-    monkeypatch.setattr(comparison, "SHARE_SECONDS", 0)
+    monkeypatch.setattr(layer_shares, "SECONDS", 0)
+    monkeypatch.setattr(plan, "MIN_WORK", 1)
 
 
 @dataclass
@@ -55,7 +58,7 @@ def example():
 
 @pytest.mark.parametrize(
     ("train", "backend"),
-    [(False, "sase_fast_eager"), (True, "sase_fast_eager"), (True, "sase_fast")],
+    [(False, None), (True, None), (True, "sase_fast_eager"), (True, "sase_fast")],
 )
 def test_a_model_with_dropout_agrees_and_is_left_as_it_was(train, backend):
     model, (x, mask) = Model(), example()
@@ -76,25 +79,102 @@ def test_a_model_with_dropout_agrees_and_is_left_as_it_was(train, backend):
     assert model.head.weight.grad is kept
     assert (kept == 1).all()
     assert (model.training, model.norm.training) == (True, False)
+    assert (type(model), type(model.rnn), model.rnn.dropout) == (Model, nn.GRU, 0.5)
+    assert not any("sase" in name for module in model.modules() for name in vars(module))
     assert (nn.functional.dropout(torch.ones(100)) == 0).any()
 
 
-def test_the_figures_on_a_clock_that_counts_operations(monkeypatch):
-    """Eager's tanh takes 3 of its 4 seconds, and a later step takes 1 on both sides."""
-    now, tanh, sin = [0.0], torch.tanh, torch.sin
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("train", [False, True])
+def test_the_figures_on_a_clock_that_counts_operations(monkeypatch, train):
+    """Eager's tanh takes 3 seconds each way, and a later sine and its cosine 1 on both sides."""
+    now, costs = [0.0], {"tanh": 3, "tanh_backward": 3, "sin": 1, "cos": 1}
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    aten = torch.library.Library("aten", "IMPL")
 
-    def taking(seconds, function):
-        def timed(t):
-            now[0] += seconds
-            return function(t)
+    def taking(name):
+        def timed(*args):
+            now[0] += costs[name]
+            out = torch.empty_like(args[0])
+            into = "grad_input" if name == "tanh_backward" else "out"
+            return getattr(torch.ops.aten, name)(*args, **{into: out})
 
-        return torch.compiler.allow_in_graph(timed)
+        return timed
 
-    slow_tanh, slow_sin = taking(3, tanh), taking(1, sin)
-    h, w1, w2 = torch.randn(3, 7, 6), torch.randn(6, 5), torch.randn(5, 2)
-    found = sase_fast.compare(lambda h: slow_sin((slow_tanh(h @ w1) @ w2).softmax(1).mT @ h), h)
-    assert (found.eager_seconds, found.speedup, found.share, found.most_gain) == (4, 4, 0.75, 4)
+    for name in costs:
+        aten.impl(name, taking(name), "CPU")
+    h, w1, w2 = torch.randn(3, 7, 6, requires_grad=True), torch.randn(6, 5), torch.randn(5, 2)
+    try:
+        found = sase_fast.compare(
+            lambda h: (((h @ w1).tanh() @ w2).softmax(1).mT @ h).sin(), h, train=train
+        )
+    finally:
+        aten._destroy()
+    figures = found.eager_seconds, found.speedup, found.share, found.most_gain
+    assert figures == (8 if train else 4, 4, 0.75, 4)
+
+
+def verdicts(model, **options):
+    found = sase_fast.compare(model, *model.example(), **options)
+    assert found.agrees, found
+    assert sum(layer.share for layer in found.layers) == pytest.approx(1)
+    assert all(str(layer) in str(found) for layer in found.layers)
+    assert all(layer.sped_up == (layer.reason is None) for layer in found.layers)
+    return {layer.kind: layer.reason for layer in found.layers}, found
+
+
+def hooked():
+    model = Bag()
+    model.head.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "expected"),
+    [
+        (Bag, {}, {"input layer": None, "pooling": None}),
+        (Packed, {"train": True}, {"LSTM": None, "pooling": None}),
+        (lambda: sase_fast.optimize(Packed()), {}, {"LSTM": None, "pooling": None}),
+        (lambda: Packed(sase_fast.GRU), {}, {"GRU": "already", "pooling": None}),
+        (lambda: Packed(nn.RNN), {}, {"RNN": "stays PyTorch's", "pooling": None}),
+        (ByIndex, {}, {"scorer": None, "softmax and sum": "by an index"}),
+        (hooked, {}, {"scorer": None, "softmax and sum": "head has a hook"}),
+        (PerChannel, {}, {"pooling": "per-channel softmax, as in ECAPA"}),
+        (FailsWhenCompiled, {}, {"scorer": None, "softmax and sum": "torch.compile itself fails"}),
+        (Bag, {"backend": "sase_fast_eager"}, {"input layer": "optimize", "pooling": None}),
+    ],
+)
+def test_each_layer_is_listed_with_its_reason(make, options, expected):
+    reasons, _ = verdicts(make(), **options)
+    for kind, words in expected.items():
+        assert reasons[kind] is None if words is None else words in reasons[kind], reasons
+
+
+def test_an_optimised_model_stays_optimised():
+    model = sase_fast.optimize(Packed(), precision="tf32")
+    before = [(type(module), dict(vars(module))) for module in model.modules()]
+    verdicts(model)
+    assert [(type(module), vars(module)) for module in model.modules()] == before
+
+
+def test_a_failure_of_torchs_own_is_told_from_ours(monkeypatch):
+    model = FailsWhenCompiled()
+    assert "torch.compile itself fails" in verdicts(model)[1].poolers[0].reason
+    with pytest.raises(RuntimeError, match=r"torch.compile itself fails.*IndexError"):
+        verdicts(model, backend="sase_fast_eager")
+    monkeypatch.setattr(FusedCall, "_results", None)
+    with pytest.raises(RuntimeError, match=r"a bug in sase-fast \(TypeError"):
+        verdicts(Bag(), backend="sase_fast_eager")
+
+
+@pytest.mark.parametrize("backend", [None, "sase_fast_eager"])
+def test_precision_is_passed_on(monkeypatch, backend):
+    monkeypatch.setattr("sase_fast._ops.pool.launchers.cpp.always_int16", True)
+    errors = [
+        max(verdicts(Bag(), backend=backend, precision=name)[1].errors.values())
+        for name in ("auto", "tf32")
+    ]
+    assert errors[0] < errors[1]
 
 
 @pytest.mark.slow
@@ -152,7 +232,9 @@ def test_the_whole_models_are_fused_and_agree(name):
     model = WHOLE_MODELS[name]()
     found = sase_fast.compare(model, *model.example(0.04), train=True)
     assert found.agrees, found
-    assert {pooler.fused for pooler in found.poolers} == {True}
+    poolings = [layer for layer in found.layers if layer.kind in ("pooling", "scorer")]
+    assert poolings
+    assert all(layer.sped_up or "too small a share" in layer.reason for layer in poolings), found
 
 
 class Restless(Model):
@@ -200,7 +282,7 @@ def test_autocast_is_judged_at_its_own_precision():
 def test_a_model_with_nothing_to_fuse():
     found = sase_fast.compare(sase_fast.StructuredSelfAttention(6, 5, 2), example()[0], train=True)
     assert (found.agrees, found.poolers, found.share) == (True, [], 0)
-    assert "no pooling was fused" in str(found)
+    assert "nothing was sped up" in str(found)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import torch
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
-# Tuned defaults that have moved. Every call still works, and a stored model holds its own values.
-RETUNED = {("sase_fast.text.Settings", "penalty"): "0.05"}
+# Defaults that have moved. Every call still works, and a stored model holds its own values.
+RETUNED = {("sase_fast.text.Settings", "penalty"): "0.05", ("sase_fast.compare", "backend"): "None"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)

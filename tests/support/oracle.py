@@ -36,6 +36,7 @@ class Case:
     bias: bool = False
     gated: bool = False
     relu: bool = False
+    gelu: bool = False  # unless `relu`
     input_dropout: float = 0.0
     hidden_dropout: float = 0.0
     recompute: bool = False
@@ -83,7 +84,19 @@ def drawn_case(pick):
         outputs=pick(["M", "MA", "MP", "MS", "MAPS"]),
         frozen=tuple(name for name in ("h", "w1", "b1", "wg", "values") if pick([0, 0, 1])),
         seed=pick(range(1000)),
+        gelu=pick([False, True]),
     )
+
+
+def activation_of(case):
+    return "relu" if case.relu else "gelu" if case.gelu else "tanh"
+
+
+def gelu(z):
+    return z * (1 + torch.erf(z / 2**0.5)) / 2
+
+
+ACTIVATIONS = {"relu": torch.relu, "gelu": gelu, "tanh": torch.tanh}
 
 
 def draw(case):
@@ -175,7 +188,7 @@ def plain(case, dtype, device):
     drops = [t.to(device, dtype) for t in _dropout_factors(case, mask, device)]
     real = mask.to(device)[:, None, :]
     keys = x["h"] * drops[0]
-    u = (torch.relu if case.relu else torch.tanh)(layer(keys, x["w1"], x.get("b1")))
+    u = ACTIVATIONS[activation_of(case)](layer(keys, x["w1"], x.get("b1")))
     gate = torch.sigmoid(layer(keys, x["wg"], x.get("bg"))) if case.gated else None
     t = u * drops[1] * (gate * drops[2] if case.gated else 1)
     s = layer(t, x["w2"], x.get("b2")).mT
@@ -202,7 +215,7 @@ def _gradient_sizes(case, x, real, grad_outputs, drops, keys, u, gate, t, a, cen
         da = da + 4 * g["P"][:, None, None] * centred.abs() @ a
     ds = a * da + g.get("S", 0) * real
     dt = ds.mT @ x["w2"] * drops[1] * (gate * drops[2] if case.gated else 1)
-    branches = {"1": dt * (u > 0 if case.relu else 1 - u * u)}
+    branches = {"1": dt * (u > 0 if case.relu else 1 if case.gelu else 1 - u * u)}
     if case.gated:
         branches["g"] = dt * u.abs() * (1 - gate)
     sizes = {"dw2": (ds @ t.abs()).sum(0), "db2": ds.sum((0, 2)), "dvalues": a.mT @ g["M"]}
@@ -263,7 +276,7 @@ def product(case, x, mask, backend):
     )
     request = Request(
         backend=backend.name,
-        activation="relu" if case.relu else "tanh",
+        activation=activation_of(case),
         input_dropout=case.input_dropout,
         hidden_dropout=case.hidden_dropout,
         recompute=case.recompute,

@@ -100,6 +100,7 @@ def drawn(seed):
         hidden_dropout=pick([0, 0, 0.1]),
         recompute=pick([False, False, False, True]),
         outputs=pick(["M", "M", "MA", "MP", "MS", "MAPS"]),
+        gelu=pick([False, False, True]),
     )
     route, tf32 = pick([None, None, None, routes.SPLIT]), pick([False, True])
     return replace(case, precision=pick(["auto", "tf32"])), route, tf32

@@ -67,6 +67,19 @@ def poisoned(function):
     return wrapper
 
 
+def recorded_passes(module, monkeypatch):
+    """A list that gets the names of a kernel's passes as they run, poisoned."""
+    ran = []
+
+    def recorded(name):
+        run = poisoned(getattr(module, name))
+        return lambda *args, **options: (ran.append(name), run(*args, **options))[1]
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(module, name, recorded(name))
+    return ran
+
+
 def _use_instruction_set(name, monkeypatch, replay_command):
     if not INSTRUCTION_SETS:
         pytest.skip("the extension is not built")

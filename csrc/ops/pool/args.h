@@ -20,6 +20,7 @@ namespace sase::pool {
   X(Index, dv)             /* the width of what is pooled */                                     \
   X(bool, gated)                                                                                 \
   X(bool, relu)                                                                                  \
+  X(bool, gelu)                                                                                  \
   X(Index, input_drop)     /* dropout rates, in units of 2^-24 */                                \
   X(Index, hidden_drop)                                                                          \
   X(bool, dm_to_values_only)  /* M = A.detach() h: dM does not reach A */                        \

@@ -47,6 +47,11 @@ static constexpr bool has_own_values(const Call& call) {
   return call.in.values.data || call.input_drop;
 }
 
+// Whether T differs from the hidden layer as forward saves it.
+static constexpr bool has_own_t(const Call& call) {
+  return call.gated || call.hidden_drop || call.gelu;
+}
+
 // The arithmetic of the product dA = dM h^T.
 static constexpr Arithmetic value_arithmetic(const Call& call) {
   return stays_bfloat16(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;

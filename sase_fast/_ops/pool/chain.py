@@ -238,7 +238,8 @@ def chained(
 # For compilers and exporters, which would drop the nodes. Returns M, A, P and S, or shape [0].
 CHAINED = Op(
     "pool_chained",
-    f"{INPUTS}, bool tf32, bool attention, bool penalty, bool scores, bool recompute, int axes",
+    f"{INPUTS}, bool tf32, bool attention, bool penalty, bool scores, bool recompute, int axes, "
+    "bool gelu=False",
     "(Tensor, Tensor, Tensor, Tensor)",
 )
 

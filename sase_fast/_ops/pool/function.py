@@ -129,7 +129,7 @@ def attention_pool(
             Attention and scores are then ``[r, total]``.
         values: pooled in place of h, which is then only scored. Any last axis.
         gate_weight, gate_bias: the hidden layer times ``sigmoid(gate_weight hᵀ + gate_bias)``.
-        activation: ``"tanh"`` or ``"relu"``.
+        activation: ``"tanh"``, ``"relu"`` or ``"gelu"``.
         dropout_p: on the hidden layer, and on the gate independently. Always applied.
         return_attention, return_penalty, return_scores: add ``A [B, r, n]``,
             ``‖A Aᵀ − I‖² [B]`` and ``S [B, r, n]`` to the result, in that order.

@@ -35,7 +35,7 @@ class StructuredSelfAttention(nn.Module):
         input_dim, attention_dim, hops: d, da and r.
         bias: give ``ws1``, ``ws2`` and the gate a bias.
         gated: multiply the hidden layer by a sigmoid gate.
-        activation: ``"tanh"`` or ``"relu"``.
+        activation: ``"tanh"``, ``"relu"`` or ``"gelu"``.
         input_dropout: on the scorer's copy of the input only, in training mode.
         hidden_dropout: on the hidden layer, and on the gate independently, in training mode.
         recompute: backward rebuilds the hidden layer instead of saving it.

@@ -23,19 +23,21 @@ _BACKWARD_INPUTS = (
 # Returns the fields of Outputs. Those not asked for have shape [0].
 POOL = Op(
     "pool_v2",
-    f"{INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden, bool tf32=False",
+    f"{INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden, "
+    "bool tf32=False, bool gelu=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 # Returns the gradients of DIFFERENTIABLE. Those that `needed` does not mark have shape [0].
 POOL_BACKWARD = Op(
     "pool_v2_backward",
-    f"{_BACKWARD_INPUTS}, bool[] needed, bool tf32=False, bool dm_to_values_only=False",
+    f"{_BACKWARD_INPUTS}, bool[] needed, bool tf32=False, bool dm_to_values_only=False, "
+    "bool gelu=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 # Returns the gradient of the "scores" or of the "attention".
 POOL_BACKWARD_TO = Op(
     "pool_v2_backward_to",
-    f"{_BACKWARD_INPUTS}, str target, bool tf32, bool dm_to_values_only",
+    f"{_BACKWARD_INPUTS}, str target, bool tf32, bool dm_to_values_only, bool gelu=False",
     "Tensor",
 )
 

@@ -213,7 +213,7 @@ def pool(
     def ws2(t: Tensor) -> Tensor:
         return _linear(t, layers.ws2, x.w2, x.b2, x.h.dtype)
 
-    s = reference.scores(z, gate, options.relu, _dropper(x, options), ws2)
+    s = reference.scores(z, gate, options.activation, _dropper(x, options), ws2)
     if x.shift is not None:
         s = (s + x.shift[:, None, :]).to(x.shift.dtype).to(s.dtype)
     if mask is not None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..._core import checks, torch_private
+from ..._core.activations import ACTIVATIONS
 from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.padding import COPY
 from . import autograd, chain, flops, kernel, launchers, padding, plain, routes, shapes
@@ -16,8 +17,8 @@ Run = Callable[[Inputs, Layers], Outputs]
 
 
 def check_options(activation: str, backend: str, precision: str) -> None:
-    if activation not in ("tanh", "relu"):
-        raise ValueError(f"activation is {activation!r}, expected 'tanh' or 'relu'")
+    if activation not in tuple(ACTIVATIONS):  # which also takes what cannot be hashed
+        raise ValueError(f"activation is {activation!r}, expected 'tanh', 'relu' or 'gelu'")
     if backend not in launchers.NAMES:
         raise ValueError(f"backend is {backend!r}, expected one of {launchers.NAMES}")
     checks.known_precision(precision)
@@ -68,6 +69,7 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
     options = Options(
         backend=route.backend,
         relu=request.activation == "relu",
+        gelu=request.activation == "gelu",
         input_drop=round(request.input_dropout * RATE_DENOMINATOR),
         hidden_drop=round(request.hidden_dropout * RATE_DENOMINATOR),
         auto=request.backend == "auto",

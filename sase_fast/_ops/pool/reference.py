@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.activations import ACTIVATIONS
 from .partial import Partial, finite_max, nonzero_sum
 from .types import DropoutSite
 
@@ -16,11 +17,11 @@ Drop = Callable[[Tensor, DropoutSite], Tensor]
 
 
 def scores(
-    z: Tensor, gate: Tensor | None, relu: bool, drop: Drop, ws2: Callable[[Tensor], Tensor]
+    z: Tensor, gate: Tensor | None, activation: str, drop: Drop, ws2: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """From the projections z = h w1ᵀ + b1 and the gate's, [B, n, da], to S [B, r, n]."""
     # T = tanh(h w1ᵀ + b1)
-    t = drop(torch.relu(z) if relu else torch.tanh(z), DropoutSite.ACTIVATION)
+    t = drop(ACTIVATIONS[activation](z), DropoutSite.ACTIVATION)
     if gate is not None:
         t = t * drop(torch.sigmoid(gate), DropoutSite.GATE)
 

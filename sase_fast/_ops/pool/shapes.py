@@ -6,7 +6,8 @@ An error names the argument, what came and what was expected.
 import torch
 from torch import Tensor
 
-from .types import KERNEL_DTYPES, GradOutputs, Inputs, Options, Outputs
+from ..._core.extension import KERNEL_DTYPES
+from .types import GradOutputs, Inputs, Options, Outputs
 
 Shape = tuple[int, ...]
 ANY = -1  # stands for any size above 0

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..._core.layers import Wrapped
 from ..._core.records import by_keywords
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 WEIGHTS = ("w1", "w2", "b1", "b2", "gate_weight", "gate_bias")
 
 
@@ -92,6 +91,11 @@ class Options(NamedTuple):
     tf32: bool = False  # a kernel's products need only be as accurate as TF32's
     # Backward of M = A.detach() h. Another autograd node has taken dM to A.
     dm_to_values_only: bool = False
+    gelu: bool = False  # with neither this nor `relu`, the activation is tanh
+
+    @property
+    def activation(self) -> str:
+        return "relu" if self.relu else "gelu" if self.gelu else "tanh"
 
 
 class DropoutSite(IntEnum):

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..._core import checks, torch_private
 from ..._core.autocast import autocast_dtype
+from ..._core.extension import KERNEL_DTYPES
 from ..._core.padding import Bounds, as_int64, as_tensor, checked_on_device
 from . import builtin, routes, shapes
 from .builtin import States
@@ -32,7 +33,7 @@ def _weights(module: nn.RNNBase) -> list[Any]:
 
 def _casts(*tensors: Tensor) -> bool:
     """Whether autocast is on, and reconciles these dtypes."""
-    covered = all([t.dtype in shapes.KERNEL_DTYPES for t in tensors])  # noqa: C419
+    covered = all([t.dtype in KERNEL_DTYPES for t in tensors])  # noqa: C419
     return covered and autocast_dtype(tensors[0]) is not None
 
 

@@ -26,10 +26,9 @@ class _Fused(nn.RNNBase):
     def __prepare_scriptable__(self) -> Any:
         """torch.jit.script compiles torch's own classes alone, and keeps what this returns in the
         caller's model. So the layer is of that class until it is next called."""
-        if (ours := type(self)) in (LSTM, GRU):
+        if type(self) in (LSTM, GRU):
             torch_private.flat_weights(self)
-            self.__class__ = nn.LSTM if ours is LSTM else nn.GRU  # type: ignore[assignment]
-            torch_private.before_next_call(self, lambda: setattr(self, "__class__", ours))
+            torch_private.as_class_until_next_call(self, nn.LSTM if type(self) is LSTM else nn.GRU)
         return self
 
     def extra_repr(self) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from ..._core import torch_private, warnings
+from ..._core.extension import KERNEL_DTYPES
 from . import autograd, kernel, onnx, reference
-from .shapes import KERNEL_DTYPES
 from .types import Inputs, Options, Outputs
 
 Layer = Callable[[Inputs, Options], Outputs]

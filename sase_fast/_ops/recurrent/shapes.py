@@ -5,9 +5,9 @@ import operator
 import torch
 from torch import Tensor
 
+from ..._core.extension import KERNEL_DTYPES
 from .types import WEIGHTS, Inputs, Options, Outputs
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _GROUP = 16  # units are saved in whole groups: kGroup in csrc
 _SPOKEN = {name: name.replace("w_", "weight_").replace("b_", "bias_") for name in WEIGHTS}
 Shape = tuple[int, ...]

@@ -89,7 +89,7 @@ def test_more_sequences_than_a_grid_axis(backend):
     close(h.grad, 2 / 3)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "gelu"])
 def test_a_real_nan_reaches_its_own_sequence_only(backend, activation):
     pool, h = backend.module(6, 5, 3, activation=activation), backend.randn(3, 9, 6)
     values = backend.randn(3, 9, 4)

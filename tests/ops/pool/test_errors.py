@@ -45,7 +45,7 @@ FLAT = {"h": ones(5, 4)}
         (FLAT | {"cu_seqlens": [1, 5]}, ValueError, "from 1 to 5"),
         (FLAT | {"cu_seqlens": [0, 9, 5]}, ValueError, "falls from 9 to 5"),
         (FLAT | {"cu_seqlens": []}, ValueError, r"expected \[B \+ 1\]"),
-        ({"activation": "gelu"}, ValueError, "activation is 'gelu', expected 'tanh' or 'relu'"),
+        ({"activation": "elu"}, ValueError, "activation is 'elu', expected 'tanh', 'relu' or"),
         ({"activation": ["tanh"]}, ValueError, r"activation is \['tanh'\]"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"dropout_p": None}, TypeError, "dropout_p is a NoneType"),

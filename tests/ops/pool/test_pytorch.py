@@ -74,7 +74,7 @@ def test_opcheck(kernel, bare):
         )
         torch.library.opcheck(op, args)
         if grad and not bare:
-            named = POOL.named(args) | {"tf32": False, "recompute": False, "axes": 3}
+            named = POOL.named(args) | {"tf32": False, "gelu": False, "recompute": False, "axes": 3}
             torch.library.opcheck(CHAINED.overload, CHAINED.ordered(named))
 
 

@@ -12,15 +12,7 @@ def cell(request):
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernel's passes, as they run. Whatever they fail to write holds NaN."""
-    ran = []
-
-    def recorded(name):
-        run = ways.poisoned(getattr(kernel, name))
-        return lambda *args, **options: (ran.append(name), run(*args, **options))[1]
-
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(kernel, name, recorded(name))
-    return ran
+    return ways.recorded_passes(kernel, monkeypatch)
 
 
 @pytest.fixture(params=ways.INSTRUCTION_SETS)

@@ -42,7 +42,7 @@ TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
   TileBuffers b;
   token_buffers(b, call, backward, take);
   b.u = take(buffer_floats(call.units, true));
-  b.t = take(buffer_floats(call.da, call.gated || call.hidden_drop));
+  b.t = take(buffer_floats(call.da, has_own_t(call)));
   b.tt = take(buffer_floats(call.da, call.grad.w2.data));
   b.s = take(buffer_floats(call.r, backward));
   b.a = take(buffer_floats(call.r, backward));

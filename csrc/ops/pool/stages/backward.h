@@ -162,11 +162,13 @@ inline void score_gradient(const Call& call, const Work& work) {
 // dT, in dz, taken back through dropout, gate and activation to dZ.
 inline void through_activations(const Call& call, const Tile& tile, Matrix u, Range units) {
   const Dropout first(call, tile, kActivationDropout), second(call, tile, kGateDropout);
-  const bool gated = call.gated, relu = call.relu, dropped = first.active();
+  const bool gated = call.gated, relu = call.relu, is_gelu = call.gelu, dropped = first.active();
   const Index da = call.da;
   float* const dz = tile.buffers.dz;
   each_vector(units, tile.count, [&](Index i, Index j) {
-    const Vec value = load(u.at(i, j));
+    Vec activation[] = {load(u.at(i, j))}, slope[] = {1.f - activation[0] * activation[0]};
+    if (is_gelu) gelu(activation, slope);
+    const Vec value = activation[0];
     Vec dt = load(dz + i * kRowStride + j);
     if (dropped) dt *= first.over_tokens(i, j);
     if (gated) {
@@ -174,7 +176,7 @@ inline void through_activations(const Call& call, const Tile& tile, Matrix u, Ra
       dt *= dropped ? gate * second.over_tokens(i, j) : gate;
       store(dz + (da + i) * kRowStride + j, dt * value * (1.f - gate));
     }
-    dt = relu ? (value <= 0.f ? Vec{} : dt) : dt * (1.f - value * value);
+    dt = relu ? (value <= 0.f ? Vec{} : dt) : dt * slope[0];
     store(dz + i * kRowStride + j, dt);
   });
 }

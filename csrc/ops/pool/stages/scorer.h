@@ -27,8 +27,8 @@ struct Scorer {
   const TileViews x;  // the scorer's copy of h
   const TileViews v;  // what is pooled
   const Matrix gt;    // the gate's projection, on the split route
-  const Matrix u;     // the activation's rows, then the gate's
-  const Matrix t;     // T: u itself, unless there is a gate or dropout
+  const Matrix u;     // the activation's rows, then the gate's. GELU's hold its input.
+  const Matrix t;     // T, which may be u itself
 
   Scorer(const Call& c, const Tile& tokens)
       : call(c),
@@ -38,7 +38,7 @@ struct Scorer {
                             : x),
         gt(panels(tile.buffers.gt, c.da)),
         u(panels(tile.buffers.u, c.units)),
-        t(c.gated || c.hidden_drop ? panels(tile.buffers.t, c.da) : u) {}
+        t(has_own_t(c) ? panels(tile.buffers.t, c.da) : u) {}
 
   // What the projection takes if `projects`, and its gradient if `keeps_rows`. In a call that
   // uses int16, x.transposed may then be filled only in part, and serves nothing but the
@@ -70,6 +70,8 @@ struct Scorer {
     if (call.relu) {
       branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
              [](auto& z) SASE_INLINED { relu(z); });
+    } else if (call.gelu) {  // `combine` applies it, as its derivative needs its input
+      branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch, [](auto&) SASE_INLINED {});
     } else {
       branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
              [](auto& z) SASE_INLINED { tanh(z); });
@@ -84,9 +86,11 @@ struct Scorer {
   void combine(Range units) const {
     if (t.data == u.data) return;
     const Dropout first(call, tile, kActivationDropout), second(call, tile, kGateDropout);
-    const bool gated = call.gated;
+    const bool gated = call.gated, is_gelu = call.gelu;
     each_vector(units, tile.count, [&](Index i, Index j) {
-      Vec product = load(u.at(i, j));
+      Vec value[] = {load(u.at(i, j))}, slope[1];
+      if (is_gelu) gelu(value, slope);
+      Vec product = value[0];
       if (first.active()) product *= first.over_tokens(i, j);
       if (gated) product *= load(u.at(call.da + i, j));
       if (gated && second.active()) product *= second.over_tokens(i, j);

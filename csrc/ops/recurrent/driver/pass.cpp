@@ -29,12 +29,7 @@ Pass::Pass(Kind kind, const Kernel& kernel, FastestArithmetic fastest, Call& cal
 }
 
 PackedB Pass::take_packed(Arithmetic arithmetic, Index k, Index n) {
-  PackedB b = {arithmetic, k, n, workspace.take(panel_floats(k, n)), nullptr, {}};
-  if (is_int16(arithmetic)) {
-    b.int16 = workspace.take(int16_matrix_floats(n, k));
-    b.factors = {workspace.take(k), workspace.take(k)};
-  }
-  return b;
+  return packed_b_in(workspace.take(packed_b_floats(arithmetic, k, n)), arithmetic, k, n);
 }
 
 void Pass::prepare_weights(FastestArithmetic fastest) {

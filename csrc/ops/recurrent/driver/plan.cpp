@@ -19,9 +19,6 @@ constexpr double kUsableL3Bytes = 14e6;  // other programs share it, whatever it
 
 constexpr Index kMaxTokensInPlace = 12, kMaxStepsInPlace = 32;
 
-// What quantising costs: of each weight, and of each number of A. Three times that without VNNI.
-constexpr Index kWorkPerWeight = 192, kWorkPerTerm = 80;
-
 // How long a team takes over its steps.
 double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Index unit_parts,
                  Index directions_at_once) {
@@ -57,13 +54,7 @@ bool steps_repay_packing(const Call& call) {
 Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index tokens, Index k,
                              Index n) {
   if (!repays_packing(call, tokens)) return kFloat32Fma;
-  if (call.bfloat16 && is_bfloat16(fastest.bfloat16)) return fastest.bfloat16;
-  if (call.bfloat16 && call.always_bfloat16) return kBFloat16Model;
-  const Index quantizing = k * (n * kWorkPerWeight + tokens * kWorkPerTerm);
-  const bool repays = fastest.tf32 != kFloat32Fma &&
-                      tokens * k * n > quantizing * (fastest.tf32 == kInt16Vnni ? 1 : 3);
-  if (!call.tf32 || !(repays || call.always_int16)) return kFloat32Fma;
-  return fastest.tf32 == kInt16Vnni ? kInt16Vnni : kInt16Madd;
+  return choose_arithmetic(fastest, precision_of(call), tokens, k, n);
 }
 
 Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {

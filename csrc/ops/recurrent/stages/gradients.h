@@ -11,16 +11,6 @@
 namespace sase::recurrent {
 namespace {
 
-// Some columns of `tokens` rows become the B of a weight's gradient.
-template <class Row>
-PackedB pack_tokens(PackedB b, Index tokens, Range columns, Row row) {
-  b.k = tokens, b.n = size(columns);
-  const auto from = [&](Index k) SASE_INLINED { return row(k) + columns.begin; };
-  pack_b_rows(b.arithmetic, words_of(b), from, b.k, b.n);
-  quantize_b(b, kFinite);
-  return b;
-}
-
 // Tokens of x from `first` on, which is one of `step` or of a later one.
 inline PackedB pack_input(const Call& call, const GradientTask& task, Index step, Index first,
                           Index tokens, Range columns) {
@@ -37,21 +27,9 @@ inline PackedB pack_input(const Call& call, const GradientTask& task, Index step
                   : copy;
   }
   const Dtype dtype = in_place ? call.input_dtype : kFloat32;
-  return pack_tokens(task.inputs[0], tokens, columns,
-                     [&](Index k) { return TypedPointer{rows[k], dtype}; });
-}
-
-inline void add_column_sums(float* to, bool first, Matrix from, Index rows, Index columns) {
-  for (Index j = 0; j < columns; j += kLanes) {
-    Vec even = {}, odd = {};
-    const float* column = from.at(0, j);
-    for (Index i = 0; i + 1 < rows; i += 2) {
-      even += load(column + i * from.row_stride), odd += load(column + (i + 1) * from.row_stride);
-    }
-    if (rows % 2) even += load(column + (rows - 1) * from.row_stride);
-    const Vec before = first ? Vec{} : read_lanes<Float32>(to + j, 1, columns - j);
-    write_lanes<Float32>(to + j, before + (even + odd), columns - j);
-  }
+  return pack_and_quantize_rows(task.inputs[0], tokens, size(columns), [&](Index k) {
+    return TypedPointer{rows[k], dtype} + columns.begin;
+  });
 }
 
 inline void weight_gradients(const Call& call, const GradientTask& task, Range window) {
@@ -86,10 +64,11 @@ inline void weight_gradients(const Call& call, const GradientTask& task, Range w
     PackedB b[2] = {};
     if (dw[0]) b[0] = pack_input(call, task, window.begin, token, tokens, columns[0]);
     if (dw[1]) {
-      float* const h = saved_row(call, task.direction, token) + saved_h(call);
+      float* const h = saved_row(call, task.direction, token) + saved_h(call) + columns[1].begin;
       const Index stride = saved_floats(call);
-      b[1] = pack_tokens(task.inputs[1], tokens, columns[1],
-                         [=](Index k) { return TypedPointer{h + k * stride, kFloat32}; });
+      b[1] = pack_and_quantize_rows(task.inputs[1], tokens, size(columns[1]), [=](Index k) {
+        return TypedPointer{h + k * stride, kFloat32};
+      });
     }
 
     for (Index top = rows.begin; top < rows.end; top += kMaxRows) {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...._core.extension import Obstacle, load_extension
+from ...._core.extension import AMX_DTYPES, Obstacle, load_extension
 from ..types import Gradients, GradOutputs, Inputs, Options, Outputs
 
 __all__ = ["extension", "hidden_layout", "launch_for", "obstacle", "why_plain", "why_split"]
@@ -31,6 +31,7 @@ class KernelSettings(NamedTuple):
     dv: int
     gated: bool
     relu: bool
+    gelu: bool
     input_drop: int
     hidden_drop: int
     dm_to_values_only: bool
@@ -54,16 +55,8 @@ def obstacle(device: torch.device) -> Obstacle | None:
     return _missing
 
 
-# PyTorch's 16-bit products use AMX, at up to sixteen times an FMA's rate, and ours do not.
-_AMX = {
-    dtype
-    for dtype, flag in ((torch.bfloat16, "amx_bf16"), (torch.float16, "amx_fp16"))
-    if torch.cpu.get_capabilities().get(flag)
-}
-
-
 def why_split(x: Inputs, tf32: bool) -> str | None:
-    if x.w1 is None or x.h.dtype not in _AMX:
+    if x.w1 is None or x.h.dtype not in AMX_DTYPES:
         return None
     if x.h.stride(-1) != 1:  # PyTorch copies such tokens, or multiplies sequence by sequence
         return None
@@ -130,6 +123,7 @@ class CppLaunch:
             dv=x.pooled.shape[2],
             gated=x.gated,
             relu=options.relu,
+            gelu=options.gelu,
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
             dm_to_values_only=options.dm_to_values_only,

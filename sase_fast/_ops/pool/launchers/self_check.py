@@ -91,7 +91,7 @@ def _hidden_layer(x: Inputs, options: Options) -> Tensor:
 
     if x.w1 is not None:
         x = plain.split(x._replace(h=x.h.float()), options, NO_LAYERS)
-    halves = [x.h.relu() if options.relu else x.h.tanh()]
+    halves = [x.h if options.gelu else x.h.relu() if options.relu else x.h.tanh()]
     halves += [] if x.gate is None else [x.gate.sigmoid()]
     return torch.cat([pad(t, (0, padded(x.da) - x.da)) for t in halves], 2).flatten(0, 1)
 

@@ -1,0 +1,64 @@
+#include "ops/linear/driver/plan.h"
+
+namespace sase::linear {
+namespace {
+
+// Costs, as the multiply-adds that take as long.
+constexpr double kPackWork = 24;   // of packing one weight
+constexpr double kReadWork = 24;   // of reading one number of a token
+constexpr double kSumWork = 64;    // of one number in a copy of the weight's gradient
+constexpr double kWakeWork = 4e5;  // of waking the threads
+
+constexpr Index kMaxBlockFloats = 1 << 20;  // of the packed weight, for each thread
+constexpr Index kMaxBlock = 22 * kNrMultiple;
+constexpr Index kMaxCopiedFloats = 16 << 20;
+constexpr Index kMaxTokensInPlace = 12;
+
+struct Grid {
+  Index token_parts, column_parts;
+};
+
+// How long the largest task takes.
+double work(Product p, Grid grid) {
+  const double tokens = ceil_div(p.tokens, grid.token_parts);
+  const double columns = ceil_div(ceil_div(p.columns, kMaxLanes), grid.column_parts) * kMaxLanes;
+  const double copies = p.sums_over_tokens && grid.token_parts > 1 ? kSumWork : 0;
+  return p.depth * (columns * (tokens + kPackWork + copies) + tokens * kReadWork) +
+         (grid.token_parts * grid.column_parts > 1 ? kWakeWork : 0);
+}
+
+Grid choose_grid(Product p, Index threads) {
+  const Index most_parts =
+      p.sums_over_tokens ? 1 + kMaxCopiedFloats / (p.depth * p.columns) : threads;
+  Grid best = {1, 1};
+  for (Index parts = 1; parts <= min(min(threads, most_parts), p.tokens); ++parts) {
+    const Grid grid = {parts, threads / parts};
+    if (work(p, grid) < work(p, best)) best = grid;
+  }
+  return best;
+}
+
+}  // namespace
+
+bool repays_packing(const Call& call, Index tokens) {
+  return tokens > kMaxTokensInPlace || call.always_int16 || call.always_bfloat16;
+}
+
+std::vector<Task> plan_tasks(const Call& call, Product p, Index threads) {
+  const Grid grid =
+      call.token_parts ? Grid{call.token_parts, call.column_parts} : choose_grid(p, threads);
+  const Index block = min(kMaxBlock, max(1, kMaxBlockFloats / p.depth / kNrMultiple) * kNrMultiple);
+  std::vector<Task> tasks;
+  for (Index i = 0; i < grid.token_parts; ++i) {
+    for (Index j = 0; j < grid.column_parts; ++j) {
+      Task task{};
+      task.tokens = range_of({i, grid.token_parts}, p.tokens, 1);
+      task.columns = range_of({j, grid.column_parts}, p.columns, kMaxLanes);
+      task.block = min(block, size(task.columns));
+      if (size(task.tokens) && size(task.columns)) tasks.push_back(task);
+    }
+  }
+  return tasks;
+}
+
+}  // namespace sase::linear

@@ -1,0 +1,43 @@
+// What the driver and the stages share.
+//
+// Each pass is a grid of independent tasks: the real tokens, by the columns of its result. Those
+// are the outputs in forward, and the features in backward. A task packs its own part of the
+// weight.
+#pragma once
+
+#include "gemm/types.h"
+#include "ops/linear/args.h"
+
+namespace sase::linear {
+
+constexpr Index kRows = 96;    // of one product
+constexpr Index kDepth = 256;  // tokens of one product for the weight's gradient
+
+struct Call : Settings {
+  Inputs in, grad;
+  Outputs out, grad_out;
+  const Index* real;  // the rows of the real tokens, or null if all are
+};
+
+struct Task {
+  Range tokens;  // counted among the real ones
+  Range columns;
+  Index block;     // columns that are packed at a time
+  PackedB weight;  // room for such a block. With no words, the weight is read in place.
+  float* a;        // a tile of x in forward, and of dz in backward
+  float* operand;  // for prepare_a
+  float* c;        // [kRows, padded_stride(block)], for sums that are not finished
+  float* bias;     // forward's
+
+  // Backward's. Tasks with the same tokens share the sums, each with its own columns.
+  PackedB x;          // room for kDepth tokens of a block
+  float* transposed;  // [kRows, padded_stride(kDepth)]
+  float *dweight, *dbias;
+};
+
+struct Kernel {
+  void (*forward)(const Call&, const Task&);
+  void (*backward)(const Call&, const Task&);
+};
+
+}  // namespace sase::linear

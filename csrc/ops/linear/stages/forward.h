@@ -1,0 +1,83 @@
+// y = dropout(activation(x Wᵀ + b)), for one task.
+#pragma once
+
+#include "ops/linear/stages/epilogue.h"
+
+namespace sase::linear {
+namespace {
+
+// Calls body(part) on parts of equal size, none above `limit`, that start at multiples of
+// `granule`.
+template <class Body>
+SASE_INLINE void each_part(Range all, Index limit, Index granule, Body body) {
+  if (!size(all)) return;
+  const Index step = min(limit, round_up(even_depth(size(all), limit), granule));
+  for (Index i = all.begin; i < all.end; i += step) body(Range{i, min(i + step, all.end)});
+}
+
+// Some tokens of x as floats: where they lie, or else gathered into the task's buffer.
+inline StridedView read_tokens(const Call& call, const Task& task, Range tokens) {
+  const Index k = call.in_features, first = row_of(call, tokens.begin);
+  const bool adjacent = row_of(call, tokens.end - 1) - first == size(tokens) - 1;
+  if (adjacent && call.in.x.dtype == kFloat32) {
+    return {static_cast<const float*>(call.in.x.data) + first * k, k, 1};
+  }
+  for (Index i = 0; i < size(tokens); ++i) {
+    convert({task.a + i * padded_stride(k), kFloat32},
+            call.in.x + row_of(call, tokens.begin + i) * k, k);
+  }
+  return {task.a, padded_stride(k), 1};
+}
+
+// The memory of the tokens that follow, if it is in one piece.
+inline ByteRange bytes_after(const Call& call, TypedPointer tensor, Index width, Range tokens,
+                             Index end) {
+  const Index count = min(size(tokens), end - tokens.end);
+  if (!count) return {};
+  const Index first = row_of(call, tokens.end);
+  const Index rows = row_of(call, tokens.end + count - 1) - first == count - 1 ? count : 0;
+  return {static_cast<const char*>((tensor + first * width).data),
+          static_cast<const char*>((tensor + (first + rows) * width).data)};
+}
+
+inline void forward(const Call& call, const Task& task) {
+  const Index k = call.in_features;
+  const Matrix c = row_major(task.c, padded_stride(task.block));
+  each_part(task.columns, task.block, kNrMultiple, [&](Range columns) {
+    const TypedPointer weight = call.in.weight + columns.begin * k;
+    PackedB b = task.weight;
+    b.n = size(columns);
+    if (b.words) {
+      const auto column = [=](Index j) SASE_INLINED { return (weight + j * k).data; };
+      pack_b_columns(b.arithmetic, words_of(b), weight.dtype, column, k, b.n);
+      quantize_b(b, kUniform);
+    }
+    if (call.in.bias) {
+      store(task.bias + (b.n - 1) / kLanes * kLanes, Vec{});
+      convert({task.bias, kFloat32}, call.in.bias + columns.begin, b.n);
+    }
+    each_part(task.tokens, kRows, kMr, [&](Range tokens) {
+      const StridedView x = read_tokens(call, task, tokens);
+      const Destination y = {call,
+                             call.out.y,
+                             call.out_features,
+                             tokens.begin,
+                             columns.begin,
+                             call.in.bias ? task.bias : nullptr,
+                             call.activation,
+                             call.out.saved,
+                             {call.drop, call.in.seeds}};
+      if (!b.words) {
+        few_rows_by_columns(c.data, c.row_stride, x, weight, k, {size(tokens), b.n, k});
+        return finish_stored(y, c, size(tokens), b.n);
+      }
+      ByteRange next = bytes_after(call, call.in.x, k, tokens, task.tokens.end);
+      Prefetch prefetch = {&next, &next + 1};
+      gemm(c, kOverwrite, prepare_a(x, size(tokens), b, task.operand, kUniform), b, {0, b.n},
+           &prefetch, Epilogue{&y});
+    });
+  });
+}
+
+}  // namespace
+}  // namespace sase::linear

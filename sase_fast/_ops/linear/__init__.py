@@ -1,0 +1,1 @@
+"""A linear layer with its activation and dropout, in one kernel."""

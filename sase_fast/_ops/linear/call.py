@@ -1,0 +1,66 @@
+"""One call: the kernel where it can run and gains, and otherwise torch's three operations."""
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private, warnings
+from ..._core.autocast import autocast_dtype
+from ..._core.dropout import RATE_DENOMINATOR, draw_seeds
+from ..._core.extension import AMX_DTYPES, KERNEL_DTYPES
+from . import autograd, kernel, reference
+from .types import Inputs, Options
+
+# Below these multiply-adds, in inference and in training, our Python takes longer than it saves.
+# Tests set them to 0.
+MIN_WORK = 1 << 20, 1 << 21
+
+
+def _result_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """None for what the kernel does not take. torch then runs it, or raises its own error."""
+    dtypes = x.dtype, weight.dtype, weight.dtype if bias is None else bias.dtype
+    if (cast := autocast_dtype(x)) is not None:
+        return cast if all([dtype in KERNEL_DTYPES for dtype in dtypes]) else None  # noqa: C419
+    return x.dtype if x.dtype in KERNEL_DTYPES and dtypes[0] == dtypes[1] == dtypes[2] else None
+
+
+def _kernel_can_run(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> bool:
+    for t in (x, weight, bias, mask):
+        if t is not None and not (type(t) in torch_private.PLAIN_TYPES and t.is_cpu):
+            return False
+    if x.layout != torch.strided or weight.layout != torch.strided or x.is_nested:
+        return False
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or not weight.numel():
+        return False
+    if torch_private.transforming() or torch_private.forward_mode():
+        return False
+    if torch_private.jit_tracing() or torch_private.exporting_onnx():
+        return False
+    lack = torch_private.why_no_kernel() if kernel.obstacle is None else kernel.obstacle.reason
+    if lack is not None:
+        warnings.warn_of_plain(f"backend 'cpp' cannot run: {lack}")
+    return lack is None
+
+
+def call_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    activation: str | None,
+    p: float,
+    precision: str,
+) -> Tensor:
+    """`p` is dropout's probability, and 0 outside training."""
+    trains = torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    # A compiled graph serves every size.
+    worth_it = torch.compiler.is_compiling() or x.numel() * weight.shape[0] >= MIN_WORK[trains]
+    if worth_it and _kernel_can_run(x, weight, bias, mask):
+        dtype = _result_dtype(x, weight, bias)
+        if dtype is not None and dtype not in AMX_DTYPES:
+            options = Options(activation, round(p * RATE_DENOMINATOR), dtype, precision == "tf32")
+            seeds = draw_seeds(x.device) if options.drop else None
+            given = Inputs(x.contiguous(), weight, bias, mask, seeds)
+            return autograd.layer(given, options, trains)  # type: ignore[no-any-return]
+    return reference.forward(x, weight, bias, mask, activation, p)
