@@ -9,7 +9,7 @@ namespace sase {
 namespace {
 
 struct BiasRelu {
-  static constexpr bool kStoresC = true;
+  static constexpr bool kStoresC = true, kInMicroKernel = true;
   const float *by_row, *by_column;
   Index n;
 

@@ -74,6 +74,8 @@ assume: Callable[[Any], None] = _find("torch:_check", lambda _: None)
 below_autograd: Callable[[], AbstractContextManager[Any]] = _find(
     "torch:_C._AutoDispatchBelowADInplaceOrView", torch.no_grad
 )
+# The operation under pad_packed_sequence.
+pad_packed = _find("torch:_pad_packed_sequence")
 # torch.compiler.disable, which imports Dynamo only at the first call.
 _disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
 

@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
     owner: nn.Module
     growth: float  # of the input, from which on it repays a capture: at most 1 if it does now
     reason: str | None  # why it is not captured
+    outer: nn.Module | None = None  # a module around the owner that is captured too
 
 
 @dataclass
@@ -42,41 +43,45 @@ class Choice:
     functions: set[CodeType] = field(default_factory=set)  # on the way to those parts
 
 
-def _owner(root: nn.Module, steps: Iterable[Step]) -> nn.Module:
-    own = set(map(id, root.modules()))
-    owner = root
+def _holders(root: nn.Module, steps: Iterable[Step]) -> list[nn.Module]:
+    """The modules whose calls hold all of these steps, outermost first."""
+    own, found = set(map(id, root.modules())), [root]
     for modules in zip(*(step.modules for step in steps), strict=False):
         if any(module is not modules[0] for module in modules):
             break
         if id(modules[0]) in own and watch.can_watch(modules[0]):
-            owner = modules[0]
-    return owner
+            found.append(modules[0])
+    return found
+
+
+def _why_not_in(module: nn.Module, steps: list[Step], part: Part) -> str | None:
+    run = _one_call(steps, module, part)
+    if part.work < MIN_SHARE * sum(step.work for step in run):
+        return "it is too small a share of its module's work to repay capturing all of that"
+    if any(written is module for step in run for written in step.written_inputs):
+        return "its module changes its input in place, so a failed capture could not be undone"
+    if sum(1 for _ in groupby(run, lambda step: step.frames)) > MAX_CALLS:
+        return "its module makes too many calls to be captured; give it a module of its own"
+    return None
 
 
 def _judge(root: nn.Module, steps: list[Step], part: Part) -> Verdict:
-    owner = _owner(root, part.steps)
-
-    def never(reason: str) -> Verdict:
-        return Verdict(part, owner, math.inf, reason)
-
-    unmatched = part.detection and part.detection.unmatched
+    *around, owner = _holders(root, part.steps)
+    found = part.detection
+    unmatched = found and found.unmatched
     if unmatched and (part.kind == POOLING or unmatched == PER_CHANNEL):
-        return never(unmatched)
+        return Verdict(part, owner, math.inf, unmatched)
     if not part.first_layers:
-        return never("its activation does not follow a linear layer at once")
+        return Verdict(part, owner, math.inf, "its activation does not follow a linear layer")
     growth = MIN_WORK * torch.get_num_threads() / max(part.work, 1)
     if growth > 1:
         return Verdict(part, owner, growth, "it is too small to repay the capture")
-    run = _one_call(steps, owner, part)
-    if part.work < MIN_SHARE * sum(step.work for step in run):
-        return never("it is too small a share of its module's work to repay capturing all of that")
-    if any(module is owner for step in run for module in step.written_inputs):
-        return never(
-            "its module changes its input in place, so a failed capture could not be undone"
-        )
-    if sum(1 for _ in groupby(run, lambda step: step.frames)) > MAX_CALLS:
-        return never("its module makes too many calls to be captured; give it a module of its own")
-    return Verdict(part, owner, growth, None)
+    if reason := _why_not_in(owner, steps, part):
+        return Verdict(part, owner, math.inf, reason)
+    # The owner may return an attention that its callers ignore. With many hops, that costs much.
+    large_sum = part.kind == POOLING and found and found.total and 4 * found.total.work > part.work
+    outer = (module for module in around if large_sum and not _why_not_in(module, steps, part))
+    return Verdict(part, owner, growth, None, next(outer, None))
 
 
 def _one_call(steps: list[Step], owner: nn.Module, part: Part) -> list[Step]:
@@ -93,10 +98,11 @@ def verdicts(root: nn.Module, steps: list[Step]) -> list[Verdict]:
 def choices(found: list[Verdict]) -> list[Choice]:
     """A capture also fuses the parts of the modules inside it, which Dynamo inlines."""
     accepted = [verdict for verdict in found if verdict.reason is None]
-    chosen = {id(verdict.owner): Choice(verdict.owner) for verdict in accepted}
+    modules = [m for verdict in accepted for m in (verdict.owner, verdict.outer) if m is not None]
+    chosen = {id(module): Choice(module) for module in modules}
     for choice in chosen.values():
         inside = set(map(id, choice.module.modules()))
-        for part, owner, growth, _ in accepted:
+        for part, owner, growth, *_ in accepted:
             if id(owner) in inside:
                 choice.keys |= part.keys
                 choice.growth = min(choice.growth, growth)

@@ -392,3 +392,17 @@ def test_bad_arguments():
         optimize(torch.sin)
     with pytest.raises(ValueError, match="precision is 'fast'"):
         optimize(Bag(), precision="fast")
+
+
+class ManyHops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.hops = nn.Linear(6, 5), nn.Linear(5, 70)
+
+    def forward(self, h):
+        a = self.hops(self.hidden(h).tanh()).softmax(1).mT
+        return a @ h, a
+
+
+def test_an_attention_that_is_returned_and_ignored_is_never_made(ran):
+    agree(*twins(First(ManyHops())), ran, ["pooling"])

@@ -15,6 +15,12 @@ from .types import Inputs, Options
 MIN_WORK = 1 << 20, 1 << 21
 
 
+def _work(x: Tensor, weight: Tensor, p: float) -> int:
+    """torch's dropout takes as long over one number as several hundred multiply-adds."""
+    work = x.numel() * weight.shape[0]
+    return work + work // weight.shape[-1] * 512 if p and work else work
+
+
 def _result_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """None for what the kernel does not take. torch then runs it, or raises its own error."""
     dtypes = x.dtype, weight.dtype, weight.dtype if bias is None else bias.dtype
@@ -55,8 +61,9 @@ def call_linear(
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
     # A compiled graph serves every size.
-    worth_it = torch.compiler.is_compiling() or x.numel() * weight.shape[0] >= MIN_WORK[trains]
-    if worth_it and _kernel_can_run(x, weight, bias, mask):
+    if (
+        torch.compiler.is_compiling() or _work(x, weight, p) >= MIN_WORK[trains]
+    ) and _kernel_can_run(x, weight, bias, mask):
         dtype = _result_dtype(x, weight, bias)
         if dtype is not None and dtype not in AMX_DTYPES:
             options = Options(activation, round(p * RATE_DENOMINATOR), dtype, precision == "tf32")

@@ -10,7 +10,7 @@ from ..._core import checks, torch_private
 from ..._core.autocast import autocast_dtype
 from ..._core.extension import KERNEL_DTYPES
 from ..._core.padding import Bounds, as_int64, as_tensor, checked_on_device
-from . import builtin, routes, shapes
+from . import builtin, routes, shapes, unpack
 from .builtin import States
 from .types import Inputs, Options
 
@@ -118,7 +118,7 @@ def _as_states(hx: Any) -> States:
 
 
 def _packed(module: nn.RNNBase, packed: PackedSequence, hx: Any) -> Any:
-    x, sizes, order, back = packed
+    x, sizes, order, back = map(unpack.plain, packed)
     weights = _weights(module)
     _check_input(module, x, (2,), weights[0])
     if torch_private.exporting() or x.is_meta:  # the op's shapes would rest on batch_sizes' values
@@ -130,6 +130,8 @@ def _packed(module: nn.RNNBase, packed: PackedSequence, hx: Any) -> Any:
     initial = () if hx is None else _as_states(module.permute_hidden(_as_returned(initial), order))
     output, last = _stack(module, layer, weights, x.unsqueeze(1), initial, None, sizes)
     output = output.squeeze_(1)  # and so no view, which could not be detached in place
+    if not torch_private.transforming():
+        sizes = unpack.for_unpacking(sizes, output)
     return PackedSequence(output, sizes, order, back), module.permute_hidden(
         _as_returned(last), back
     )

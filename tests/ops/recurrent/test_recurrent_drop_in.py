@@ -486,3 +486,34 @@ def test_the_ops_keep_torchs_rules(cell):
     inputs = tokens(requires_grad=True), None, None, *layer.parameters(), torch.tensor([6, 6, 6])
     arguments = *inputs, None, cell == "LSTM", torch.float32, False, False, True
     torch.library.opcheck(torch.ops.sase_fast.recurrent.default, arguments)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_first": True, "padding_value": -2, "total_length": 12}]
+)
+def test_unpacking_has_torchs_results_and_one_step_of_backward(cell, options):
+    ours, theirs = both(cell)
+    x, found = torch.randn(9, 6, 5, requires_grad=True), []
+    for layer in (ours, theirs):
+        output = layer(pack_padded_sequence(x, [9, 8, 8, 5, 2, 1]))[0]
+        padded, lengths = pad_packed_sequence(output, **options)
+        with torch.profiler.profile() as profile:
+            grad = torch.autograd.grad(padded.sin().sum(), x)
+        copies = sum(event.name.endswith("CopySlices") for event in profile.events())
+        found.append((copies, padded, padded.stride(), lengths, grad))
+    assert found[0][0] == 0 < found[1][0]
+    assert_close(found[0][1:], found[1][1:])
+
+
+def test_the_batch_sizes_that_it_returns_serve_as_any(cell):
+    layers = [both(cell)[0], getattr(sase_fast, cell)(8, 3), getattr(nn, cell)(8, 3)]
+    layers[2].load_state_dict(layers[1].state_dict())
+    given = pack_padded_sequence(torch.randn(9, 5, 5), [9, 8, 5, 2, 1])
+    output = layers[0](given)[0]
+    sizes = output.batch_sizes
+    assert sizes.tolist() == sizes.numpy().tolist() == given.batch_sizes.tolist()
+    made = copy.deepcopy(sizes), pickle.loads(pickle.dumps(sizes)), torch.cat([sizes]), sizes[1:]
+    assert {type(t) for t in made} == {torch.Tensor}
+    assert_close(layers[1](output), layers[2](output))
+    pool = sase_fast.StructuredSelfAttention(8, 4, 2)
+    assert_close(pool(output), pool(output._replace(batch_sizes=given.batch_sizes)))

@@ -53,11 +53,11 @@ inline void input_gradient(const Call& call, const Task& task, const PackedB& w,
   const Matrix c = row_major(task.c, padded_stride(task.block));
   each_part(tokens, kRows, kMr, [&](Range some) {
     const StridedView a = {dz.at(some.begin - tokens.begin, 0), dz.row_stride, 1};
-    const Destination dx = {call,    call.grad.x, call.in_features, some.begin,  columns.begin,
-                            nullptr, kIdentity,   nullptr,          {0, nullptr}};
+    const Epilogue dx = {call,    call.grad.x, call.in_features, some.begin,  columns.begin,
+                         nullptr, kIdentity,   nullptr,          {0, nullptr}};
     if (w.words) {
       return gemm(c, kOverwrite, prepare_a(a, size(some), w, task.operand, kFinite), w, {0, w.n},
-                  nullptr, Epilogue{&dx});
+                  nullptr, dx);
     }
     std::memset(c.data, 0, size(some) * c.row_stride * sizeof(float));
     few_rows_by_rows(c.data, c.row_stride, a, call.in.weight + columns.begin, call.in_features,

@@ -1,4 +1,4 @@
-// What becomes of a product's rows on their way from the registers to the caller's tensor.
+// What becomes of a product's rows on their way to the caller's tensor.
 #pragma once
 
 #include "gemm/gemm.h"
@@ -14,7 +14,8 @@ SASE_INLINE Index row_of(const Call& call, Index token) {
 }
 
 // Row i and column j of the product are `first_token + i` and `first_column + j` of `to`.
-struct Destination {
+struct Epilogue {
+  static constexpr bool kStoresC = false, kInMicroKernel = false;
   const Call& call;
   TypedPointer to;
   Index width;
@@ -23,6 +24,9 @@ struct Destination {
   Activation activation;
   void* saved;
   DropoutHash dropout;
+
+  template <int N>
+  SASE_INLINE void operator()(Vec (&z)[N], Index i, Index column) const;
 };
 
 // Replaces z by its activation.
@@ -42,41 +46,28 @@ SASE_INLINE void activate(Activation activation, Vec (&z)[N], void* saved, Index
   activation == kGelu ? gelu(z, slope) : tanh(z);
 }
 
-// Not inlined: one copy serves every activation, dtype and arithmetic.
 template <int N>
-__attribute__((noinline)) void finish(const Destination& d, const Vec (&sums)[N], Index i,
-                                      Index column) {
-  const Index row = row_of(d.call, d.first_token + i), first = d.first_column + column;
-  const Index at = row * d.width + first, left = d.width - first;
-  Vec z[N];
-  SASE_EACH(j) z[j] = d.bias ? sums[j] + load(d.bias + column + j * kLanes) : sums[j];
-  activate(d.activation, z, d.saved, at, left);
-  if (d.dropout.active()) {
-    const std::uint32_t key = d.dropout.key(row);
-    SASE_EACH(j) z[j] *= d.dropout.along_row(key, first + j * kLanes);
+SASE_INLINE void Epilogue::operator()(Vec (&z)[N], Index i, Index column) const {
+  const Index row = row_of(call, first_token + i), first = first_column + column;
+  const Index at = row * width + first, left = width - first;
+  if (bias) SASE_EACH(j) z[j] += load(bias + column + j * kLanes);
+  activate(activation, z, saved, at, left);
+  if (dropout.active()) {
+    const std::uint32_t key = dropout.key(row);
+    SASE_EACH(j) z[j] *= dropout.along_row(key, first + j * kLanes);
   }
-  with_dtype(d.to.dtype, [&](auto type) SASE_INLINED {
+  with_dtype(to.dtype, [&](auto type) SASE_INLINED {
     using Type = decltype(type);
-    auto* to = static_cast<typename Type::Element*>(d.to.data) + at;
-    SASE_EACH(j) __builtin_prefetch(to + kMr * d.width + j * kLanes, 1);  // the tile below
-    SASE_EACH(j) write_lanes<Type>(to + j * kLanes, z[j], left - j * kLanes);
+    auto* target = static_cast<typename Type::Element*>(to.data) + at;
+    SASE_EACH(j) __builtin_prefetch(target + kMr * width + j * kLanes, 1);  // the tile below
+    SASE_EACH(j) write_lanes<Type>(target + j * kLanes, z[j], left - j * kLanes);
   });
 }
 
-struct Epilogue {
-  static constexpr bool kStoresC = false;
-  const Destination* destination;
-
-  template <int N>
-  SASE_INLINE void operator()(Vec (&values)[N], Index row, Index column) const {
-    finish(*destination, values, row, column);
-  }
-};
-
 // For a product that was made without one.
-inline void finish_stored(const Destination& to, Matrix c, Index rows, Index columns) {
+inline void finish_stored(const Epilogue& epilogue, Matrix c, Index rows, Index columns) {
   for (Index j = 0; j < columns; j += kNr) {
-    apply_epilogue(c, {0, rows}, {j, min(j + kNr, columns)}, Epilogue{&to});
+    apply_epilogue(c, {0, rows}, {j, min(j + kNr, columns)}, epilogue);
   }
 }
 

@@ -58,15 +58,15 @@ inline void forward(const Call& call, const Task& task) {
     }
     each_part(task.tokens, kRows, kMr, [&](Range tokens) {
       const StridedView x = read_tokens(call, task, tokens);
-      const Destination y = {call,
-                             call.out.y,
-                             call.out_features,
-                             tokens.begin,
-                             columns.begin,
-                             call.in.bias ? task.bias : nullptr,
-                             call.activation,
-                             call.out.saved,
-                             {call.drop, call.in.seeds}};
+      const Epilogue y = {call,
+                          call.out.y,
+                          call.out_features,
+                          tokens.begin,
+                          columns.begin,
+                          call.in.bias ? task.bias : nullptr,
+                          call.activation,
+                          call.out.saved,
+                          {call.drop, call.in.seeds}};
       if (!b.words) {
         few_rows_by_columns(c.data, c.row_stride, x, weight, k, {size(tokens), b.n, k});
         return finish_stored(y, c, size(tokens), b.n);
@@ -74,7 +74,7 @@ inline void forward(const Call& call, const Task& task) {
       ByteRange next = bytes_after(call, call.in.x, k, tokens, task.tokens.end);
       Prefetch prefetch = {&next, &next + 1};
       gemm(c, kOverwrite, prepare_a(x, size(tokens), b, task.operand, kUniform), b, {0, b.n},
-           &prefetch, Epilogue{&y});
+           &prefetch, y);
     });
   });
 }
