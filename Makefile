@@ -10,7 +10,7 @@ STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
 	test-libraries wheel test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
-	bench bench-save bench-check bench-record bench-record-bfloat16 bench-record-recurrent
+	bench bench-save bench-check bench-record bench-record-models bench-record-bfloat16 bench-record-recurrent
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -175,7 +175,11 @@ bench-record: $(VENV)/.dev
 	$(BIN)/python bench/short_calls.py bench/results/cpu-short.json
 	$(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
 	$(BIN)/python bench/precision.py bench/results/cpu-tf32.json
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"
+
+bench-record-models: $(VENV)/.dev
 	$(BIN)/python bench/whole_models.py bench/results/cpu-models.json
+	$(BIN)/python bench/linear_layer.py --json bench/results/cpu-linear.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"
 
 BFLOAT16 := $(BIN)/sase-fast profile --rounds 5 --workload headline --peers all --dtype bfloat16

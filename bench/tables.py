@@ -179,6 +179,16 @@ def bfloat16_headline(results):
     return f"{' and '.join(means)} on {results[0]['cpu']}"
 
 
+def drawn_sizes(result, sizes):
+    rows = [[result["cpu"], "Mean", "Losses", "Worst", f"Worst size: {sizes}"]]
+    for i, mode in enumerate(MODES.values()):
+        gains = {case: both[i] for case, both in result["drawn"].items()}
+        worst, lost = min(gains, key=gains.get), sum(ratio < 1 for ratio in gains.values())
+        mean = gain(geometric_mean(gains.values()))
+        rows.append([mode, mean, f"{lost} of {len(gains)}", gain(gains[worst]), worst])
+    return table(rows)
+
+
 def recurrent_blocks():
     forward, train = read("cpu-recurrent-forward"), read("cpu-recurrent-train")
     runs, rest = forward["runs"] + train["runs"], read("cpu-recurrent")
@@ -192,12 +202,6 @@ def recurrent_blocks():
         (cell, mode), sizes = name.split(", "), rest["memories"][name]
         memories = [f"{short:,.0f} to {long:,.0f}" for short, long in (sizes[:2], sizes[2:])]
         lengths.append([cell.upper(), MODES[mode], f"{ratio:.1f}×", *memories])
-    drawn = [["Mode", "Mean", "Losses", "Worst", "Worst size: B, n, features, units"]]
-    for i, mode in enumerate(MODES.values()):
-        gains = {case: both[i] for case, both in rest["drawn"].items()}
-        worst, lost = min(gains, key=gains.get), sum(ratio < 1 for ratio in gains.values())
-        mean = gain(geometric_mean(gains.values()))
-        drawn.append([mode, mean, f"{lost} of {len(gains)}", gain(gains[worst]), worst])
     by_cell = {
         cell.lower(): timings([run for run in runs if run["workload"]["cell"] == cell], True)
         for cell in ("LSTM", "GRU")
@@ -209,26 +213,21 @@ def recurrent_blocks():
             [["Workload", "Inference ÷ floor", "tf32, inference", "tf32, training"], *floors]
         ),
         "recurrent-lengths": table(lengths),
-        "recurrent-random": table(drawn),
+        "recurrent-random": drawn_sizes(rest, "B, n, features, units"),
         "encoder": table([[rest["cpu"], "Against packed", "Against padded"], *encoder]),
         "encoder-headline": f"{packed}, on {rest['cpu']} with {rest['setting']['threads']} threads",
     }
 
 
 def whole_models(result):
-    rows = [["Model", "Mode", "Eager, ms", "Pooling's share", "Upper bound", "Speed-up", "Error"]]
+    rows = [["Model", "Mode", "Eager, ms", "Share", "Speed-up", "Error"]]
     for run in result["runs"]:
-        before = f"{run['eager_seconds'] * 1e3:,.0f}", f"{run['share']:.0%}"
-        gains = gain(run["most_gain"]), gain(run["speedup"])
-        rows.append([run["model"], run["mode"], *before, *gains, f"{run['error']:.0e}"])
+        seconds = run["eager_seconds"]
+        before = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2}f}", f"{run['share']:.0%}"
+        rows.append(
+            [run["model"], run["mode"], *before, gain(run["speedup"]), f"{run['error']:.0e}"]
+        )
     return table(rows)
-
-
-def models_headline(result):
-    gains = {}
-    for run in result["runs"]:
-        gains.setdefault(run["mode"], []).append(run["speedup"])
-    return " and ".join(f"{gain(min(x))} to {gain(max(x))} in {mode}" for mode, x in gains.items())
 
 
 def memory_headline(result):
@@ -275,7 +274,7 @@ def blocks():
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
     return recurrent_blocks() | {
         "models": whole_models(models),
-        "models-headline": models_headline(models),
+        "linear-random": drawn_sizes(read("cpu-linear"), "tokens, in, out"),
         "models-setting": f"{models['cpu']} with {models['threads']} threads",
         "setting": setting(forward),
         "versions": versions(forward),

@@ -1,29 +1,35 @@
-"""Each model of models.py, eagerly and under sase_fast_eager. Usage: OUT.json"""
+"""Each model of models.py, eagerly and after sase_fast.optimize. Usage: OUT.json"""
 
 import json
 import sys
 from pathlib import Path
 
 import torch
-from models import MODELS
+from models import MODELS, GatedBag
 
 import sase_fast
 from sase_fast._profiler import comparison
 from sase_fast._profiler.measure import machine
 
 
-def runs():
+def cases():
     for name, make in MODELS.items():
+        yield name, make, "auto"
+        if make is GatedBag:
+            yield f"{name}, tf32", make, "tf32"
+
+
+def runs():
+    for name, make, precision in cases():
         for mode in ("inference", "training"):
             torch.manual_seed(0)
-            model = make()
-            found = sase_fast.compare(model, *model.example(1), train=mode == "training")
+            model, options = make(), {"train": mode == "training", "precision": precision}
+            found = sase_fast.compare(model, *model.example(1), **options)
             print(name, found, sep="\n", flush=True)
-            if not found.agrees or not all(pooler.fused for pooler in found.poolers):
-                sys.exit(f"{name} differs from eager, or is not fused")
-            figures = "eager_seconds", "speedup", "share", "most_gain"
+            if not found.agrees:
+                sys.exit(f"{name} differs from eager")
             run = {"model": name, "mode": mode, "error": max(found.errors.values())}
-            yield run | {figure: getattr(found, figure) for figure in figures}
+            yield run | {key: getattr(found, key) for key in ("eager_seconds", "speedup", "share")}
 
 
 if __name__ == "__main__":

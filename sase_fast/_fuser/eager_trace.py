@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._core.layers import input_size
 from . import torch_private
@@ -78,6 +79,7 @@ class EagerTrace(torch_private.TorchDispatchMode):
         self.input_sizes: dict[int, int] = {}  # by each module's id, at its first call
         self._wait = wait
         self._writers: dict[int, Step] = {}  # by storage
+        self._storages: list[StorageWeakRef] = []  # so that no later storage gets the same id
         self._by_autograd_node: dict[int, Step] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,6 +122,7 @@ class EagerTrace(torch_private.TorchDispatchMode):
         )
         self._add_callers(step, inspect.currentframe(), made if writes else [])
         self.steps.append(step)
+        self._storages += [StorageWeakRef(t.untyped_storage()) for t in made]
         self._writers |= {torch_private.storage_id(t): step for t in made}
         # Autograd makes a node before the operation gets here.
         self._by_autograd_node.setdefault(torch_private.next_sequence_number() - 1, step)

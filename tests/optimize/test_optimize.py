@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import re
 import warnings
 
 import pytest
@@ -406,3 +407,13 @@ class ManyHops(nn.Module):
 
 def test_an_attention_that_is_returned_and_ignored_is_never_made(ran):
     agree(*twins(First(ManyHops())), ran, ["pooling"])
+
+
+def test_the_names_that_pickles_store():
+    stored = pickle.dumps(optimize(First(OwnLstm(6, 3))), protocol=2)
+    assert set(re.findall(rb"csase_fast(.*)\n(\w+)", stored)) == {
+        (b"._optimize.subclass", b"rebuilt"),
+        (b"._optimize.watch", b"watched"),
+        (b"._optimize.watch", b"Watch"),
+        (b"._optimize.recurrent", b"over_our_layer"),
+    }
