@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
@@ -35,10 +35,11 @@ def _what_else_it_does(layer: nn.Module) -> str | None:
 
 def first_hooked(parent: nn.Module) -> nn.Module | None:
     """A module under it, at any depth, whose call runs other code than its class's forward."""
-    left = list(torch_private.children(parent))
+    left, seen = list(torch_private.children(parent)), {id(parent)}
     while left:
-        if (module := left.pop()) is None:
+        if (module := left.pop()) is None or id(module) in seen:
             continue
+        seen.add(id(module))
         if torch_private.has_later_hooks(module) or "forward" in module.__dict__:
             return module
         for hook in torch_private.pre_hooks(module):
@@ -46,21 +47,6 @@ def first_hooked(parent: nn.Module) -> nn.Module | None:
                 return module
         left += torch_private.children(module)
     return None
-
-
-def input_size(args: Iterable[Any]) -> int:
-    """About how many numbers a call's tensors hold. A tracer's stand-ins count for nothing."""
-    size = 0
-    for value in args:
-        if type(value) is Tensor:
-            size += value.numel()
-        elif isinstance(value, tuple):
-            size += input_size(value)
-        elif isinstance(value, list):
-            size += len(value) * input_size(value[:1])
-        elif isinstance(value, dict):
-            size += input_size(value.values())
-    return size
 
 
 class Wrapped(NamedTuple):

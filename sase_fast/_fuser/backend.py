@@ -11,7 +11,7 @@ from .._core import checks
 from . import partition, softmax, torch_private
 from .aten_trace import AtenTrace, Value
 from .axes import NoMatch
-from .eager_layers import with_eager_layers
+from .deferred_layers import with_eager_layers
 from .erase import erase_replaced
 from .match import NO_VALUES, Match, weighted_sums
 from .nothing_found import warning_if_nothing_fused

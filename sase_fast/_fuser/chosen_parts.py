@@ -5,14 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 import sympy
-from torch import fx
+from torch import Tensor, fx, nn
 
 from . import input_layer, torch_private
 from .aten_trace import AtenTrace
 from .axes import NoMatch, symbolic
 from .backend import apply, rewrites_of
-from .eager_layers import with_eager_layers
+from .deferred_layers import with_eager_layers
 from .eager_parts import INPUT_LAYER, POOLING, SCORER, Key
+from .failures import Refused
 from .rewrite import Rewrite
 from .scorer_match import ScorerMatch, second_layers
 
@@ -57,6 +58,14 @@ class ChosenParts:
         return sorted(chosen, key=lambda rewrite: rewrite.region.place)
 
     def __call__(self, module: fx.GraphModule, _: list[Any]) -> Any:
+        # Dynamo replays such changes wrongly, as on a deque's maxlen, or compiles anew after each.
+        for cls in torch_private.changed_types():
+            if (
+                cls is not dict
+                and issubclass(cls, Collection)
+                and not issubclass(cls, nn.Module | Tensor)
+            ):
+                raise Refused(f"its module changes a {cls.__name__}, which Dynamo may get wrong")
         fused = set()
         for trace in AtenTrace(module).with_subgraphs():
             rewrites = self._rewrites(trace)

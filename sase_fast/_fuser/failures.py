@@ -12,6 +12,10 @@ _FOLDERS = _PACKAGE / "_ops", _PACKAGE / "kernels", _PACKAGE / "_fuser"
 _STARTERS = {"report.py", "restore.py", "torch_private.py"}
 
 
+class Refused(Exception):
+    """A backend's reason not to take a graph, which is nobody's fault."""
+
+
 def is_ours(error: BaseException) -> bool:
     error = getattr(error, "inner_exception", error)  # a backend's, as Dynamo wraps it
     files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
@@ -20,6 +24,8 @@ def is_ours(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
+    if isinstance(inner, Refused):
+        return str(inner)
     cause = f"{type(inner).__name__}: {[*str(inner).strip().splitlines(), ''][0]}"
     if is_ours(error):
         return f"{OURS} ({cause})"

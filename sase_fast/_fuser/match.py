@@ -201,7 +201,7 @@ class Match:
                 found = "an in-place write" if value.args.get("earlier") else found
                 raise NoMatch(f"found {found} where only a linear layer, and then one mask, may be")
         if bias and product.bias:
-            raise NoMatch("a layer has two biases")
+            raise NoMatch("two terms are added to a layer's product, where only a bias may be")
         self._add_to_stage(*product.inner)
         weight, inputs = sorted([product.left, product.right], key=self._over_tokens)
         if self._over_tokens(weight):

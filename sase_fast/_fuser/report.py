@@ -15,8 +15,8 @@ from . import failures, torch_private
 from .aten_trace import AtenTrace, Value
 from .axes import PRODUCTS
 from .backend import Pooler, verdicts
+from .deferred_layers import has_eager_layers, with_eager_layers
 from .eager_detect import ACTIVATIONS, Detection, PoolingDetector
-from .eager_layers import has_eager_layers, with_eager_layers
 from .eager_trace import EagerTrace
 from .restore import call_with_copied_containers, empty_compile_cache, modules_of, saved_state
 from .rewrite import Rewrite

@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -71,8 +72,9 @@ def saved_state(model: Any, *inputs: Any, weights: bool = True) -> ExitStack:
                 undo.callback(box.update, dict(box))
                 undo.callback(box.clear)
                 held += box.values()
-            elif isinstance(box, list):
-                undo.callback(box.__setitem__, slice(None), list(box))
+            elif isinstance(box, list | deque | set):
+                undo.callback(box.update if isinstance(box, set) else box.extend, list(box))
+                undo.callback(box.clear)
     for value in {id(value): value for value in held}.values():
         if isinstance(value, torch.Generator):
             undo.callback(value.set_state, value.get_state())

@@ -9,7 +9,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any
@@ -231,10 +231,20 @@ def may_be_recomputed() -> bool:
     return in_a_function or hooks is not None or torch._C._current_graph_task_id() != -1
 
 
-def versions(*trees: Any) -> list[int]:
-    """They rise with each write in place."""
-    tensors = tree_leaves(trees)
-    return [t._version for t in tensors if isinstance(t, Tensor) and not t.is_inference()]
+def version(value: Any) -> int | None:
+    """A tensor's, which rises with each write in place."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def changed_types() -> list[type]:
+    """For a backend: those of the Python objects that outlive the graph and are changed."""
+    tx: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    found = []
+    for variable in tx.output.side_effects._get_modified_vars():
+        if type(variable.mutation_type).__name__.endswith("Existing"):
+            with suppress(NotImplementedError):  # a cell or a global has no type
+                found.append(variable.python_type())
+    return found
 
 
 def now_compiling() -> tuple[Any, CodeType]:
@@ -249,8 +259,12 @@ def now_compiling() -> tuple[Any, CodeType]:
 _RUN_AS_IT_IS = ConvertFrameReturn(
     _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False
 )
-# Hooks are guarded. DDP's buckets are for compilers that make one autograd node of a graph.
-_SETTINGS = {"skip_nnmodule_hook_guards": False, "optimize_ddp": False, "recompile_limit": 16}
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "optimize_ddp": False,  # its buckets are for compilers that make one autograd node of a graph
+    "trace_numpy": False,  # which turns NumPy's scalars into arrays
+    "recompile_limit": 16,
+}
 
 
 @contextmanager
@@ -266,6 +280,11 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def resumes(code: CodeType) -> bool:
+    """Whether it is the rest of a function after a graph break."""
+    return code.co_name.startswith("torch_dynamo_resume_in")
+
+
 def compile_some_frames(
     function: Callable[..., Any],
     backend: Callable[..., Any],
@@ -279,8 +298,7 @@ def compile_some_frames(
     convert = context.callback
 
     def callback(frame: Any, *args: Any) -> Any:
-        code = frame.f_code
-        if not (is_wanted(code) or code.co_name.startswith("torch_dynamo_resume_in")):
+        if not is_wanted(frame.f_code):
             return _RUN_AS_IT_IS
         try:
             with torch._dynamo.config.patch(_SETTINGS), _quiet():

@@ -1,6 +1,6 @@
 """One module's forward under Dynamo, and the way back to eager if that fails or gains nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._core import warnings
+from .._core.arguments import all_within
 from .._fuser import failures, torch_private
 from .._fuser.chosen_parts import ChosenParts
 from .._fuser.eager_parts import Key
@@ -16,7 +17,8 @@ from . import watch
 from .plan import Choice
 
 Forward = Callable[..., Any]
-NOT_MATCHED = "Dynamo's graphs do not have it in a form that can be fused"
+NOT_MATCHED = "the kernels do not take its dtype, activation or layers, or a graph break cuts it"
+PATIENCE = 3  # calls that find nothing, as those may have taken another branch
 
 
 class Compiled:
@@ -26,6 +28,7 @@ class Compiled:
         self.backend = ChosenParts(keys, precision)
         self.functions: set[CodeType] = set()
         self.failure: str | None = None  # of the last call, while it compiled
+        self.frames = 0  # that Dynamo was given
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return forward(module, *args, **kwargs)  # Dynamo would skip a Sequential's own
@@ -42,7 +45,10 @@ class Compiled:
     def _is_wanted(self, code: CodeType) -> bool:
         """Any other function runs eagerly, unless it can be inlined whole."""
         inner_capture = code.co_filename == watch.__file__
-        return code is self._entry.__code__ or (code in self.functions and not inner_capture)
+        wanted = code is self._entry.__code__ or (code in self.functions and not inner_capture)
+        wanted |= torch_private.resumes(code)
+        self.frames += wanted
+        return wanted
 
 
 @lru_cache(maxsize=64)
@@ -50,11 +56,29 @@ def compiled(forward: Forward, keys: frozenset[Key], precision: str, training: b
     return Compiled(forward, keys, precision)
 
 
+class _Arguments:
+    """A call can be run again only if it has neither changed nor consumed them."""
+
+    def __init__(self, *given: Any) -> None:
+        self._given = given
+        self._before = self._now()
+
+    def _now(self) -> list[tuple[Any, int | None]]:
+        return [(value, torch_private.version(value)) for value in all_within(self._given)]
+
+    def are_as_they_were(self) -> bool:
+        states = [
+            [(id(value), version) for value, version in s] for s in (self._before, self._now())
+        ]
+        return states[0] == states[1] and not any(isinstance(v, Iterator) for v, _ in self._before)
+
+
 class Capture:
     def __init__(self, choice: Choice, precision: str) -> None:
         self.keys, self.functions = frozenset(choice.keys), choice.functions
         self.precision = precision
-        self.fused: set[Key] = set()  # empty until it has run
+        self.calls = 0  # that have returned
+        self.fused: set[Key] = set()
         self.given_up: str | None = None  # why it no longer runs
         self.on_giving_up: Callable[[], None] = lambda: None
 
@@ -65,22 +89,23 @@ class Capture:
         self.on_giving_up()
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        # Dynamo's own code can fail halfway through, and then nearly always does the first time.
-        undo = None if self.fused else saved_state(module, weights=False)
-        before = torch_private.versions(args, kwargs)
+        """Dynamo's own code can fail halfway through, in a call for which it has compiled."""
+        undo = None if self.calls else saved_state(module, weights=False)
+        given, frames = _Arguments(args, kwargs), -1
         try:
             shared = compiled(forward, self.keys, self.precision, module.training)
-            if undo is not None:
+            if not self.calls:
                 shared.functions |= self.functions
-            shared.failure = None
+            shared.failure, frames = None, shared.frames
             result = shared.run(module, *args, **kwargs)
         except Exception as error:
-            if before != torch_private.versions(args, kwargs):
-                raise  # a second run would start from other inputs
+            is_new = not self.calls or frames < 0 or shared.frames > frames
+            if not (is_new or failures.is_ours(error)) or not given.are_as_they_were():
+                raise
             failure = failures.describe(error)
         else:
-            self.fused = shared.backend.fused
-            if shared.failure or not self.fused:
+            self.calls, self.fused = self.calls + 1, shared.backend.fused
+            if shared.failure or (not self.fused and self.calls >= PATIENCE):
                 self._give_up(shared.failure or NOT_MATCHED)
             return result
         if undo is not None:

@@ -15,7 +15,7 @@ from .._ops.linear.module import FusedLinear
 from .._ops.pool.module import StructuredSelfAttention
 from .._ops.recurrent.module import GRU, LSTM
 from . import plan, watch
-from .capture import Capture, Forward
+from .capture import PATIENCE, Capture, Forward
 from .watch import STATE, Watch
 
 NOTHING = "sase_fast.optimize found nothing to speed up"
@@ -53,7 +53,8 @@ def _say_if_nothing_gains(
     name = type(model).__name__
 
     def check() -> None:
-        reasons = [capture.given_up for capture in captures] or [v.reason for v in verdicts]
+        nearest = sorted(verdicts, key=lambda verdict: verdict.growth)
+        reasons = [capture.given_up for capture in captures] or [v.reason for v in nearest]
         if all(capture.given_up for capture in captures):
             why = "it has no LSTM or GRU, and no attention pooling"
             why += f" that would gain, as {reasons[0]}" if reasons else ""
@@ -74,11 +75,15 @@ def _choose_captures(state: Watch, size: int, root: nn.Module, trace: EagerTrace
     verdicts = plan.verdicts(root, trace.steps)
     made = [_install(c, sizes[id(c.module)], state.precision) for c in plan.choices(verdicts)]
 
+    state.traces[root.training] += 1
+    unused = any(isinstance(m, nn.Linear) and id(m) not in sizes for m in root.modules())
+    if unused and not verdicts and state.traces[root.training] < PATIENCE:
+        return  # the next call may take the branch that has the pooling
     # A part that is too small now gets another look, at an input that is large enough for it.
     growth = min((verdict.growth for verdict in verdicts if verdict.growth > 1), default=math.inf)
-    state.update(root.training, trace_from=size * max(growth, 2) if size else math.inf)
-    first, state.has_traced = not state.has_traced, True
-    if first and state.is_model:
+    state.update(root.training, trace_from=max(size, 1) * max(growth, 2))
+    if state.may_warn:
+        state.may_warn = False
         _say_if_nothing_gains(root, verdicts, [capture for capture in made if capture])
 
 

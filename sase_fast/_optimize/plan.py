@@ -75,7 +75,9 @@ def _judge(root: nn.Module, steps: list[Step], part: Part) -> Verdict:
         return Verdict(part, owner, math.inf, "its activation does not follow a linear layer")
     growth = MIN_WORK * torch.get_num_threads() / max(part.work, 1)
     if growth > 1:
-        return Verdict(part, owner, growth, "it is too small to repay the capture")
+        return Verdict(
+            part, owner, growth, "it is too small to repay the capture, at this input size"
+        )
     if reason := _why_not_in(owner, steps, part):
         return Verdict(part, owner, math.inf, reason)
     # The owner may return an attention that its callers ignore. With many hops, that costs much.

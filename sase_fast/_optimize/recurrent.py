@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .._ops.recurrent.module import GRU, LSTM
-from .subclass import change_class, original_of, subclass_of
+from .subclass import can_be_subclassed, change_class, original_of, subclass_of
 
 _OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU}
 _TORCHS = {ours: theirs for theirs, ours in _OURS.items()}
@@ -19,6 +19,8 @@ def over_our_layer(cls: type) -> tuple[tuple[type, ...], dict[str, Any]]:
 
 def replace(module: nn.Module, precision: str) -> None:
     if not isinstance(module, nn.LSTM | nn.GRU) or hasattr(module, "precision"):
+        return
+    if not can_be_subclassed(type(module)):
         return
     if change_class(module, lambda cls: _OURS.get(cls) or subclass_of(cls, over_our_layer)):
         vars(module).update({"precision": precision, REPLACED: True})

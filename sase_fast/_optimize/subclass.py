@@ -4,8 +4,11 @@ A hook cannot replace a forward. A `forward` on the instance would stay bound to
 shallow copies, such as DataParallel's replicas, and Module.compile's place is not pickled.
 """
 
+import dis
+import re
 from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -16,6 +19,26 @@ from .._core import torch_private
 # From a class to the further bases and the methods of its subclass. Pickles name these functions.
 Recipe = Callable[[type], tuple[tuple[type, ...], dict[str, Any]]]
 _ORIGINAL = "_sase_fast_original_class"
+
+
+class _Unregistered:
+    """As the first base, it keeps a subclass out of any registry of the model's classes."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def _takes_super_of_its_type(function: FunctionType) -> bool:
+    names = [str(step.argval) for step in dis.get_instructions(function) if "LOAD" in step.opname]
+    return bool(re.search(r"\bsuper (type\b|\w+ __class__)", " ".join(names)))
+
+
+@cache
+def can_be_subclassed(cls: type) -> bool:
+    """In a subclass, `super(type(self), self).forward` would call itself."""
+    methods = [m for base in cls.__mro__ for n, m in vars(base).items() if n != "__init__"]
+    own = [m for m in methods if isinstance(m, FunctionType) and "super" in m.__code__.co_names]
+    return not any(map(_takes_super_of_its_type, own))
 
 
 @cache
@@ -36,7 +59,9 @@ def subclass_of(original: Any, recipe: Recipe) -> Any:
     bases, methods = recipe(original)
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     own = {f.__name__: f for f in (__reduce_ex__, __prepare_scriptable__)} | {_ORIGINAL: original}
-    made = type(original)(original.__name__, (original, *bases), names | own | methods)
+    made = type(original)(
+        original.__name__, (_Unregistered, original, *bases), names | own | methods
+    )
     return made
 
 

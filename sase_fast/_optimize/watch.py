@@ -4,18 +4,19 @@ Dynamo takes seconds to import, so all that needs it is in dispatch.py, which a 
 """
 
 import functools
+import inspect
 import math
 import types
 from importlib import import_module
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._core import warnings
-from .._core.layers import input_size
+from .._core.arguments import input_size
 from .._core.torch_private import in_jit_trace
-from .subclass import change_class, original_of, subclass_of
+from .subclass import can_be_subclassed, change_class, original_of, subclass_of
 
 STATE = "_sase_fast_watch"  # the attribute that holds a module's Watch
 _WATCHES = "_sase_fast_watches"  # one that marks its class
@@ -31,7 +32,8 @@ class Watch:
         self.capture_from: list[float] = [math.inf] * 2
         self.least = list(self.trace_from)  # the smaller of the two
         self.captures: list[Any] = [None, None]
-        self.has_traced = False
+        self.traces = [0, 0]
+        self.may_warn = is_model  # that it has found nothing
 
     def update(self, training: bool, **sizes: float) -> None:
         for name, size in sizes.items():
@@ -68,11 +70,15 @@ def watched(cls: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
                     return _dispatch()(watch, size, self, cls.forward, args, kwargs)
         return cls.forward(self, *args, **kwargs)
 
-    return (), {"forward": functools.wraps(cls.forward)(with_own_code(forward)), _WATCHES: True}
+    method: Any = functools.wraps(cls.forward)(with_own_code(forward))
+    method.__signature__ = inspect.signature(cls.forward)  # for getfullargspec
+    return (), {"forward": method, _WATCHES: True}
 
 
 def can_watch(module: nn.Module) -> bool:
-    """Whether its call goes to an ordinary method of its class. TorchScript's does not."""
+    """Whether its call goes to an ordinary method of its class, which stays there."""
+    if isinstance(module, fx.GraphModule) or not can_be_subclassed(type(module)):
+        return False
     found = (vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
     return isinstance(next(found), types.FunctionType) and "forward" not in vars(module)
 

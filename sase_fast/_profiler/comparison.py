@@ -163,7 +163,7 @@ def compare(
                 raise
             advice = "With no `backend`, compare measures sase_fast.optimize, which carries on"
             raise RuntimeError(f"{failures.describe(error)}. {advice}") from error
-        report = LayerReport(step.root, steps, poolers, optimized=backend is None)
+        report = LayerReport(step, steps, poolers, optimized=backend is None)
     rounded = report.has_16_bits or precision == "tf32" or (device.type == "cuda" and allows_tf32())
     agrees, errors = _check(step, backend, precision, rounded)
     return Comparison(

@@ -72,9 +72,15 @@ class LayerReport:
     """Make it while the model is as it was timed: optimised, or else for a compile backend."""
 
     def __init__(
-        self, root: nn.Module, steps: list[Step], poolers: list[Pooler], optimized: bool
+        self, model: ModelStep, steps: list[Step], poolers: list[Pooler], optimized: bool
     ) -> None:
-        self._root, self._steps, self._optimized = root, steps, optimized
+        root = self._root = model.root
+        self._steps, self._optimized = steps, optimized
+        with torch.compiler.set_stance("force_eager"), EagerTrace() as trace:
+            model.run(root, first=True)
+        self._ran_the_kernel = {
+            id(m) for s in trace.steps if s.op == "recurrent" for m in s.modules
+        }
         self._poolers = {(pooler.file, pooler.line): pooler for pooler in poolers}
         self._names = {id(module): name or "the model" for name, module in root.named_modules()}
         self._entries = list(self._of_parts())
@@ -106,7 +112,7 @@ class LayerReport:
         if (hooked := first_hooked(owner)) is not None:
             return f"{self._names[id(hooked)]} has a hook or a replaced forward"
         own = captures.get(owner)
-        if own is None or not (own.given_up or own.fused):
+        if own is None or not (own.given_up or own.calls):
             return _NEVER_RAN
         if own.given_up not in (None, NOT_MATCHED):
             return str(own.given_up)
@@ -153,12 +159,12 @@ class LayerReport:
             return _OUT_OF_SCOPE
         if not self._optimized:
             return _NEEDS_OPTIMIZE
+        if id(module) in self._ran_the_kernel:
+            return None
         weight = next(module.parameters())
         if not weight.is_cpu or weight.dtype == torch.float64 or module.proj_size:
             return "the kernel takes no GPU, float64 or proj_size"
-        if REPLACED not in vars(module) or "forward" in vars(module):
-            return "its class cannot be changed, or it has a replaced forward"
-        return None
+        return "it is a subclass or a wrapper that we cannot reach; derive it from ours instead"
 
     def _of_modules(self, steps: list[Step]) -> Iterator[_Entry]:
         by_module: dict[nn.Module, set[Step]] = defaultdict(set)

@@ -6,7 +6,10 @@ import io
 import pickle
 import re
 import warnings
+from collections import OrderedDict, UserDict, deque
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from small_models import Bag, ByIndex, FailsWhenCompiled, Packed, PerChannel, ReadsInALoop, scorer
@@ -377,14 +380,14 @@ def test_a_small_input_is_left_alone_until_a_large_one_comes(ran, monkeypatch):
     [
         (lambda: nn.Sequential(nn.Linear(6, 8), nn.ReLU(), scorer()), "no attention pooling$"),
         (PerChannel, "per-channel softmax"),
-        (lambda: Bag().double(), "in a form that can be fused"),
+        (lambda: Bag().double(), "do not take its dtype"),
     ],
 )
 def test_it_says_once_that_it_found_nothing(ran, make, words):
     eager, model = twins(make())
     with pytest.warns(RuntimeWarning, match=f"found nothing.*{words}") as said:  # noqa: PT031
-        agree(eager, model, ran, [], calls=3)
-        agree(eager.eval(), model.eval(), ran, [], calls=3)
+        agree(eager, model, ran, [], calls=7)
+        agree(eager.eval(), model.eval(), ran, [], calls=5)
     assert len(said) == 1
 
 
@@ -417,3 +420,122 @@ def test_the_names_that_pickles_store():
         (b"._optimize.watch", b"Watch"),
         (b"._optimize.recurrent", b"over_our_layer"),
     }
+
+
+class Remembers(Bag):
+    def __init__(self, memory, remember):
+        super().__init__()
+        self.kept, self.remember = SimpleNamespace(memory=memory), remember
+
+    def forward(self, x):
+        self.remember(self.kept.memory)
+        return super().forward(x) * len(self.kept.memory) * next(iter(self.kept.memory))
+
+
+@pytest.mark.parametrize(
+    ("memory", "remember"),
+    [
+        (deque(maxlen=2), lambda memory: memory.append(2)),
+        (OrderedDict.fromkeys([1, 2, 3]), lambda memory: memory.move_to_end(next(iter(memory)))),
+        ([], lambda memory: memory.append(2)),
+    ],
+)
+def test_a_forward_that_changes_a_container_stays_eager(ran, memory, remember):
+    agree(*twins(Remembers(copy.copy(memory), remember)), ran, ["linear", "scorer"], calls=5)
+
+
+def test_numpy_scalars_stay_scalars():
+    class Model(Bag):
+        def forward(self, x):
+            return super().forward(x), np.sqrt(x.shape[1])
+
+    model = optimize(Model())
+    assert {type(model(torch.randn(4, 7, 6))[1]) for _ in range(3)} == {np.float64}
+
+
+class Checks(Bag):
+    def __init__(self, take):
+        super().__init__()
+        self.take = take
+
+    def forward(self, batch):
+        y = super().forward(x := self.take(batch))
+        if x.amax() > 1:
+            raise ValueError("out of range")
+        return y
+
+
+def _rescaled(batch):
+    batch["x"] = batch["x"] / 4
+    return batch["x"]
+
+
+@pytest.mark.parametrize("good_calls", [1, 3])
+@pytest.mark.parametrize(
+    ("take", "batch_of"), [(next, lambda x: iter([x / 4, x * 0])), (_rescaled, lambda x: {"x": x})]
+)
+def test_a_call_that_has_used_up_its_input_is_not_run_again(take, batch_of, good_calls):
+    model = optimize(Checks(take))
+    for _ in range(good_calls):
+        model(batch_of(torch.ones(4, 7, 6)))
+    with pytest.raises(ValueError, match="out of range"):
+        model(batch_of(torch.full((4, 7, 6), 8.0)))
+
+
+class TakesAnObject(Bag):
+    def forward(self, batch):
+        return super().forward(batch.x if hasattr(batch, "x") else batch["x"])
+
+
+@pytest.mark.filterwarnings("ignore:.*too small to repay")
+@pytest.mark.parametrize("wrap", [SimpleNamespace, UserDict])
+def test_an_input_that_grows_inside_an_object(ran, monkeypatch, wrap):
+    monkeypatch.setattr(plan, "MIN_WORK", 10_000 // torch.get_num_threads())
+    (eager, model), call = twins(TakesAnObject()), lambda model, x: model(wrap(x=x))
+    agree(eager, model, ran, [], call=call)
+    agree(eager, model, ran, BOTH, n=100, call=call)
+
+
+class Branches(Bag):
+    def forward(self, x, pools):
+        return super().forward(x) if pools else x * 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("start", [(False, True), (True, False)])
+def test_an_early_call_that_takes_another_branch(ran, start):
+    eager, model = twins(Branches())
+    for pools in start:
+        model(torch.randn(4, 7, 6, requires_grad=True) * 1, pools)
+    agree(eager, model, ran, BOTH, call=lambda model, x: model(x, True))
+
+
+class OldSuper(Bag):
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
+class OldSuperLstm(nn.LSTM):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)[0]
+
+
+@pytest.mark.parametrize(
+    "make", [OldSuper, lambda: OldSuperLstm(6, 3), lambda: torch.fx.symbolic_trace(Bag())]
+)
+def test_a_class_that_a_subclass_would_break_is_kept(ran, make):
+    eager, model = twins(make())
+    getattr(model, "recompile", list)()
+    agree(eager, model, ran, [])
+
+
+def test_a_registry_of_subclasses_and_the_names_of_arguments_stay():
+    registry = []
+
+    class Registered(Bag):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    model = optimize(Registered())
+    assert type(model) is not Registered
+    assert (registry, inspect.getfullargspec(model.forward).args) == ([], ["self", "x"])

@@ -3,6 +3,7 @@
 import copy
 import random
 import runpy
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -123,6 +124,11 @@ def verdicts(model, **options):
     return {layer.kind: layer.reason for layer in found.layers}, found
 
 
+class Direct(nn.LSTM):
+    def forward(self, x):
+        return nn.LSTM.forward(self, x)
+
+
 def hooked():
     model = Bag()
     model.head.register_forward_hook(lambda *_: None)
@@ -137,6 +143,7 @@ def hooked():
         (lambda: sase_fast.optimize(Packed()), {}, {"LSTM": None, "pooling": None}),
         (lambda: Packed(sase_fast.GRU), {}, {"GRU": "already", "pooling": None}),
         (lambda: Packed(nn.RNN), {}, {"RNN": "stays PyTorch's", "pooling": None}),
+        (lambda: Packed(Direct), {}, {"Direct": "cannot reach", "pooling": None}),
         (ByIndex, {}, {"scorer": None, "softmax and sum": "by an index"}),
         (hooked, {}, {"scorer": None, "softmax and sum": "head has a hook"}),
         (PerChannel, {}, {"pooling": "per-channel softmax, as in ECAPA"}),
@@ -242,7 +249,7 @@ class Restless(Model):
 
     def __init__(self):
         super().__init__()
-        self.temperature, self.seen, self.count = 2.0, [], torch.zeros(())
+        self.temperature, self.seen, self.count = 2.0, deque(), torch.zeros(())
         self.generator = torch.Generator()
         self.register_buffer("last", None)
         self.register_buffer("grown", torch.zeros(1))
@@ -269,7 +276,7 @@ def test_attributes_and_containers_are_left_as_they_were():
     assert found.agrees, found
     assert {"output[0].logits", "gradient of head.weight"} <= found.errors.keys()
     assert (batch["x"] is x, len(batch)) == (True, 4)
-    assert (model.temperature, model.seen, model.count, model.last) == (2.0, [], 0, None)
+    assert (model.temperature, model.seen, model.count, model.last) == (2.0, deque(), 0, None)
     assert (model.grown.tolist(), model.norm.num_batches_tracked) == ([0], 0)
     assert torch.equal(model.generator.get_state(), state)
 

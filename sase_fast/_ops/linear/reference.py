@@ -51,7 +51,7 @@ def gradients(
         grad = _through_activation(grad, saved, options.activation, x.mask)
     grad = grad if dz is None else grad + dz
     rows = grad.reshape(-1, grad.shape[-1])
-    tokens = None if x.x is None else _zeroed(x.x.float(), x.mask).reshape(len(rows), -1)
+    tokens = None if x.x is None else _zeroed(x.x.float(), x.mask).reshape(-1, x.x.shape[-1])
     return (
         None if x.weight is None else _zeroed(grad @ x.weight.float(), x.mask),
         None if tokens is None else rows.t() @ tokens,

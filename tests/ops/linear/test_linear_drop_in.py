@@ -212,3 +212,8 @@ def test_the_ops_check_what_they_are_given():
             )
     args = x.requires_grad_(), weight, None, None, None, *options, True
     torch.library.opcheck(LINEAR.overload, args)
+
+
+def test_a_differentiable_backward_of_an_empty_batch(layer):
+    (grad,) = torch.autograd.grad(layer(torch.ones(0, 6)).sum(), layer.weight, create_graph=True)
+    assert_close(grad, torch.zeros(20, 6))
