@@ -148,7 +148,8 @@ class Match:
         self.a = self._source(weights)
         found = read_softmax(self.a)
         self._tokens = found.tokens
-        self.stages["exponentials"] = set(found.inner)
+        scores = {link.value for link in back_through_views(found.scores)}  # the maximum reads them
+        self.stages["exponentials"] = set(found.inner) - scores
         if not self._tokens:
             raise NoMatch("the softmax is over an axis of size 1")
         if flat_axes(self._tokens) != flat_axes(product.summed):

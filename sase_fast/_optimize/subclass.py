@@ -28,12 +28,12 @@ class _Unregistered:
         pass
 
 
+@cache
 def _takes_super_of_its_type(function: FunctionType) -> bool:
     names = [str(step.argval) for step in dis.get_instructions(function) if "LOAD" in step.opname]
     return bool(re.search(r"\bsuper (type\b|\w+ __class__)", " ".join(names)))
 
 
-@cache
 def can_be_subclassed(cls: type) -> bool:
     """In a subclass, `super(type(self), self).forward` would call itself."""
     methods = [m for base in cls.__mro__ for n, m in vars(base).items() if n != "__init__"]

@@ -33,6 +33,15 @@ def test_drawn_spellings_are_fused(calls, dynamic, count, scale):
     for_draws(count * scale, spellings.drawn, check)
 
 
+@pytest.mark.parametrize("extra", ["masked", "raw", "a"])
+@pytest.mark.parametrize("masking", ["none", "-inf"])
+@pytest.mark.parametrize("softmax", [name for name in spellings.SOFTMAXES if "by hand" in name])
+def test_the_scores_of_a_hand_written_softmax_may_be_used_elsewhere(calls, softmax, masking, extra):
+    model = Model(Spelling(softmax=softmax, masking=masking, extra=extra))
+    agree(model, model.example())
+    assert calls
+
+
 @pytest.mark.parametrize("count", quick_and_slow(8, 40))
 def test_drawn_look_alikes_are_left_alone(calls, count):
     def check(spelling):
