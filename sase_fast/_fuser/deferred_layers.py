@@ -25,3 +25,4 @@ def has_eager_layers(backend: object) -> bool:
 
 
 torch_private.defer_layers(applies_to=has_eager_layers)
+torch_private.break_graph_at_unpacking()

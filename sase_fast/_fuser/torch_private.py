@@ -420,6 +420,14 @@ def _zeroes_its_padding(builder: VariableBuilder, module: torch.nn.Module) -> bo
     return not module.training and not trains and getattr(module, "use_nested_tensor", False)
 
 
+def break_graph_at_unpacking() -> None:
+    """As torch 2.13 does by itself. 2.11 tries to trace pad_packed_sequence, and fails."""
+    rules, name = torch._dynamo.trace_rules, "torch.nn.utils.rnn.pad_packed_sequence"
+    if name not in rules.manual_torch_name_rule_map:
+        rules.manual_torch_name_rule_map[name] = torch._dynamo.variables.SkipFunctionVariable
+        rules.clear_lru_cache()
+
+
 def defer_layers(applies_to: Callable[[Any], bool]) -> None:
     """Under the chosen backends, Dynamo breaks the graph at the layer's call. It has no hook."""
     wrap_module = VariableBuilder.wrap_module
