@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _DEPTH = 5  # reaches the tensors of a PyG batch that is passed by keyword
+_SCALARS = {type(None), bool, int, float, str}
 _WIDTH = 32  # an argument may hold a vocabulary
 
 
@@ -26,7 +27,7 @@ def input_size(args: Iterable[Any], depth: int = _DEPTH) -> int:
             size += value.numel()
         elif depth and type(value) is list:
             size += len(value) * input_size(value[:1], depth - 1)
-        elif depth:
+        elif depth and type(value) not in _SCALARS:
             size += input_size(islice(_contents(value), _WIDTH), depth - 1)
     return size
 

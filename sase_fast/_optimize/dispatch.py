@@ -80,8 +80,9 @@ def _choose_captures(state: Watch, size: int, root: nn.Module, trace: EagerTrace
     if unused and not verdicts and state.traces[root.training] < PATIENCE:
         return  # the next call may take the branch that has the pooling
     # A part that is too small now gets another look, at an input that is large enough for it.
-    growth = min((verdict.growth for verdict in verdicts if verdict.growth > 1), default=math.inf)
-    state.update(root.training, trace_from=max(size, 1) * max(growth, 2))
+    # An empty or tiny batch tells little of that size.
+    growths = [min(max(v.growth, 2), 64) for v in verdicts if 1 < v.growth < math.inf]
+    state.update(root.training, trace_from=max(size, 1) * min(growths, default=math.inf))
     if state.may_warn:
         state.may_warn = False
         _say_if_nothing_gains(root, verdicts, [capture for capture in made if capture])

@@ -498,6 +498,14 @@ def test_an_input_that_grows_inside_an_object(ran, monkeypatch, wrap):
     agree(eager, model, ran, BOTH, n=100, call=call)
 
 
+@pytest.mark.filterwarnings("ignore:.*too small to repay")
+def test_an_empty_first_batch(ran, monkeypatch):
+    monkeypatch.setattr(plan, "MIN_WORK", 10_000 // torch.get_num_threads())
+    eager, model = twins(Bag())
+    model(torch.randn(0, 7, 6))
+    agree(eager, model, ran, BOTH, n=100)
+
+
 class Branches(Bag):
     def forward(self, x, pools):
         return super().forward(x) if pools else x * 2
