@@ -91,7 +91,7 @@ class PoolingDetector:
                     found.unmatched = PER_CHANNEL
             return None
         if step.op == "mul" and len(marks) == 2:
-            as_large = {*step.sizes, found.softmax.size} == {step.size}
+            as_large = step.size > 0 and {*step.sizes, found.softmax.size} == {step.size}
             return _Mark(_Stage.WEIGHTED, found, as_large)
         return mark
 
