@@ -1,6 +1,8 @@
 """One module's forward under Dynamo, and the way back to eager if that fails or gains nothing."""
 
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -28,7 +30,7 @@ class Compiled:
         self.backend = ChosenParts(keys, precision)
         self.functions: set[CodeType] = set()
         self.failure: str | None = None  # of the last call, while it compiled
-        self.frames = 0  # that Dynamo was given
+        self.caller = threading.local()  # its `before_compiling` runs while nothing has run yet
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return forward(module, *args, **kwargs)  # Dynamo would skip a Sequential's own
@@ -44,11 +46,11 @@ class Compiled:
 
     def _is_wanted(self, code: CodeType) -> bool:
         """Any other function runs eagerly, unless it can be inlined whole."""
+        if code is self._entry.__code__:
+            self.caller.before_compiling()
+            return True
         inner_capture = code.co_filename == watch.__file__
-        wanted = code is self._entry.__code__ or (code in self.functions and not inner_capture)
-        wanted |= torch_private.resumes(code)
-        self.frames += wanted
-        return wanted
+        return (code in self.functions and not inner_capture) or torch_private.resumes(code)
 
 
 @lru_cache(maxsize=64)
@@ -89,18 +91,27 @@ class Capture:
         self.on_giving_up()
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        """Dynamo's own code can fail halfway through, in a call for which it has compiled."""
-        undo = None if self.calls else saved_state(module, weights=False)
-        given, frames = _Arguments(args, kwargs), -1
+        """Dynamo's new code can fail halfway through. Only a call that can be undone runs again."""
+        undo: ExitStack | None = None
+
+        def save_state() -> None:
+            nonlocal undo
+            undo = undo or saved_state(module, weights=False)
+
+        if not self.calls:
+            save_state()
+        given = _Arguments(args, kwargs)
         try:
             shared = compiled(forward, self.keys, self.precision, module.training)
             if not self.calls:
                 shared.functions |= self.functions
-            shared.failure, frames = None, shared.frames
-            result = shared.run(module, *args, **kwargs)
+            shared.failure, shared.caller.before_compiling = None, save_state
+            try:
+                result = shared.run(module, *args, **kwargs)
+            finally:
+                shared.caller.before_compiling = None  # or it would keep the module alive
         except Exception as error:
-            is_new = not self.calls or frames < 0 or shared.frames > frames
-            if not (is_new or failures.is_ours(error)) or not given.are_as_they_were():
+            if undo is None or not given.are_as_they_were():
                 raise
             failure = failures.describe(error)
         else:
@@ -108,8 +119,7 @@ class Capture:
             if shared.failure or (not self.fused and self.calls >= PATIENCE):
                 self._give_up(shared.failure or NOT_MATCHED)
             return result
-        if undo is not None:
-            undo.close()
+        undo.close()
         result = forward(module, *args, **kwargs)  # if this raises too, the fault is the caller's
         self._give_up(failure)
         return result

@@ -352,6 +352,15 @@ def test_where_torch_compile_fails_the_rest_is_had_and_nothing_happens_twice(ran
     assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_a_failure_at_a_later_size_counts_its_batch_once(ran):
+    eager, model = twins(FailsWhenCompiled(from_batch=5))
+    agree(eager, model, ran, BOTH)
+    x = torch.randn(5, 7, 6)
+    assert_close(results(model, x), results(eager, x), rtol=1e-4, atol=1e-5)
+    assert model.calls == eager.calls
+    assert_close(model.state_dict(), eager.state_dict())
+
+
 def test_a_fault_of_our_own_is_named_and_stops_nothing(ran, monkeypatch):
     monkeypatch.setattr(input_layer, "replace", lambda graph, *_: graph.erase_node(None))
     with pytest.warns(RuntimeWarning, match="a bug in sase-fast"):

@@ -74,14 +74,14 @@ def _fails_if(compiled):
 class FailsWhenCompiled(Bag):
     """As Dynamo's own code does on some models: halfway through, and after side effects."""
 
-    def __init__(self):
+    def __init__(self, from_batch=0):
         super().__init__()
-        self.norm, self.calls = nn.BatchNorm1d(7), 0
+        self.norm, self.calls, self.from_batch = nn.BatchNorm1d(7), 0, from_batch
 
     def forward(self, x):
         self.calls += 1
         x = self.norm(x + torch.rand(()))
-        _fails_if(torch.compiler.is_compiling())
+        _fails_if(torch.compiler.is_compiling() and len(x) >= self.from_batch)
         return super().forward(x)
 
 
