@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import torch_private, warnings
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # In these, PyTorch multiplies with this CPU's AMX, at up to 16 times an FMA's rate. We do not.
 AMX_DTYPES = {
@@ -20,6 +22,14 @@ class Obstacle(NamedTuple):
 
     reason: str
     wrong_device: bool = False  # the kernel is sound, and h is somewhere else
+
+
+def warn_if_unusable(obstacle: Obstacle | None) -> str | None:
+    """Why no C++ kernel can run on this install or this torch, if so."""
+    lack = torch_private.why_no_kernel() if obstacle is None else obstacle.reason
+    if lack is not None:
+        warnings.warn_of_plain(f"backend 'cpp' cannot run: {lack}")
+    return lack
 
 
 def import_obstacle(error: ImportError) -> Obstacle:

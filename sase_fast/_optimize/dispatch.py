@@ -19,7 +19,7 @@ from .capture import PATIENCE, Capture, Forward
 from .watch import STATE, Watch
 
 NOTHING = "sase_fast.optimize found nothing to speed up"
-_OUR_LAYERS = LSTM, GRU, StructuredSelfAttention, FusedLinear
+OUR_LAYERS = LSTM, GRU, StructuredSelfAttention, FusedLinear
 _tracing = threading.Lock()  # torch.compiler's stance is the whole process's
 
 
@@ -60,7 +60,7 @@ def _say_if_nothing_gains(
             why += f" that would gain, as {reasons[0]}" if reasons else ""
             warnings.warn(f"{NOTHING} in this {name}: {why}", RuntimeWarning, stacklevel=2)
 
-    if not any(isinstance(module, _OUR_LAYERS) for module in model.modules()):
+    if not any(isinstance(module, OUR_LAYERS) for module in model.modules()):
         for capture in captures:
             capture.on_giving_up = check
         check()
@@ -75,9 +75,9 @@ def _choose_captures(state: Watch, size: int, root: nn.Module, trace: EagerTrace
     verdicts = plan.verdicts(root, trace.steps)
     made = [_install(c, sizes[id(c.module)], state.precision) for c in plan.choices(verdicts)]
 
-    state.traces[root.training] += 1
+    state.traced_calls[root.training] += 1
     unused = any(isinstance(m, nn.Linear) and id(m) not in sizes for m in root.modules())
-    if unused and not verdicts and state.traces[root.training] < PATIENCE:
+    if unused and not verdicts and state.traced_calls[root.training] < PATIENCE:
         return  # the next call may take the branch that has the pooling
     # A part that is too small now gets another look, at an input that is large enough for it.
     # An empty or tiny batch tells little of that size.

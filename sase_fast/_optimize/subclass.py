@@ -78,7 +78,7 @@ def original_of(cls: type) -> type:
 
 
 def change_class(module: nn.Module, change: Callable[[Any], type]) -> bool:
-    """False if the class refuses, as one with its own `__init_subclass__` or metaclass may."""
+    """False if the class refuses, as one with its own metaclass may."""
     cls = type(module)
     try:
         if parametrize.is_parametrized(module):  # whose class has to stay on top, with one base

@@ -32,7 +32,7 @@ class Watch:
         self.capture_from: list[float] = [math.inf] * 2
         self.least = list(self.trace_from)  # the smaller of the two
         self.captures: list[Any] = [None, None]
-        self.traces = [0, 0]
+        self.traced_calls = [0, 0]
         self.may_warn = is_model  # that it has found nothing
 
     def update(self, training: bool, **sizes: float) -> None:

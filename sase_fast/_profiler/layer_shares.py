@@ -14,18 +14,15 @@ from .._fuser import Pooler
 from .._fuser.eager_parts import INPUT_LAYER, POOLING, SCORER, Part
 from .._fuser.eager_trace import EagerTrace, Step
 from .._fuser.report import place_of
-from .._ops.linear.module import FusedLinear
-from .._ops.pool.module import StructuredSelfAttention
-from .._ops.recurrent.module import GRU, LSTM
 from .._optimize import plan
 from .._optimize.capture import NOT_MATCHED
+from .._optimize.dispatch import OUR_LAYERS
 from .._optimize.recurrent import REPLACED
 from .._optimize.watch import STATE
 from .model_step import ModelStep
 
 SECONDS = 0.5  # at least, of traced runs
 MIN_SHARE = 0.05  # of a layer that is not ours to speed up, for it to be listed
-_OURS = LSTM, GRU, StructuredSelfAttention, FusedLinear
 _OUT_OF_SCOPE = "it stays PyTorch's"
 _NEEDS_OPTIMIZE = "the compile backends fuse only poolings; sase_fast.optimize does more"
 _NEVER_RAN = "it runs under activation checkpointing, a global hook or a tracer"
@@ -147,13 +144,13 @@ class LayerReport:
     def _module_of(self, step: Step) -> nn.Module:
         """The innermost, but one of ours counts as a whole."""
         own = [module for module in step.modules if id(module) in self._names]
-        return next((module for module in own if isinstance(module, _OURS)), own[-1])
+        return next((module for module in own if isinstance(module, OUR_LAYERS)), own[-1])
 
     def _name_of(self, step: Step) -> str:
         return self._names[id(self._module_of(step))]
 
     def _why_not_replaced(self, module: nn.Module) -> str | None:
-        if isinstance(module, _OURS) and REPLACED not in vars(module):
+        if isinstance(module, OUR_LAYERS) and REPLACED not in vars(module):
             return "it is sase-fast's already"
         if not isinstance(module, nn.LSTM | nn.GRU):
             return _OUT_OF_SCOPE
@@ -171,9 +168,12 @@ class LayerReport:
         for step in steps:
             by_module[self._module_of(step)].add(step)
         rest: set[Step] = set()
+        total = _seconds(self._steps)
         for module, own in by_module.items():
-            large = _seconds(own) >= MIN_SHARE * _seconds(self._steps)
-            if isinstance(module, (*_OURS, nn.RNNBase)) or (large and not [*module.children()]):
+            large = _seconds(own) >= MIN_SHARE * total
+            if isinstance(module, (*OUR_LAYERS, nn.RNNBase)) or (
+                large and not [*module.children()]
+            ):
                 name, kind = self._names[id(module)], type(module).__name__
                 yield _Entry(name, kind, own, self._why_not_replaced(module))
             else:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..._core import torch_private, warnings
+from ..._core import torch_private
 from ..._core.autocast import autocast_dtype
 from ..._core.dropout import RATE_DENOMINATOR, draw_seeds
-from ..._core.extension import AMX_DTYPES, KERNEL_DTYPES
+from ..._core.extension import AMX_DTYPES, KERNEL_DTYPES, warn_if_unusable
 from . import autograd, kernel, reference
 from .types import Inputs, Options
 
@@ -41,10 +41,7 @@ def _kernel_can_run(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor
         return False
     if torch_private.jit_tracing() or torch_private.exporting_onnx():
         return False
-    lack = torch_private.why_no_kernel() if kernel.obstacle is None else kernel.obstacle.reason
-    if lack is not None:
-        warnings.warn_of_plain(f"backend 'cpp' cannot run: {lack}")
-    return lack is None
+    return warn_if_unusable(kernel.obstacle) is None
 
 
 def call_linear(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from ..._core import torch_private, warnings
-from ..._core.extension import KERNEL_DTYPES
+from ..._core import torch_private
+from ..._core.extension import KERNEL_DTYPES, warn_if_unusable
 from . import autograd, kernel, onnx, reference
 from .types import Inputs, Options, Outputs
 
@@ -24,10 +24,7 @@ def why_no_kernel(module: nn.RNNBase, x: Tensor, others: Iterable[Tensor | None]
     for t in (x, *others):
         if t is not None and type(t) not in torch_private.PLAIN_TYPES:
             return "a tensor is a subclass, which may change any operation"
-    lack = torch_private.why_no_kernel() if kernel.obstacle is None else kernel.obstacle.reason
-    if lack is not None:
-        warnings.warn_of_plain(f"backend 'cpp' cannot run: {lack}")
-    return lack
+    return warn_if_unusable(kernel.obstacle)
 
 
 def choose(
