@@ -75,7 +75,7 @@ class Masked(nn.Linear):
 
 def test_a_weight_is_looked_up_as_the_layer_would():
     pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
-    pool.ws1 = Masked(6, 5)
+    pool.ws1.__class__ = Masked  # a new one would initialise a copy of its weight
     vars(pool.ws2)["weight"] = torch.randn(3, 5)
     assert_close(pool(h), by_hand(pool.ws1, pool.ws2, h))
 
