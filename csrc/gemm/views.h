@@ -67,5 +67,22 @@ struct Prefetch {
   ByteRange *next, *last;
 };
 
+// Room for that many ranges. Those that touch are joined.
+template <int Capacity>
+class PrefetchList : public Prefetch {
+ public:
+  PrefetchList() : Prefetch{ranges_, ranges_} {}
+  PrefetchList(const PrefetchList&) = delete;
+
+  void add(const void* start, Index bytes) {
+    const char* begin = static_cast<const char*>(start);
+    if (last == ranges_ || last[-1].end != begin) *last++ = {begin, begin};
+    last[-1].end += bytes;
+  }
+
+ private:
+  ByteRange ranges_[Capacity];
+};
+
 }  // namespace
 }  // namespace sase

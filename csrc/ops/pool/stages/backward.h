@@ -198,7 +198,7 @@ inline void weight_gradient(const Call& call, const Work& work) {
       gemm(row_major(weight + units.begin * call.d, call.d), beta_for(tile),
            {tile.buffers.dz + row * kRowStride, kRowStride, 1}, Scorer(call, tile).x.rows_from(0),
            {size(units), call.d, tile.count},
-           for_large_product(call, work, &next.prefetch, for_weight_gradient(call, tile, row)));
+           for_large_product(call, work, &next, for_weight_gradient(call, tile, row)));
     };
     layer(work.sums->w1, 0);
     layer(work.sums->gate_weight, call.da);

@@ -123,7 +123,7 @@ inline void project(const Call& call, const Work& work) {
   NextTile next(call, work.next, false);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    scorer.project(work, &next.prefetch);
+    scorer.project(work, &next);
     if (call.out.hidden) save_hidden(call, tile, scorer.u, work.range);
     scorer.combine(work.range);
   }

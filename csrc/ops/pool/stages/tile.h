@@ -241,10 +241,7 @@ inline void write_tokens(void* tensor, const Call& call, Index width, const Tile
 }
 
 // What a thread's next tile will read, for a product to fetch meanwhile.
-class NextTile {
- public:
-  Prefetch prefetch = {runs_, runs_};
-
+struct NextTile : PrefetchList<kTile + 1> {
   NextTile(const Call& call, const Tile* tile, bool backward) {
     if (!tile) return;
     const Index bytes = call.d * element_bytes(call.dtype);
@@ -258,15 +255,6 @@ class NextTile {
       add(saved.data, tile->lanes * saved_per_token(call) * element_bytes(saved.dtype));
     }
   }
-
- private:
-  void add(const void* start, Index bytes) {
-    const char* begin = static_cast<const char*>(start);
-    if (prefetch.last == runs_ || prefetch.last[-1].end != begin) *prefetch.last++ = {begin, begin};
-    prefetch.last[-1].end += bytes;
-  }
-
-  ByteRange runs_[kTile + 1];
 };
 
 }  // namespace

@@ -57,7 +57,7 @@ void Pass::prepare_weights(FastestArithmetic fastest) {
       if (is_int16(b->arithmetic)) to_quantize.push_back(b);
     }
   }
-  threads = share_steps(call, call.direction[0].w_hh.packed.arithmetic, threads.pool);
+  threads = share_steps(call, call.direction[0].w_hh.packed, threads.pool);
 
   const auto pack = kind_ == kForward ? kernel_.pack_for_forward : kernel_.pack_for_backward;
   const bool packs = repays_packing(call, tokens);

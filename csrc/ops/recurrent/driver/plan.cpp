@@ -9,7 +9,7 @@ namespace {
 constexpr double kCellWork = 100;  // of one unit's activations
 constexpr double kStepWork = 6e3;  // of a step's calls and latencies
 constexpr double kMeetWork = 4e4;  // of the threads' meeting after a step
-constexpr double kShareWork = 24;  // of reading a unit that another thread wrote
+constexpr double kShareWork = 24;  // of reading a float that another thread wrote
 constexpr double kWakeWork = 4e5;  // of waking the threads
 
 // Of reading a float32 weight, from the nearest cache that holds all that a step reads.
@@ -19,8 +19,9 @@ constexpr double kUsableL3Bytes = 14e6;  // other programs share it, whatever it
 
 constexpr Index kMaxTokensInPlace = 12, kMaxStepsInPlace = 32;
 
-// How long a team takes over its steps.
-double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Index unit_parts,
+// How long a team takes over its steps. Threads that share the units exchange the product's A:
+// h in forward, and all the gates' gradients in backward.
+double team_work(const Call& call, const PackedB& w_hh, Index batch_parts, Index unit_parts,
                  Index directions_at_once) {
   const Schedule& schedule = call.schedule;
   const double steps = schedule.steps;
@@ -28,13 +29,13 @@ double team_work(const Call& call, Arithmetic arithmetic, Index batch_parts, Ind
   const double even = double(real_tokens(schedule)) / batch_parts;
   const double tokens = std::max(steps, even + steps * (batch_parts - 1) / batch_parts / 4);
   const double units = ceil_div(ceil_div(call.units, kGroup), unit_parts) * kGroup;
-  const double words = gates(call) * units * call.units / (arithmetic == kFloat32Fma ? 1 : 2);
+  const double words = gates(call) * units * call.units / (w_hh.arithmetic == kFloat32Fma ? 1 : 2);
   const double in_use = 4 * words * unit_parts * directions_at_once;
-  const double reading = steps * words *
-                         (4 * words <= kUsableL2 * cpu_features().l2_bytes ? kFromL2
-                          : in_use <= kUsableL3Bytes                       ? kFromL3
-                                                                           : kFromMemory);
-  const double meeting = steps * kMeetWork + tokens * call.units * kShareWork;
+  // Each step starts with the weights that the last one left in L2.
+  const double in_l2 = std::min(1., kUsableL2 * cpu_features().l2_bytes / (4 * words));
+  const double beyond = in_use <= kUsableL3Bytes ? kFromL3 : kFromMemory;
+  const double reading = steps * words * (in_l2 * kFromL2 + (1 - in_l2) * beyond);
+  const double meeting = steps * kMeetWork + tokens * w_hh.k * kShareWork;
   return std::max(tokens * words, reading) + 0.25 * std::min(tokens * words, reading) +
          tokens * units * (gates(call) * call.features + kCellWork) + steps * kStepWork +
          (unit_parts > 1 ? meeting : 0);
@@ -57,7 +58,7 @@ Arithmetic choose_arithmetic(FastestArithmetic fastest, const Call& call, Index 
   return choose_arithmetic(fastest, precision_of(call), tokens, k, n);
 }
 
-Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {
+Threads share_steps(Call& call, const PackedB& w_hh, Index threads) {
   const Index groups = ceil_div(call.units, kGroup), sequences = max(call.sequences, 1);
   if (call.batch_parts) {
     call.batch_parts = min(call.batch_parts, sequences);
@@ -65,7 +66,7 @@ Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {
     return {threads, threads};
   }
   call.batch_parts = call.unit_parts = 1;
-  double least = call.directions * team_work(call, of_w_hh, 1, 1, 1) - kWakeWork;
+  double least = call.directions * team_work(call, w_hh, 1, 1, 1) - kWakeWork;
   Index working = 1;
   for (Index unit_parts = 1; unit_parts <= min(threads, groups); ++unit_parts) {
     const Index at_once = threads / unit_parts;  // teams
@@ -73,7 +74,7 @@ Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads) {
     for (Index teams : {max(at_once / call.directions, 1), at_once}) {
       const Index batch_parts = min(teams, sequences);
       const double work = ceil_div(call.directions * batch_parts, at_once) *
-                          team_work(call, of_w_hh, batch_parts, unit_parts,
+                          team_work(call, w_hh, batch_parts, unit_parts,
                                     min(call.directions, ceil_div(at_once, batch_parts)));
       if (work >= least || threads == 1) continue;
       least = work;

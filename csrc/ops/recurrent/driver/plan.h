@@ -17,6 +17,6 @@ bool repays_packing(const Call& call, Index tokens);
 bool steps_repay_packing(const Call& call);
 
 // Sets the call's batch_parts and unit_parts, and returns the threads to wake.
-Threads share_steps(Call& call, Arithmetic of_w_hh, Index threads);
+Threads share_steps(Call& call, const PackedB& w_hh, Index threads);
 
 }  // namespace sase::recurrent
