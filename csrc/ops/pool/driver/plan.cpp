@@ -15,6 +15,7 @@ constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balanc
 // cores that share no cache, where it costs the most.
 constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
 constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
+constexpr Index kManyHops = 256;          // repay that every thread then reads all the tokens
 
 // The position just after `count` real tokens from `position` on.
 Index skip(const Call& call, Index batch, Index position, Index count) {
@@ -82,7 +83,8 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
 
   const Index own = partial + 2 * call.r * kRowStride;  // with a tile's S and A
   // Only a sequence of several tiles reads its M again and again.
-  const bool many_hops = hops > kHugeWeights && padding.tokens > 2 * kTile * call.sequences;
+  const bool many_hops =
+      hops > kHugeWeights && call.r >= kManyHops && padding.tokens > 2 * kTile * call.sequences;
   // G needs every hop at once, so one thread would do all of the pooling.
   const bool hops_can_be_cut = !gram || 4 * hops < projection_work(call);
   if (hops_can_be_cut &&
