@@ -51,20 +51,20 @@ SASE_INLINE void with_result_dtype(Dtype dtype, Arithmetic arithmetic, Body body
   with_dtype(dtype, body);
 }
 
-// An epilogue that writes the result to a contiguous matrix of any dtype, with `n` columns.
+// An epilogue that writes the result to a row-major matrix of any dtype, with `n` columns.
 struct WriteTo {
   static constexpr bool kStoresC = false, kInMicroKernel = true;
   TypedPointer matrix;
-  Index n;
+  Index n, stride;
   Arithmetic arithmetic;
 
   template <int N>
   SASE_INLINE void operator()(Vec (&values)[N], Index row, Index column) const {
     with_result_dtype(matrix.dtype, arithmetic, [&](auto type) SASE_INLINED {
       using Type = decltype(type);
-      auto* to = static_cast<typename Type::Element*>(matrix.data) + row * n + column;
-      __builtin_prefetch(to + kMr * n, 1);  // for the register tile below this one
-      __builtin_prefetch(to + kMr * n + kNr / 2, 1);
+      auto* to = static_cast<typename Type::Element*>(matrix.data) + row * stride + column;
+      __builtin_prefetch(to + kMr * stride, 1);  // for the register tile below this one
+      __builtin_prefetch(to + kMr * stride + kNr / 2, 1);
       SASE_EACH(j) {
         write_lanes<Type>(to + j * kLanes, values[j], j + 1 < N ? kLanes : n - column - j * kLanes);
       }

@@ -3,11 +3,13 @@
 //
 //   pack_b_rows or pack_b_columns    into words_of(b)
 //   quantize_b(b, limits)            once all of it is packed
+//   transpose_a(b.arithmetic, ..)    if A is stored transposed
 //   prepare_a(a, m, b, ..)           for products with that B, or with some of its columns
 #pragma once
 
 #include "gemm/int16/quantize.h"
 #include "gemm/multiply.h"
+#include "gemm/transpose.h"
 
 namespace sase {
 namespace {
@@ -50,16 +52,27 @@ struct PreparedA {
   Index m;
 };
 
-// `a` has contiguous rows, and stays in use. `memory` holds prepared_a_floats(m, b.k).
-inline PreparedA prepare_a(StridedView a, Index m, const PackedB& b, float* memory, Limits limits) {
-  SASE_CHECK(a.column_stride == 1);
-  PreparedA to = {{a.data, a.row_stride, 1}, {memory, m, b.k, Int16Matrix::kByRows}, m};
-  if (is_int16(b.arithmetic)) quantize_rows(to.integers, 0, a, m, b.factors.norms, limits);
-  if (is_bfloat16(b.arithmetic)) {
-    const StridedView pairs =
-        b.arithmetic == kBFloat16Dot
-            ? pack_a<BFloat16Packing<BFloat16Instructions>>(memory, to.operand, m, b.k)
-            : pack_a<BFloat16Packing<BFloat16Model>>(memory, to.operand, m, b.k);
+// A [m, k] for prepare_a, from its transpose. Both are row-major, with room for whole squares.
+inline OperandA transpose_a(Arithmetic arithmetic, Matrix to, Matrix from, Index m, Index k) {
+  if (!is_bfloat16(arithmetic)) {
+    transpose(to, from, k, m);
+    return {to.data, to.row_stride, 1};
+  }
+  arithmetic == kBFloat16Dot ? transpose_into_pairs<BFloat16Instructions>(to, from, k, m)
+                             : transpose_into_pairs<BFloat16Model>(to, from, k, m);
+  return {to.data, 2 * to.row_stride, 1, kBFloat16};
+}
+
+// `a` has contiguous rows, and stays in use. It holds floats, unless the arithmetic is bfloat16.
+// `memory` holds prepared_a_floats(m, b.k).
+inline PreparedA prepare_a(OperandA a, Index m, const PackedB& b, float* memory, Limits limits) {
+  SASE_CHECK(a.column_stride == 1 && (a.dtype == kFloat32 || is_bfloat16(b.arithmetic)));
+  PreparedA to = {a, {memory, m, b.k, Int16Matrix::kByRows}, m};
+  if (is_int16(b.arithmetic)) quantize_rows(to.integers, 0, a.floats(), m, b.factors.norms, limits);
+  if (is_bfloat16(b.arithmetic) && !reads_in_place<BFloat16Model>(a, b.k)) {
+    const StridedView pairs = b.arithmetic == kBFloat16Dot
+                                  ? pack_a<BFloat16Packing<BFloat16Instructions>>(memory, a, m, b.k)
+                                  : pack_a<BFloat16Packing<BFloat16Model>>(memory, a, m, b.k);
     to.operand = {pairs.data, 2 * pairs.row_stride, 1, kBFloat16};
   }
   return to;

@@ -168,13 +168,21 @@ using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 SASE_INLINE void write_flags(std::uint8_t* to, Ints truths, Index count) {
   const Bytes flags = __builtin_convertvector(truths, Bytes);
+#ifdef __AVX512BW__
+  if (count < kLanes) return _mm_mask_storeu_epi8(to, first(count), (__m128i)flags);
+#endif
   count >= kLanes ? std::memcpy(to, &flags, kLanes) : std::memcpy(to, &flags, count);
 }
 
 SASE_INLINE Ints read_flags(const std::uint8_t* from, Index count) {
+#ifdef __AVX512BW__
+  const auto flags = (Bytes)_mm_maskz_loadu_epi8(first(min(count, kLanes)), from);
+  return (Ints)_mm512_maskz_cvtepi8_epi32(kAllLanes, (__m128i)flags) != 0;
+#else
   Bytes flags = {};
   count >= kLanes ? std::memcpy(&flags, from, kLanes) : std::memcpy(&flags, from, count);
   return __builtin_convertvector(flags, Ints) != 0;
+#endif
 }
 
 // `count` elements, of which either side's are floats.

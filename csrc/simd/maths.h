@@ -32,10 +32,17 @@ SASE_INLINE void power_of_two(Vec (&x)[N], Vec (&scale)[N], float factor) {
 }
 
 // For x <= 87. Exactly zero where the result would be denormal, since those are slow to multiply.
-SASE_INLINE Vec exp(Vec x) {
-  Vec excess[1] = {x}, scale[1];
+template <int N>
+SASE_INLINE void exp(Vec (&x)[N]) {
+  Vec excess[N], scale[N];
+  SASE_EACH(i) excess[i] = x[i];
   power_of_two(excess, scale, kLog2E);
-  return x < -87.f ? Vec{} : scale[0] * excess[0] + scale[0];
+  SASE_EACH(i) x[i] = x[i] < -87.f ? Vec{} : scale[i] * excess[i] + scale[i];
+}
+
+SASE_INLINE Vec exp(Vec x) {
+  Vec one[] = {x};
+  return exp(one), one[0];
 }
 
 // e / (e + 2) with e = expm1(2 x), which keeps its relative accuracy near zero.
@@ -94,14 +101,16 @@ SASE_INLINE void gelu(Vec (&x)[N], Vec (&slope)[N]) {
   constexpr float kSeries[] = {0.0276035015f, -0.162251338f, 0.316289634f,
                                -0.229661793f, 0.218864009f,  0.0253499541f,
                                0.105771013f,  0.0982190296f, 0.0998159498f};
-  Vec t[N], p[N];
+  Vec t[N], p[N], e[N];
   SASE_EACH(i) t[i] = 1.f / (1.f + 0.25f * magnitude(x[i])), p[i] = splat(kSeries[0]);
   SASE_UNROLL
   for (int k = 1; k < 9; ++k) SASE_EACH(i) p[i] = p[i] * t[i] + kSeries[k];
+  SASE_EACH(i) e[i] = -0.5f * x[i] * x[i];
+  exp(e);
   SASE_EACH(i) {
-    const Vec e = exp(-0.5f * x[i] * x[i]), tail = unfused(e * t[i] * p[i]);
+    const Vec tail = unfused(e[i] * t[i] * p[i]);
     const Vec below = x[i] < 0.f ? tail : 1.f - tail;
-    slope[i] = below + x[i] * e * 0.398942280f;
+    slope[i] = below + x[i] * e[i] * 0.398942280f;
     x[i] *= below;
   }
 }

@@ -45,5 +45,27 @@ struct BFloat16Packing : Dot {
   }
 };
 
+// Transposes floats into pairs, with half the shuffles of transposing first. See transpose.h.
+template <class Dot>
+void transpose_into_pairs(Matrix to, Matrix from, Index rows, Index columns) {
+  for (Index j = 0; j < columns; j += kLanes) {
+    for (Index top = 0; top < rows; top += 2 * kLanes) {
+      const float* source = from.at(top, j);
+      const auto row = [&](Index i) SASE_INLINED {
+        return top + i < rows ? load(source + i * from.row_stride) : Vec{};
+      };
+      Vec square[kLanes];
+      SASE_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = Dot::narrow_and_interleave(row(2 * i), row(2 * i + 1));
+      }
+      transpose_square(square);
+      float* target = to.at(j, top / 2);
+      SASE_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(target + i * to.row_stride, square[i]);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace sase

@@ -33,11 +33,13 @@ struct Task {
   PackedB x;          // room for kDepth tokens of a block
   float* transposed;  // [kRows, padded_stride(kDepth)]
   float *dweight, *dbias;
+  bool rounds_dweight;  // it has all the tokens, and writes the finished sums in 16 bits
 };
 
 struct Kernel {
   void (*forward)(const Call&, const Task&);
   void (*backward)(const Call&, const Task&);
+  void (*convert)(TypedPointer to, TypedPointer from, Index count);
 };
 
 }  // namespace sase::linear

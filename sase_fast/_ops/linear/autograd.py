@@ -25,15 +25,14 @@ def _save(ctx: Any, x: Any, options: Options, saved: Tensor | None) -> None:
     tokens = x.x if x.weight.requires_grad else None
     weight = x.weight if x.x.requires_grad else None
     ctx.save_for_backward(tokens, weight, None, x.mask, x.seeds, saved)
-    ctx.options, ctx.x_dtype = options, x.x.dtype
+    ctx.options, ctx.x_dtype, ctx.weight_dtype = options, x.x.dtype, x.weight.dtype
     ctx.set_materialize_grads(False)
 
 
-def _through_kernel(
-    given: BackwardInputs, options: Options, x_dtype: torch.dtype, of_bias: bool
-) -> Sequence[Tensor | None]:
+def _through_kernel(ctx: Any, given: BackwardInputs, of_bias: bool) -> Sequence[Tensor | None]:
+    options, x_dtype = ctx.options, ctx.x_dtype
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(given, options)):
-        return kernel.backward(prepared, given, x_dtype, of_bias)
+        return kernel.backward(prepared, given, x_dtype, of_bias, ctx.weight_dtype)
     tell_flop_counters()
     return LINEAR_BACKWARD.overload(*given, *options, x_dtype, of_bias)  # type: ignore[no-any-return]
 
@@ -50,7 +49,7 @@ def _backward(ctx: Any, dy: Any, dz: Any) -> tuple[Tensor | None, ...]:
         with without_autocast(given.dy):
             grads = reference.gradients(Inputs(*given[:5]), options, given.saved, given.dy, dz)
     else:
-        grads = _through_kernel(given, options, ctx.x_dtype, needed[2])
+        grads = _through_kernel(ctx, given, needed[2])
     return tuple([grads[i] if need else None for i, need in enumerate(needed)])
 
 

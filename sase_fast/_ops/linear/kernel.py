@@ -140,13 +140,18 @@ def empty_outputs(like: Any, shape: tuple[int, ...], options: Options, save: boo
     return Outputs(y, None if saved_dtype is None else like.new_empty(shape, dtype=saved_dtype))
 
 
-def empty_gradients(given: BackwardInputs, x_dtype: torch.dtype, of_bias: bool) -> Inputs:
-    """Those of the weight and the bias are float32."""
+def empty_gradients(
+    given: BackwardInputs,
+    x_dtype: torch.dtype,
+    of_bias: bool,
+    weight_dtype: torch.dtype = torch.float32,
+) -> Inputs:
+    """That of the bias is float32."""
     x, weight, dy = given.x, given.weight, given.dy
     empty, units = dy.new_empty, dy.shape[-1]
     return Inputs(
         x=None if weight is None else empty((*dy.shape[:-1], weight.shape[1]), dtype=x_dtype),
-        weight=None if x is None else empty((units, x.shape[-1]), dtype=torch.float32),
+        weight=None if x is None else empty((units, x.shape[-1]), dtype=weight_dtype),
         bias=empty(units, dtype=torch.float32) if of_bias else None,
     )
 
@@ -160,9 +165,14 @@ def forward(prepared: PreparedKernel, x: Inputs, save: bool) -> Outputs:
 
 
 def backward(
-    prepared: PreparedKernel, given: BackwardInputs, x_dtype: torch.dtype, of_bias: bool
+    prepared: PreparedKernel,
+    given: BackwardInputs,
+    x_dtype: torch.dtype,
+    of_bias: bool,
+    weight_dtype: torch.dtype = torch.float32,
 ) -> Inputs:
-    grads = empty_gradients(given, x_dtype, of_bias)
+    """With few tokens, casting the weight's gradient afterwards would take as long as making it."""
+    grads = empty_gradients(given, x_dtype, of_bias, weight_dtype)
     *x, saved, dy = _contiguous(given) if prepared.strided else given
     extension.linear_backward(
         prepared.settings, tuple(x), (None, saved), (dy, None), grads, torch.get_num_threads()

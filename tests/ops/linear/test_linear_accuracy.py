@@ -9,7 +9,7 @@ from drawing import for_draws
 from oracle import ACTIVATIONS, DTYPES, LAYOUTS
 
 from sase_fast import FusedLinear
-from sase_fast._core import dropout
+from sase_fast._core import dropout, torch_private
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,35 @@ def test_any_grid_of_tasks_and_any_gradients(isa, parts, frozen, override):
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.parametrize("parts", [(1, 3), (2, 2)], ids=str)
+@pytest.mark.parametrize("tokens", [33, 600])
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.bfloat16, "auto"), (torch.float16, "tf32")], ids=str
+)
+def test_the_kernel_rounds_the_weights_gradient(
+    isa, parts, tokens, dtype, precision, override, monkeypatch
+):
+    """Once, from sums in float32. So it is what the op's float32 gradient is cast to."""
+    grid = {"token_parts": parts[0], "column_parts": parts[1]}
+    override(always_int16=precision == "tf32", always_bfloat16=True, **grid)
+    case = Case(1, tokens, 166, 101, padding="none", dtype=dtype, precision=precision)
+    direct = check(case) if precision == "auto" else run(case)
+    monkeypatch.setattr(torch_private, "needs_dispatcher", lambda: True)
+    assert torch.equal(run(case)["weight"], direct["weight"])
+
+
+@pytest.mark.parametrize("features", [40, 41])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_bfloat16_tokens_are_read_where_they_lie(isa, features, offset, override):
+    """Even if that is not at whole pairs, and with NaN on both sides."""
+    override(always_bfloat16=True)
+    layer = FusedLinear(features, 20, dtype=torch.bfloat16)
+    memory = torch.full((32 * features,), torch.nan, dtype=torch.bfloat16)
+    x = memory[2 + offset :][: 30 * features].view(30, features).normal_()
+    exact = torch.nn.functional.linear(x.double(), layer.weight.double(), layer.bias.double())
+    torch.testing.assert_close(layer(x), exact.bfloat16())
+
+
 def test_drawn_combinations(isa):
     def drawn(pick):
         return Case(
@@ -164,8 +193,10 @@ def test_drawn_combinations(isa):
     for_draws(60, drawn, check)
 
 
-def test_a_batch_of_padding_alone(isa):
-    layer, x = FusedLinear(5, 7, activation="tanh"), torch.full((2, 3, 5), torch.nan)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_batch_of_padding_alone(isa, dtype):
+    layer = FusedLinear(5, 7, activation="tanh", dtype=dtype)
+    x = torch.full((2, 3, 5), torch.nan, dtype=dtype)
     y = layer(x.requires_grad_(), lengths=[0, 0])
     assert not any(t.any() for t in (y, *torch.autograd.grad(y.sum(), [x, *layer.parameters()])))
 

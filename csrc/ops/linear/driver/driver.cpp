@@ -41,7 +41,7 @@ PackedB take_packed(Workspace& workspace, FastestArithmetic fastest, const Call&
 
 PackedB take_weight(Workspace& workspace, FastestArithmetic fastest, const Call& call,
                     const Task& task, Index depth) {
-  if (!repays_packing(call, size(task.tokens))) return {kFloat32Fma, depth, 0, {}, {}, {}};
+  if (!repays_packing(fastest, call, size(task.tokens))) return {kFloat32Fma, depth, 0, {}, {}, {}};
   return take_packed(workspace, fastest, call, size(task.tokens), depth, task.block);
 }
 
@@ -51,8 +51,10 @@ void run(decltype(Kernel::forward) stage, const Call& call, const std::vector<Ta
   parallel_for(tasks.size(), {threads, threads}, [&](Index i, Index) { stage(call, tasks[i]); });
 }
 
-// Adds the later tokens' sums to the first ones', in a fixed order.
-void add_copies(const std::vector<Task>& tasks, float* Task::* sums, Index count, Index threads) {
+// Adds the later tokens' sums to the first ones', in a fixed order, and rounds them into a 16-bit
+// `gradient`.
+void add_copies(const Kernel& kernel, const std::vector<Task>& tasks, float* Task::* sums,
+                TypedPointer gradient, Index count, Index threads) {
   float* const total = tasks[0].*sums;
   if (!total || tasks.back().tokens.begin == 0) return;
   parallel_ranges(count, 2, threads, [&](Index begin, Index end) {
@@ -61,6 +63,8 @@ void add_copies(const std::vector<Task>& tasks, float* Task::* sums, Index count
       const float* const part = task.*sums;
       for (Index i = begin; i < end; ++i) total[i] += part[i];
     }
+    if (gradient.dtype == kFloat32) return;
+    kernel.convert(gradient + begin, {total + begin, kFloat32}, end - begin);
   });
 }
 
@@ -91,9 +95,10 @@ void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
   auto *dweight = static_cast<float*>(call.grad.weight.data),
        *dbias = static_cast<float*>(call.grad.bias.data);
   if (call.grad.x) rows.prepare_to_write(call.grad.x, k, threads);
-  prefer_huge_pages(dweight, n * k * sizeof(float));
+  const Index dweight_bytes = n * k * element_bytes(call.grad.weight.dtype);
+  prefer_huge_pages(dweight, dweight_bytes);
   if (!rows.count) {
-    if (dweight) std::fill_n(dweight, n * k, 0.f);
+    if (dweight) std::memset(dweight, 0, dweight_bytes);
     if (dbias) std::fill_n(dbias, n, 0.f);
     return;
   }
@@ -101,7 +106,10 @@ void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
   Workspace workspace;
   const Index columns = call.grad.x || dweight ? k : 1;
   std::vector<Task> tasks = plan_tasks(call, {rows.count, n, columns, dweight != nullptr}, threads);
+  const bool rounds = dweight && call.grad.weight.dtype != kFloat32;
+  if (rounds) dweight = workspace.take(n * k);
   for (Task& task : tasks) {
+    task.rounds_dweight = rounds && size(task.tokens) == rows.count;
     if (task.tokens.begin > 0 && task.columns.begin == 0) {
       if (dweight) dweight = workspace.take(n * k);
       if (dbias) dbias = workspace.take(n);
@@ -116,8 +124,8 @@ void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
     task.transposed = workspace.take(kRows * padded_stride(kDepth));
   }
   run(kernel.backward, call, tasks, threads);
-  add_copies(tasks, &Task::dweight, n * k, threads);
-  add_copies(tasks, &Task::dbias, n, threads);
+  add_copies(kernel, tasks, &Task::dweight, call.grad.weight, n * k, threads);
+  add_copies(kernel, tasks, &Task::dbias, call.grad.bias, n, threads);
 }
 
 }  // namespace sase::linear

@@ -12,7 +12,8 @@ constexpr double kWakeWork = 4e5;  // of waking the threads
 constexpr Index kMaxBlockFloats = 1 << 20;  // of the packed weight, for each thread
 constexpr Index kMaxBlock = 22 * kNrMultiple;
 constexpr Index kMaxCopiedFloats = 16 << 20;
-constexpr Index kMaxTokensInPlace = 12;
+// Dot products multiply in float32, so bfloat16 products overtake them sooner.
+constexpr Index kMaxTokensInPlace = 12, kMaxBFloat16TokensInPlace = 7;
 
 struct Grid {
   Index token_parts, column_parts;
@@ -40,8 +41,10 @@ Grid choose_grid(Product p, Index threads) {
 
 }  // namespace
 
-bool repays_packing(const Call& call, Index tokens) {
-  return tokens > kMaxTokensInPlace || call.always_int16 || call.always_bfloat16;
+bool repays_packing(FastestArithmetic fastest, const Call& call, Index tokens) {
+  const bool bfloat16 = call.bfloat16 && is_bfloat16(fastest.bfloat16);
+  return tokens > (bfloat16 ? kMaxBFloat16TokensInPlace : kMaxTokensInPlace) || call.always_int16 ||
+         call.always_bfloat16;
 }
 
 std::vector<Task> plan_tasks(const Call& call, Product p, Index threads) {

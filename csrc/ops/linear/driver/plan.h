@@ -17,6 +17,6 @@ struct Product {
 std::vector<Task> plan_tasks(const Call& call, Product product, Index threads);
 
 // Whether so many tokens repay packing the weight.
-bool repays_packing(const Call& call, Index tokens);
+bool repays_packing(FastestArithmetic fastest, const Call& call, Index tokens);
 
 }  // namespace sase::linear

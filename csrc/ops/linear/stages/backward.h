@@ -8,14 +8,26 @@
 namespace sase::linear {
 namespace {
 
-SASE_INLINE Vec slope_at(Activation activation, Vec z) {
-  Vec value[] = {z}, slope[1];
-  if (activation == kGelu) {
-    gelu(value, slope);
-    return slope[0];
+// Multiplies g by the activation's slope, for `count` outputs from `at` on.
+template <int N>
+SASE_INLINE void times_slope(Vec (&g)[N], Activation activation, const void* saved, Index at,
+                             Index count) {
+  if (activation == kIdentity) return;
+  if (activation == kRelu) {
+    const auto* flags = static_cast<const std::uint8_t*>(saved) + at;
+    SASE_EACH(j) g[j] = read_flags(flags + j * kLanes, count - j * kLanes) ? g[j] : Vec{};
+    return;
   }
-  tanh(value);
-  return 1.f - value[0] * value[0];
+  const float* floats = static_cast<const float*>(saved) + at;
+  Vec z[N], slope[N];
+  SASE_EACH(j) z[j] = read_lanes<Float32>(floats + j * kLanes, 1, count - j * kLanes);
+  if (activation == kGelu) {
+    gelu(z, slope);
+  } else {
+    tanh(z);
+    SASE_EACH(j) slope[j] = 1.f - z[j] * z[j];
+  }
+  SASE_EACH(j) g[j] *= slope[j];
 }
 
 // Into the task's buffer, with a row for each token.
@@ -32,17 +44,17 @@ inline Matrix through_activation(const Call& call, const Task& task, Range token
       const void* const saved = call.out.saved;
       const std::uint32_t key = dropout.key(row);
       float* const to = dz.at(i, 0);
-      for (Index j = 0, at = row * n; j < n; j += kLanes, at += kLanes) {
-        Vec g = read_lanes<Type>(dy + j, 1, n - j);
-        if (dropout.active()) g *= dropout.along_row(key, j);
-        if (activation == kRelu) {
-          g = read_flags(static_cast<const std::uint8_t*>(saved) + at, n - j) ? g : Vec{};
-        } else if (activation != kIdentity) {
-          g *= slope_at(activation,
-                        read_lanes<Float32>(static_cast<const float*>(saved) + at, 1, n - j));
-        }
-        store(to + j, g);
-      }
+      const auto vectors = [&](auto how_many, Index first, Index count) SASE_INLINED {
+        constexpr int N = decltype(how_many)::value;
+        Vec g[N];
+        SASE_EACH(j) g[j] = read_lanes<Type>(dy + first + j * kLanes, 1, count - j * kLanes);
+        if (dropout.active()) SASE_EACH(j) g[j] *= dropout.along_row(key, first + j * kLanes);
+        times_slope(g, activation, saved, row * n + first, count);
+        SASE_EACH(j) store(to + first + j * kLanes, g[j]);
+      };
+      Index j = 0;
+      for (; j + kNr <= n; j += kNr) vectors(Constant<kNrVectors>{}, j, kNr);
+      for (; j < n; j += kLanes) vectors(Constant<1>{}, j, n - j);
     }
   });
   return dz;
@@ -52,37 +64,52 @@ inline void input_gradient(const Call& call, const Task& task, const PackedB& w,
                            Range tokens, Range columns) {
   const Matrix c = row_major(task.c, padded_stride(task.block));
   each_part(tokens, kRows, kMr, [&](Range some) {
-    const StridedView a = {dz.at(some.begin - tokens.begin, 0), dz.row_stride, 1};
-    const Epilogue dx = {call,    call.grad.x, call.in_features, some.begin,  columns.begin,
-                         nullptr, kIdentity,   nullptr,          {0, nullptr}};
+    const OperandA a = {dz.at(some.begin - tokens.begin, 0), dz.row_stride, 1};
+    const Epilogue dx = {call,          call.grad.x, w.arithmetic, call.in_features, some.begin,
+                         columns.begin, nullptr,     kIdentity,    nullptr,          {0, nullptr}};
     if (w.words) {
       return gemm(c, kOverwrite, prepare_a(a, size(some), w, task.operand, kFinite), w, {0, w.n},
                   nullptr, dx);
     }
     std::memset(c.data, 0, size(some) * c.row_stride * sizeof(float));
-    few_rows_by_rows(c.data, c.row_stride, a, call.in.weight + columns.begin, call.in_features,
-                     {size(some), w.n, w.k});
+    few_rows_by_rows(c.data, c.row_stride, a.floats(), call.in.weight + columns.begin,
+                     call.in_features, {size(some), w.n, w.k});
     finish_stored(dx, c, size(some), w.n);
   });
 }
 
-inline void weight_gradient(const Call& call, const Task& task, Matrix dz, Range tokens,
-                            Range columns) {
+// db and dW. Each block of the columns of dz is fetched once for both.
+inline void parameter_gradients(const Call& call, const Task& task, Matrix dz, Range tokens,
+                                Range columns) {
   const Index k = call.in_features;
-  const PackedB x = pack_and_quantize_rows(task.x, size(tokens), size(columns), [&](Index i) {
+  const auto token = [&](Index i) {
     return call.in.x + (row_of(call, tokens.begin + i) * k + columns.begin);
-  });
+  };
+  const PackedB x =
+      task.dweight ? pack_and_quantize_rows(task.x, size(tokens), size(columns), token) : PackedB{};
+  const bool first = tokens.begin == task.tokens.begin;
   const Matrix transposed = row_major(task.transposed, padded_stride(kDepth));
-  const Beta beta = tokens.begin == task.tokens.begin ? kOverwrite : kAccumulate;
+  const Beta beta = first ? kOverwrite : kAccumulate;
   ByteRange next[] = {
       bytes_after(call, call.grad_out.y, call.out_features, tokens, task.tokens.end),
-      bytes_after(call, call.in.x, k, tokens, task.tokens.end)};
+      task.dweight ? bytes_after(call, call.in.x, k, tokens, task.tokens.end) : ByteRange{}};
   Prefetch prefetch = {next, next + 2};
   each_part({0, call.out_features}, kRows, kNrMultiple, [&](Range rows) {
-    transpose(transposed, row_major(dz.data + rows.begin, dz.row_stride), x.k, size(rows));
-    const StridedView a = {transposed.data, transposed.row_stride, 1};
-    gemm(row_major(task.dweight + rows.begin * k + columns.begin, k), beta,
-         prepare_a(a, size(rows), x, task.operand, kFinite), x, {0, x.n}, &prefetch);
+    const Matrix from = row_major(dz.data + rows.begin, dz.row_stride);
+    if (task.dbias && columns.begin == 0) {
+      add_column_sums(task.dbias + rows.begin, first, from, size(tokens), size(rows));
+    }
+    if (!task.dweight) return;
+    const PreparedA a = prepare_a(transpose_a(x.arithmetic, transposed, from, size(rows), x.k),
+                                  size(rows), x, task.operand, kFinite);
+    const Index at = rows.begin * k + columns.begin;
+    const Matrix c = row_major(task.dweight + at, k);
+    if (task.rounds_dweight && tokens.end == task.tokens.end) {
+      gemm(c, beta, a, x, {0, x.n}, &prefetch,
+           WriteTo{call.grad.weight + at, x.n, k, x.arithmetic});
+    } else {
+      gemm(c, beta, a, x, {0, x.n}, &prefetch);
+    }
   });
 }
 
@@ -99,12 +126,8 @@ inline void backward(const Call& call, const Task& task) {
     }
     each_part(task.tokens, kDepth, kMaxLanes, [&](Range tokens) {
       const Matrix dz = through_activation(call, task, tokens);
-      if (task.dbias && columns.begin == 0) {
-        add_column_sums(task.dbias, tokens.begin == task.tokens.begin, dz, size(tokens),
-                        call.out_features);
-      }
       if (call.grad.x) input_gradient(call, task, w, dz, tokens, columns);
-      if (task.dweight) weight_gradient(call, task, dz, tokens, columns);
+      parameter_gradients(call, task, dz, tokens, columns);
     });
   });
 }

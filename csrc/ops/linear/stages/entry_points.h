@@ -6,7 +6,7 @@
 namespace sase::linear {
 namespace {
 
-constexpr Kernel entry_points() { return {forward, backward}; }
+constexpr Kernel entry_points() { return {forward, backward, convert}; }
 
 }  // namespace
 }  // namespace sase::linear

@@ -18,6 +18,7 @@ struct Epilogue {
   static constexpr bool kStoresC = false, kInMicroKernel = false;
   const Call& call;
   TypedPointer to;
+  Arithmetic arithmetic;
   Index width;
   Index first_token, first_column;
   const float* bias;  // from first_column on, in whole vectors; or null
@@ -56,7 +57,7 @@ SASE_INLINE void Epilogue::operator()(Vec (&z)[N], Index i, Index column) const 
     const std::uint32_t key = dropout.key(row);
     SASE_EACH(j) z[j] *= dropout.along_row(key, first + j * kLanes);
   }
-  with_dtype(to.dtype, [&](auto type) SASE_INLINED {
+  with_result_dtype(to.dtype, arithmetic, [&](auto type) SASE_INLINED {
     using Type = decltype(type);
     auto* target = static_cast<typename Type::Element*>(to.data) + at;
     SASE_EACH(j) __builtin_prefetch(target + kMr * width + j * kLanes, 1);  // the tile below

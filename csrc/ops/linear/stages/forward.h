@@ -15,12 +15,12 @@ SASE_INLINE void each_part(Range all, Index limit, Index granule, Body body) {
   for (Index i = all.begin; i < all.end; i += step) body(Range{i, min(i + step, all.end)});
 }
 
-// Some tokens of x as floats: where they lie, or else gathered into the task's buffer.
-inline StridedView read_tokens(const Call& call, const Task& task, Range tokens) {
+// Some tokens of x: where they lie if the arithmetic can read them, or else gathered as floats.
+inline OperandA read_tokens(const Call& call, const Task& task, Range tokens) {
   const Index k = call.in_features, first = row_of(call, tokens.begin);
   const bool adjacent = row_of(call, tokens.end - 1) - first == size(tokens) - 1;
-  if (adjacent && call.in.x.dtype == kFloat32) {
-    return {static_cast<const float*>(call.in.x.data) + first * k, k, 1};
+  if (adjacent && (call.in.x.dtype == kFloat32 || is_bfloat16(task.weight.arithmetic))) {
+    return row_major_a(call.in.x, k).from(first, 0);
   }
   for (Index i = 0; i < size(tokens); ++i) {
     convert({task.a + i * padded_stride(k), kFloat32},
@@ -57,9 +57,10 @@ inline void forward(const Call& call, const Task& task) {
       convert({task.bias, kFloat32}, call.in.bias + columns.begin, b.n);
     }
     each_part(task.tokens, kRows, kMr, [&](Range tokens) {
-      const StridedView x = read_tokens(call, task, tokens);
+      const OperandA x = read_tokens(call, task, tokens);
       const Epilogue y = {call,
                           call.out.y,
+                          b.arithmetic,
                           call.out_features,
                           tokens.begin,
                           columns.begin,
@@ -68,7 +69,7 @@ inline void forward(const Call& call, const Task& task) {
                           call.out.saved,
                           {call.drop, call.in.seeds}};
       if (!b.words) {
-        few_rows_by_columns(c.data, c.row_stride, x, weight, k, {size(tokens), b.n, k});
+        few_rows_by_columns(c.data, c.row_stride, x.floats(), weight, k, {size(tokens), b.n, k});
         return finish_stored(y, c, size(tokens), b.n);
       }
       ByteRange next = bytes_after(call, call.in.x, k, tokens, task.tokens.end);

@@ -95,7 +95,7 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
   };
   if (segment.closes_chunk && segment.chunk->writes_m) {
     const Index first = (segment.chunk->sequence * r + hops.begin) * call.dv;
-    pool(WriteTo{call.out.m + first, call.dv, call.arithmetic});
+    pool(WriteTo{call.out.m + first, call.dv, call.dv, call.arithmetic});
   } else {
     pool(NoEpilogue{});
   }

@@ -61,8 +61,8 @@ inline void through_w_hh(const Call& call, Task& task, Range window, Index step)
     const Range rows = {top, min(top + kMaxRows, all)};
     SavedRows next(call, task, step - 1, step > 0 ? rows : Range{});
     times_weight(row_major(dh, state_stride(call)), kAccumulate,
-                 {d.d_hidden_gates + first * stride, call.batch_parts * stride, 1},
-                 size(rows), d.w_hh, task.units, task.operand, task.downwards, &next);
+                 {d.d_hidden_gates + first * stride, call.batch_parts * stride, 1}, size(rows),
+                 d.w_hh, task.units, task.operand, task.downwards, &next);
   }
 }
 

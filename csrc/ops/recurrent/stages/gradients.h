@@ -73,13 +73,15 @@ inline void weight_gradients(const Call& call, const GradientTask& task, Range w
 
     for (Index top = rows.begin; top < rows.end; top += kMaxRows) {
       const Index count = min(kMaxRows, rows.end - top);
+      OperandA a = {};
       for (int w = 0; w < 2; ++w) {
         const Matrix from =
             row_major(dg[w] + (token - first) * gate_stride(call) + top, gate_stride(call));
-        if (dw[w] && !(w && dw[0] && dg[0] == dg[1])) transpose(transposed, from, tokens, count);
+        if (dw[w] && !(a.data && dg[0] == dg[1])) {
+          a = transpose_a(b[w].arithmetic, transposed, from, count, tokens);
+        }
         if (db[w]) add_column_sums(db[w] + top, starts, from, tokens, count);
         if (!dw[w]) continue;
-        const StridedView a = {transposed.data, transposed.row_stride, 1};
         gemm(row_major(dw[w] + top * widths[w] + columns[w].begin, widths[w]),
              starts ? kOverwrite : kAccumulate, prepare_a(a, count, b[w], task.operand, kFinite),
              b[w], {0, b[w].n});

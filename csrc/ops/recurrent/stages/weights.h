@@ -94,7 +94,7 @@ inline void times_transposed(const Call& call, Task& task, float* c, StridedView
   const Index stride = gate_stride(call);
   const Range columns = {task.units.begin * gates(call),
                          round_up(task.units.end * gates(call), kLanes)};
-  const PreparedA prepared = prepare_a(a, rows, b, task.operand, kUniform);
+  const PreparedA prepared = prepare_a({a.data, a.row_stride, 1}, rows, b, task.operand, kUniform);
   each_block_in_turn(columns, b.k, downwards, [&](Range block) SASE_INLINED {
     if (b.words) return gemm(row_major(c, stride), kOverwrite, prepared, b, block, prefetch);
     each_run(call, block, [&](Index j, Range run) SASE_INLINED {
@@ -106,7 +106,8 @@ inline void times_transposed(const Call& call, Task& task, float* c, StridedView
 // Some columns of C = beta C + A W. A has gradients, which no activation follows: any finite ones
 // will do.
 inline void times_weight(Matrix c, Beta beta, StridedView a, Index rows, const Weight& w,
-                         Range columns, float* operand, bool& downwards, Prefetch* prefetch = nullptr) {
+                         Range columns, float* operand, bool& downwards,
+                         Prefetch* prefetch = nullptr) {
   const PackedB& b = w.packed;
   if (!b.words) {
     for (Index i = 0; i < rows && !beta.values; ++i) {
@@ -115,9 +116,10 @@ inline void times_weight(Matrix c, Beta beta, StridedView a, Index rows, const W
     return few_rows_by_rows(c.at(0, columns.begin), c.row_stride, a, w.data + columns.begin, b.n,
                             {rows, size(columns), b.k});
   }
-  const PreparedA prepared = prepare_a(a, rows, b, operand, kFinite);
-  each_block_in_turn(columns, b.k, downwards,
-                     [&](Range block) SASE_INLINED { gemm(c, beta, prepared, b, block, prefetch); });
+  const PreparedA prepared = prepare_a({a.data, a.row_stride, 1}, rows, b, operand, kFinite);
+  each_block_in_turn(columns, b.k, downwards, [&](Range block) SASE_INLINED {
+    gemm(c, beta, prepared, b, block, prefetch);
+  });
 }
 
 }  // namespace
