@@ -9,10 +9,26 @@ namespace {
 
 struct Float32Dot {
   using Lanes = Vec;
-  static constexpr bool kScaled = false, kInAssembly = false;
+  static constexpr bool kScaled = false;
   static constexpr Index kPerWord = 1;
   static constexpr Dtype kDtype = kFloat32;
   static constexpr OperandB::Kind kBFormat = OperandB::kFloats;
+
+#ifdef __aarch64__
+  // NEON multiplies by one lane, so nothing is broadcast. Left to themselves, GCC and Clang load
+  // all of a step's A first, and spill sums to make room. The clobber keeps each load by its row.
+  static constexpr bool kInAssembly = true;
+
+  static SASE_INLINE float broadcast(const float* from) { return *from; }
+
+  template <int N, class FirstLane>
+  static SASE_INLINE void multiply_add(Vec (&sums)[N], FirstLane a, const Vec (&b)[N]) {
+    SASE_EACH(j) {
+      asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums[j]) : "w"(b[j]), "w"(a) : "memory");
+    }
+  }
+#else
+  static constexpr bool kInAssembly = false;
 
   static SASE_INLINE Vec broadcast(const float* from) { return splat(*from); }
 
@@ -20,6 +36,7 @@ struct Float32Dot {
   static SASE_INLINE void multiply_add(Vec (&sums)[N], Vec a, const Vec (&b)[N]) {
     SASE_EACH(j) sums[j] += a * b[j];
   }
+#endif
 
   template <class Type, class Element>
   static SASE_INLINE Vec pack_k_major(Type, const Element* from, Index count) {
