@@ -52,8 +52,8 @@ struct PreparedA {
   Index m;
 };
 
-// A [m, k] for prepare_a, from its transpose. Both are row-major, with room for whole squares.
-inline OperandA transpose_a(Arithmetic arithmetic, Matrix to, Matrix from, Index m, Index k) {
+// A for prepare_a, from its transpose [k, m]. Both are row-major, with room for whole squares.
+inline OperandA transpose_a(Arithmetic arithmetic, Matrix to, Matrix from, Index k, Index m) {
   if (!is_bfloat16(arithmetic)) {
     transpose(to, from, k, m);
     return {to.data, to.row_stride, 1};

@@ -1,6 +1,7 @@
 // The layouts that the GEMM reads and writes.
 #pragma once
 
+#include "base/check.h"
 #include "gemm/types.h"
 #include "simd/vectors.h"
 
@@ -67,7 +68,7 @@ struct Prefetch {
   ByteRange *next, *last;
 };
 
-// Room for that many ranges. Those that touch are joined.
+// Up to `Capacity` ranges. Those that touch are joined.
 template <int Capacity>
 class PrefetchList : public Prefetch {
  public:
@@ -76,7 +77,10 @@ class PrefetchList : public Prefetch {
 
   void add(const void* start, Index bytes) {
     const char* begin = static_cast<const char*>(start);
-    if (last == ranges_ || last[-1].end != begin) *last++ = {begin, begin};
+    if (last == ranges_ || last[-1].end != begin) {
+      SASE_CHECK(last < ranges_ + Capacity);
+      *last++ = {begin, begin};
+    }
     last[-1].end += bytes;
   }
 

@@ -95,7 +95,7 @@ SASE_INLINE void with_dtype(Dtype dtype, Body body) {
   body(Float16{});
 }
 
-// The first `count` elements, which is below kLanes, and no byte beyond them.
+// The first `count` elements, which is at most kLanes, and no byte beyond them.
 #ifdef __AVX512BW__
 SASE_INLINE __mmask16 first(Index count) { return static_cast<__mmask16>((1u << count) - 1); }
 SASE_INLINE Vec load_some(const float* from, Index count) {

@@ -45,7 +45,8 @@ struct BFloat16Packing : Dot {
   }
 };
 
-// Transposes floats into pairs, with half the shuffles of transposing first. See transpose.h.
+// The word to[j, i / 2] gets the floats from[i, j] and from[i + 1, j], for each even i. That takes
+// half the shuffles of transposing first. Both matrices have room for whole squares.
 template <class Dot>
 void transpose_into_pairs(Matrix to, Matrix from, Index rows, Index columns) {
   for (Index j = 0; j < columns; j += kLanes) {

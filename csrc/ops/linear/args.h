@@ -37,8 +37,8 @@ enum Activation : Index { kIdentity, kRelu, kGelu, kTanh };  // as ACTIVATIONS i
 
 SASE_RECORD(Settings, SASE_LINEAR_SETTINGS);
 
-// Gradients have the records of their tensors, with null for any that is not wanted. That of the
-// bias is float32.
+// Gradients have the records of their tensors, with null for any that is not wanted. The bias's
+// gradient is float32.
 SASE_RECORD(Inputs, SASE_LINEAR_INPUTS);
 SASE_RECORD(Outputs, SASE_LINEAR_OUTPUTS);
 

@@ -146,7 +146,7 @@ def empty_gradients(
     of_bias: bool,
     weight_dtype: torch.dtype = torch.float32,
 ) -> Inputs:
-    """That of the bias is float32."""
+    """The bias's gradient is always float32."""
     x, weight, dy = given.x, given.weight, given.dy
     empty, units = dy.new_empty, dy.shape[-1]
     return Inputs(
@@ -171,7 +171,7 @@ def backward(
     of_bias: bool,
     weight_dtype: torch.dtype = torch.float32,
 ) -> Inputs:
-    """With few tokens, casting the weight's gradient afterwards would take as long as making it."""
+    """The kernel rounds dW to `weight_dtype`. With few tokens, a cast would double its time."""
     grads = empty_gradients(given, x_dtype, of_bias, weight_dtype)
     *x, saved, dy = _contiguous(given) if prepared.strided else given
     extension.linear_backward(

@@ -51,12 +51,12 @@ void run(decltype(Kernel::forward) stage, const Call& call, const std::vector<Ta
   parallel_for(tasks.size(), {threads, threads}, [&](Index i, Index) { stage(call, tasks[i]); });
 }
 
-// Adds the later tokens' sums to the first ones', in a fixed order, and rounds them into a 16-bit
-// `gradient`.
+// Adds the later tokens' sums to the first ones', in a fixed order. If `gradient` has 16 bits, it
+// then gets the rounded total.
 void add_copies(const Kernel& kernel, const std::vector<Task>& tasks, float* Task::* sums,
                 TypedPointer gradient, Index count, Index threads) {
   float* const total = tasks[0].*sums;
-  if (!total || tasks.back().tokens.begin == 0) return;
+  if (!total) return;
   parallel_ranges(count, 2, threads, [&](Index begin, Index end) {
     for (const Task& task : tasks) {
       if (task.tokens.begin == 0 || task.columns.begin != 0) continue;
@@ -92,24 +92,25 @@ void run_forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Ind
 void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
   const Rows rows(call);
   const Index k = call.in_features, n = call.out_features;
-  auto *dweight = static_cast<float*>(call.grad.weight.data),
-       *dbias = static_cast<float*>(call.grad.bias.data);
+  const TypedPointer weight_grad = call.grad.weight;
+  auto* dbias = static_cast<float*>(call.grad.bias.data);
   if (call.grad.x) rows.prepare_to_write(call.grad.x, k, threads);
-  const Index dweight_bytes = n * k * element_bytes(call.grad.weight.dtype);
-  prefer_huge_pages(dweight, dweight_bytes);
+  const Index dweight_bytes = n * k * element_bytes(weight_grad.dtype);
+  prefer_huge_pages(weight_grad.data, dweight_bytes);
   if (!rows.count) {
-    if (dweight) std::memset(dweight, 0, dweight_bytes);
+    if (weight_grad) std::memset(weight_grad.data, 0, dweight_bytes);
     if (dbias) std::fill_n(dbias, n, 0.f);
     return;
   }
 
   Workspace workspace;
-  const Index columns = call.grad.x || dweight ? k : 1;
-  std::vector<Task> tasks = plan_tasks(call, {rows.count, n, columns, dweight != nullptr}, threads);
-  const bool rounds = dweight && call.grad.weight.dtype != kFloat32;
-  if (rounds) dweight = workspace.take(n * k);
+  const Index columns = call.grad.x || weight_grad ? k : 1;
+  std::vector<Task> tasks = plan_tasks(call, {rows.count, n, columns, bool(weight_grad)}, threads);
+  const bool has_copies = tasks.back().tokens.begin > 0;
+  const bool rounds = weight_grad && weight_grad.dtype != kFloat32;
+  float* dweight = rounds ? workspace.take(n * k) : static_cast<float*>(weight_grad.data);
   for (Task& task : tasks) {
-    task.rounds_dweight = rounds && size(task.tokens) == rows.count;
+    task.rounds_dweight = rounds && !has_copies;
     if (task.tokens.begin > 0 && task.columns.begin == 0) {
       if (dweight) dweight = workspace.take(n * k);
       if (dbias) dbias = workspace.take(n);
@@ -124,7 +125,8 @@ void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
     task.transposed = workspace.take(kRows * padded_stride(kDepth));
   }
   run(kernel.backward, call, tasks, threads);
-  add_copies(kernel, tasks, &Task::dweight, call.grad.weight, n * k, threads);
+  if (!has_copies) return;
+  add_copies(kernel, tasks, &Task::dweight, weight_grad, n * k, threads);
   add_copies(kernel, tasks, &Task::dbias, call.grad.bias, n, threads);
 }
 

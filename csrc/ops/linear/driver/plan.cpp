@@ -12,7 +12,7 @@ constexpr double kWakeWork = 4e5;  // of waking the threads
 constexpr Index kMaxBlockFloats = 1 << 20;  // of the packed weight, for each thread
 constexpr Index kMaxBlock = 22 * kNrMultiple;
 constexpr Index kMaxCopiedFloats = 16 << 20;
-// Dot products multiply in float32, so bfloat16 products overtake them sooner.
+// A weight in place is multiplied in float32, so packing pays sooner where bfloat16 is faster.
 constexpr Index kMaxTokensInPlace = 12, kMaxBFloat16TokensInPlace = 7;
 
 struct Grid {

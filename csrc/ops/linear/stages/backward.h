@@ -100,7 +100,7 @@ inline void parameter_gradients(const Call& call, const Task& task, Matrix dz, R
       add_column_sums(task.dbias + rows.begin, first, from, size(tokens), size(rows));
     }
     if (!task.dweight) return;
-    const PreparedA a = prepare_a(transpose_a(x.arithmetic, transposed, from, size(rows), x.k),
+    const PreparedA a = prepare_a(transpose_a(x.arithmetic, transposed, from, x.k, size(rows)),
                                   size(rows), x, task.operand, kFinite);
     const Index at = rows.begin * k + columns.begin;
     const Matrix c = row_major(task.dweight + at, k);

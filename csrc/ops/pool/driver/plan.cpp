@@ -15,7 +15,9 @@ constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balanc
 // cores that share no cache, where it costs the most.
 constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
 constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
-constexpr Index kManyHops = 256;          // repay that every thread then reads all the tokens
+
+// Threads that share the hops each pack all the tokens, which fewer hops do not repay.
+constexpr Index kManyHops = 256;
 
 // The position just after `count` real tokens from `position` on.
 Index skip(const Call& call, Index batch, Index position, Index count) {

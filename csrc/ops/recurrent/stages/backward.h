@@ -59,7 +59,7 @@ inline void through_w_hh(const Call& call, Task& task, Range window, Index step)
     float* dh = d.h[0] + (state_row(call, task.batch_part) + top) * state_stride(call);
     const Index first = window_row(call, window, step, rank_of(call, task, top));
     const Range rows = {top, min(top + kMaxRows, all)};
-    SavedRows next(call, task, step - 1, step > 0 ? rows : Range{});
+    SavedPrefetch next(call, task, step - 1, step > 0 ? rows : Range{});
     times_weight(row_major(dh, state_stride(call)), kAccumulate,
                  {d.d_hidden_gates + first * stride, call.batch_parts * stride, 1}, size(rows),
                  d.w_hh, task.units, task.operand, task.downwards, &next);

@@ -84,7 +84,7 @@ inline void forward_step(const Call& call, Task& task, Index step) {
     const Range rows = {top, min(top + kMaxRows, all)};
     if (!size(task.projected)) project(call, task, step, top);
     const float* h = d.h[step % 2] + (state_row(call, task.batch_part) + top) * stride;
-    SavedRows saved(call, task, step, rows);
+    SavedPrefetch saved(call, task, step, rows);
     times_transposed(call, task, task.hidden_gates, {h, stride, 1}, size(rows), d.w_hh,
                      task.downwards, &saved);
     cells(call, task, step, rows);

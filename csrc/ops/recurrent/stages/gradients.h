@@ -77,8 +77,10 @@ inline void weight_gradients(const Call& call, const GradientTask& task, Range w
       for (int w = 0; w < 2; ++w) {
         const Matrix from =
             row_major(dg[w] + (token - first) * gate_stride(call) + top, gate_stride(call));
-        if (dw[w] && !(a.data && dg[0] == dg[1])) {
-          a = transpose_a(b[w].arithmetic, transposed, from, count, tokens);
+        const bool same_a = w && dw[0] && dg[0] == dg[1] &&
+                            is_bfloat16(b[0].arithmetic) == is_bfloat16(b[1].arithmetic);
+        if (dw[w] && !same_a) {
+          a = transpose_a(b[w].arithmetic, transposed, from, tokens, count);
         }
         if (db[w]) add_column_sums(db[w] + top, starts, from, tokens, count);
         if (!dw[w]) continue;

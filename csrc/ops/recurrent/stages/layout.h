@@ -70,11 +70,12 @@ SASE_INLINE Index rank_of(const Call& call, const Task& task, Index row) {
   return task.batch_part + row * call.batch_parts;
 }
 
-// The saved rows of some of a task's sequences, for the product before their cells to fetch. They
-// are far out of the caches, and the cells would wait for them.
-struct SavedRows : PrefetchList<kMaxRows> {
-  SavedRows(const Call& call, const Task& task, Index step, Range rows) {
-    if (!call.out.saved || call.unit_parts > 1) return;  // a share of the units has parts of rows
+// The saved gates that a step's cells will write or read. They are far out of the caches, so the
+// product that comes before the cells prefetches them.
+struct SavedPrefetch : PrefetchList<kMaxRows> {
+  SavedPrefetch(const Call& call, const Task& task, Index step, Range rows) {
+    if (!call.out.saved || call.unit_parts > 1)
+      return;  // each thread would fetch the others' units too
     for (Index row = rows.begin; row < rows.end; ++row) {
       add(saved_row(call, task.direction, call.schedule.offsets[step] + rank_of(call, task, row)),
           saved_floats(call) * sizeof(float));
