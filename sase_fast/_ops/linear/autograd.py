@@ -14,10 +14,13 @@ from ..._core.autocast import without_autocast
 from ..._core.plan_cache import require_allocated
 from ..._core.records import pick
 from ..._core.registration import LIBRARY
+from ..._core.saving import with_views
 from . import kernel, reference
 from .kernel import BackwardInputs
 from .ops import LINEAR, LINEAR_BACKWARD, tell_flop_counters
 from .types import Inputs, Options
+
+_WEIGHT = [Inputs._fields.index("weight")]
 
 
 def _save(ctx: Any, x: Any, options: Options, saved: Tensor | None) -> None:
@@ -87,6 +90,8 @@ _apply = torch_private.bare_apply(Linear)
 
 
 def layer(x: Inputs, options: Options, trains: bool) -> Any:
+    if trains and x.x is not None and x.x.requires_grad:  # or else backward does not read the weight
+        x = with_views(x, _WEIGHT)
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):
         return (_apply(*x, prepared) if trains else kernel.forward(prepared, x, save=False))[0]
     tell_flop_counters()

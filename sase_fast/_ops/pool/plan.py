@@ -9,11 +9,13 @@ from ..._core import checks, torch_private
 from ..._core.activations import ACTIVATIONS
 from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.padding import COPY
+from ..._core.saving import with_views
 from . import autograd, chain, flops, kernel, launchers, padding, plain, routes, shapes
-from .types import NO_LAYERS, Inputs, Layers, Options, OutputFlags, Outputs, Request
+from .types import NO_LAYERS, WEIGHTS, Inputs, Layers, Options, OutputFlags, Outputs, Request
 
 # Gives the outputs that were asked for. Once cast to h's dtype, they may be changed in place.
 Run = Callable[[Inputs, Layers], Outputs]
+_WEIGHTS = [Inputs._fields.index(name) for name in WEIGHTS]
 
 
 def check_options(activation: str, backend: str, precision: str) -> None:
@@ -123,8 +125,12 @@ def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> 
         return lambda x, _: kernel.forward(prepared, x, flags, final_m)
     saved_flags = flags.for_backward(hidden=not plan.recompute)
     if axes is None:
-        return lambda x, _: Outputs._make(autograd.apply_direct(prepared, flags, saved_flags, *x))
-    return lambda x, _: chain.chained(prepared, x, prepared.options, flags, saved_flags, axes)
+        return lambda x, _: Outputs._make(
+            autograd.apply_direct(prepared, flags, saved_flags, *with_views(x, _WEIGHTS))
+        )
+    return lambda x, _: chain.chained(
+        prepared, with_views(x, _WEIGHTS), prepared.options, flags, saved_flags, axes
+    )
 
 
 def _after_copying(places: list[int], run: Run) -> Run:
@@ -147,6 +153,7 @@ def _through_ops(plan: Plan, x: Inputs, training: bool) -> Outputs:
     flops.tell_counters()
     options = _kernel_options(plan)
     compiling, exporting = torch.compiler.is_compiling(), torch_private.exporting()
+    x = with_views(x, _WEIGHTS) if training else x
     if training and compiling and not exporting:
         x = padding.with_copies(x, padding.shared_with_caller(x), COPY.overload)
     # An exported graph may be asked for gradients later, and vmap hides the need for them.

@@ -11,10 +11,13 @@ from ..._core import torch_private
 from ..._core.plan_cache import require_allocated, signature
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
+from ..._core.saving import with_views
 from ..._core.vjp import vjp
 from . import kernel, reference, shapes
 from .ops import RECURRENT, RECURRENT_BACKWARD, tell_flop_counters
-from .types import DIFFERENTIABLE, Inputs, Options, Outputs
+from .types import DIFFERENTIABLE, WEIGHTS, Inputs, Options, Outputs
+
+_WEIGHTS = [Inputs._fields.index(name) for name in WEIGHTS]
 
 
 def _through_reference(
@@ -98,7 +101,7 @@ _apply = torch_private.bare_apply(Recurrent)
 def layer(x: Inputs, options: Options) -> Outputs:
     trains = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in x])  # noqa: C419
     if trains:  # torch saves a copy of a batch-first x, so programs may change theirs in place
-        x = x._replace(x=x.x.contiguous())
+        x = with_views(x._replace(x=x.x.contiguous()), _WEIGHTS)
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):
         return Outputs(*_apply(*x, prepared)) if trains else kernel.forward(prepared, x, None)
     tell_flop_counters()

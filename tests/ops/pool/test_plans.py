@@ -122,6 +122,7 @@ def test_a_short_call_runs_no_torch_operation_besides_allocating(monkeypatch):
         torch.autograd.grad([m, p], [h, *pool.parameters()], [dm, dp])
     ran = {event.name for event in profile.events() if event.name.startswith("aten::")}
     memory = (
+        "alias",
         "empty",
         "new_empty",
         "new_empty_strided",

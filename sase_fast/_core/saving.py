@@ -1,0 +1,24 @@
+"""Weights as autograd should save them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import torch_private
+
+
+def with_views(record: Any, places: Sequence[int]) -> Any:
+    """A named tuple, with a view in place of each of those tensors.
+
+    Weight noise and weight averaging assign to a parameter's `.data`, maybe between forward and
+    backward. A saved parameter then has the new values. A view keeps forward's, as the transposed
+    weight does that torch's linear layer saves.
+    """
+    if torch.compiler.is_compiling() or torch_private.transforming():
+        return record
+    tensors = list(record)
+    for place in places:
+        if (t := tensors[place]) is not None and t.is_leaf:
+            tensors[place] = t[...]
+    return record._make(tensors)

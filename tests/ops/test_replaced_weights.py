@@ -1,0 +1,43 @@
+"""Backward uses the weights that forward did, whatever has been assigned to `.data` since."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import sase_fast
+from sase_fast._core import torch_private
+from sase_fast._ops.linear import call
+
+
+def pooling(**options):
+    return sase_fast.StructuredSelfAttention(6, 5, 3, bias=True, gated=True, **options)
+
+
+LAYERS = {
+    "pooling": (pooling, {}),
+    "pooling that recomputes": (lambda: pooling(recompute=True), {}),
+    "pooling that returns A": (pooling, {"return_attention": True}),
+    "LSTM": (lambda: sase_fast.LSTM(6, 5, bidirectional=True), {}),
+    "GRU": (lambda: sase_fast.GRU(6, 5, bidirectional=True), {}),
+    "FusedLinear": (lambda: sase_fast.FusedLinear(6, 5, activation="tanh"), {}),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("how", ["directly", "frozen", "through the op", "to differentiate again"])
+def test_data_assigned_before_backward(name, how, monkeypatch):
+    monkeypatch.setattr(call, "MIN_WORK", (0, 0))
+    if how == "through the op":
+        monkeypatch.setattr(torch_private, "needs_dispatcher", lambda **_: True)
+    make, flags = LAYERS[name]
+    layer, x = make().requires_grad_(how != "frozen"), torch.randn(2, 7, 6, requires_grad=True)
+    free = [x, *(p for p in layer.parameters() if p.requires_grad)]
+
+    def gradients(replace):
+        result = layer(x, **flags)
+        loss = (result if torch.is_tensor(result) else result[0]).square().sum()
+        for p in layer.parameters() if replace else ():
+            p.data = torch.randn_like(p)
+        return torch.autograd.grad(loss, free, create_graph=how == "to differentiate again")
+
+    assert_close(gradients(replace=False), gradients(replace=True))
