@@ -90,7 +90,7 @@ _apply = torch_private.bare_apply(Linear)
 
 
 def layer(x: Inputs, options: Options, trains: bool) -> Any:
-    if trains and x.x is not None and x.x.requires_grad:  # or else backward does not read the weight
+    if trains and x.x is not None and x.x.requires_grad:  # only dx reads the weight
         x = with_views(x, _WEIGHT)
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):
         return (_apply(*x, prepared) if trains else kernel.forward(prepared, x, save=False))[0]
