@@ -187,6 +187,9 @@ bench-record-bfloat16: $(VENV)/.dev
 	$(BFLOAT16) --json bench/results/cpu-bfloat16-forward.json
 	$(BFLOAT16) --train --json bench/results/cpu-bfloat16-train.json
 	$(BIN)/python bench/drawn.py --dtype bfloat16 --rounds 5 --json bench/results/cpu-drawn-bfloat16.json
+	$(BIN)/python bench/linear_layer.py --dtype bfloat16 --json bench/results/cpu-linear-bfloat16.json
+	$(BIN)/python bench/recurrent_layers.py --dtype bfloat16 --parts drawn \
+		--json bench/results/cpu-recurrent-bfloat16.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"
 
 RECURRENT := $(BIN)/sase-fast profile --rounds 7 --workload lstm,gru --peers all

@@ -23,10 +23,11 @@ MAX_WORK = 1e10  # multiply-adds in forward, padding included
 MAX_FLOATS = 2e7  # in the input and the output
 MAX_PACKED_STEPS = 200  # beyond it, packing's quadratic backward is never the faster peer
 MODES = {"forward": False, "train": True}
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03}  # that show the same thing is being timed
 
 
-def problem(w, train=False):
-    return recurrent.make_problem(w, CPU, torch.float32, train)
+def problem(w, train=False, dtype=torch.float32):
+    return recurrent.make_problem(w, CPU, dtype, train)
 
 
 def race(rounds, **steps):
@@ -134,14 +135,14 @@ def tf32(rounds):
         yield name, [timer.ratio("auto", "tf32") for timer in timers]
 
 
-def drawn(rounds, seeds=range(100)):
+def drawn(rounds, dtype=torch.float32, seeds=range(100)):
     """The time of torch's layer over ours, packed or padded, whichever is faster."""
     timing.BURST = 0.02
     for w in map(draw, seeds):
         ratios, ragged = [], w.lengths() is not None
         for train in MODES.values():
-            p = problem(w, train)
-            assert max(recurrent.errors(p, fused(p)).values()) < 1e-4, w
+            p = problem(w, train, dtype)
+            assert max(recurrent.errors(p, fused(p)).values()) < TOLERANCES[dtype], w
             packs = ragged and not (train and w.n > MAX_PACKED_STEPS)
             peers = {name: PEERS[name](p) for name in ["padded", "eager"][: 1 + packs]}
             timer = race(min(rounds, 3), ours=fused(p), **peers)
@@ -157,12 +158,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="of `drawn`"
+    )
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     result = {"format": 1, "machine": machine(CPU)}
-    result["setting"] = {"threads": torch.get_num_threads(), "isa": instruction_set()}
+    result["setting"] = {
+        "dtype": args.dtype,
+        "threads": torch.get_num_threads(),
+        "isa": instruction_set(),
+    }
+    parts = PARTS | {"drawn": partial(drawn, dtype=getattr(torch, args.dtype))}
     for part in args.parts:
-        for name, figures in PARTS[part](args.rounds):
+        for name, figures in parts[part](args.rounds):
             rounded = torch.tensor(figures, dtype=torch.float64).round(decimals=2).tolist()
             result.setdefault(part, {})[name] = rounded
             print(f"{part:9}{name:50}{rounded}", flush=True)

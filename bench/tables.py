@@ -179,13 +179,15 @@ def bfloat16_headline(results):
     return f"{' and '.join(means)} on {results[0]['cpu']}"
 
 
-def drawn_sizes(result, sizes):
-    rows = [[result["cpu"], "Mean", "Losses", "Worst", f"Worst size: {sizes}"]]
-    for i, mode in enumerate(MODES.values()):
-        gains = {case: both[i] for case, both in result["drawn"].items()}
-        worst, lost = min(gains, key=gains.get), sum(ratio < 1 for ratio in gains.values())
-        mean = gain(geometric_mean(gains.values()))
-        rows.append([mode, mean, f"{lost} of {len(gains)}", gain(gains[worst]), worst])
+def drawn_sizes(name, sizes):
+    rows = [["dtype", "CPU", "Mode", "Mean", "Losses", "Worst", f"Worst size: {sizes}"]]
+    for result in read(name), read(f"{name}-bfloat16"):
+        for i, mode in enumerate(MODES.values()):
+            gains = {case: both[i] for case, both in result["drawn"].items()}
+            worst, lost = min(gains, key=gains.get), sum(ratio < 1 for ratio in gains.values())
+            mean = gain(geometric_mean(gains.values()))
+            where = result["setting"]["dtype"], result["cpu"], mode
+            rows.append([*where, mean, f"{lost} of {len(gains)}", gain(gains[worst]), worst])
     return table(rows)
 
 
@@ -213,7 +215,7 @@ def recurrent_blocks():
             [["Workload", "Inference ÷ floor", "tf32, inference", "tf32, training"], *floors]
         ),
         "recurrent-lengths": table(lengths),
-        "recurrent-random": drawn_sizes(rest, "B, n, features, units"),
+        "recurrent-random": drawn_sizes("cpu-recurrent", "B, n, features, units"),
         "encoder": table([[rest["cpu"], "Against packed", "Against padded"], *encoder]),
         "encoder-headline": f"{packed}, on {rest['cpu']} with {rest['setting']['threads']} threads",
     }
@@ -274,7 +276,7 @@ def blocks():
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
     return recurrent_blocks() | {
         "models": whole_models(models),
-        "linear-random": drawn_sizes(read("cpu-linear"), "tokens, in, out"),
+        "linear-random": drawn_sizes("cpu-linear", "tokens, in, out"),
         "models-setting": f"{models['cpu']} with {models['threads']} threads",
         "setting": setting(forward),
         "versions": versions(forward),
