@@ -23,7 +23,7 @@ MAX_WORK = 1e10  # multiply-adds in forward, padding included
 MAX_FLOATS = 2e7  # in the input and the output
 MAX_PACKED_STEPS = 200  # beyond it, packing's quadratic backward is never the faster peer
 MODES = {"forward": False, "train": True}
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03}  # that show the same thing is being timed
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03}  # of the check before each timing
 
 
 def problem(w, train=False, dtype=torch.float32):

@@ -16,7 +16,7 @@ constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balanc
 constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
 constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 
-// Threads that share the hops each pack all the tokens, which fewer hops do not repay.
+// Cutting by hops makes every thread pack all the tokens. With fewer hops, that costs too much.
 constexpr Index kManyHops = 256;
 
 // The position just after `count` real tokens from `position` on.

@@ -12,7 +12,7 @@ constexpr double kMeetWork = 4e4;  // of the threads' meeting after a step
 constexpr double kShareWork = 24;  // of reading a float that another thread wrote
 constexpr double kWakeWork = 4e5;  // of waking the threads
 
-// Of reading a float32 weight, from the nearest cache that holds all that a step reads.
+// Of reading a float32 weight, from each level of memory.
 constexpr double kFromL2 = 2.5, kFromL3 = 5, kFromMemory = 10;
 constexpr double kUsableL2 = 0.7;        // the gates and the other weight take the rest
 constexpr double kUsableL3Bytes = 14e6;  // other programs share it, whatever its size

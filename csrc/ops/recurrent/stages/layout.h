@@ -74,8 +74,8 @@ SASE_INLINE Index rank_of(const Call& call, const Task& task, Index row) {
 // product that comes before the cells prefetches them.
 struct SavedPrefetch : PrefetchList<kMaxRows> {
   SavedPrefetch(const Call& call, const Task& task, Index step, Range rows) {
-    if (!call.out.saved || call.unit_parts > 1)
-      return;  // each thread would fetch the others' units too
+    // Threads that share the units would each fetch the others' too.
+    if (!call.out.saved || call.unit_parts > 1) return;
     for (Index row = rows.begin; row < rows.end; ++row) {
       add(saved_row(call, task.direction, call.schedule.offsets[step] + rank_of(call, task, row)),
           saved_floats(call) * sizeof(float));

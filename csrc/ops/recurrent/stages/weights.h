@@ -88,24 +88,25 @@ SASE_INLINE void each_block_in_turn(Range columns, Index depth, bool& downwards,
 }
 
 // A task's columns of C = A Wᵀ, which has forward's order and gate_stride.
-inline void times_transposed(const Call& call, Task& task, float* c, StridedView a, Index rows,
+inline void times_transposed(const Call& call, Task& task, float* c, OperandA a, Index rows,
                              const Weight& w, bool& downwards, Prefetch* prefetch = nullptr) {
   const PackedB& b = w.packed;
   const Index stride = gate_stride(call);
   const Range columns = {task.units.begin * gates(call),
                          round_up(task.units.end * gates(call), kLanes)};
-  const PreparedA prepared = prepare_a({a.data, a.row_stride, 1}, rows, b, task.operand, kUniform);
+  const PreparedA prepared = prepare_a(a, rows, b, task.operand, kUniform);
   each_block_in_turn(columns, b.k, downwards, [&](Range block) SASE_INLINED {
     if (b.words) return gemm(row_major(c, stride), kOverwrite, prepared, b, block, prefetch);
     each_run(call, block, [&](Index j, Range run) SASE_INLINED {
-      few_rows_by_columns(c + j, stride, a, w.data + run.begin * b.k, b.k, {rows, size(run), b.k});
+      few_rows_by_columns(c + j, stride, a.floats(), w.data + run.begin * b.k, b.k,
+                          {rows, size(run), b.k});
     });
   });
 }
 
 // Some columns of C = beta C + A W. A has gradients, which no activation follows: any finite ones
 // will do.
-inline void times_weight(Matrix c, Beta beta, StridedView a, Index rows, const Weight& w,
+inline void times_weight(Matrix c, Beta beta, OperandA a, Index rows, const Weight& w,
                          Range columns, float* operand, bool& downwards,
                          Prefetch* prefetch = nullptr) {
   const PackedB& b = w.packed;
@@ -113,10 +114,10 @@ inline void times_weight(Matrix c, Beta beta, StridedView a, Index rows, const W
     for (Index i = 0; i < rows && !beta.values; ++i) {
       std::memset(c.at(i, columns.begin), 0, size(columns) * sizeof(float));
     }
-    return few_rows_by_rows(c.at(0, columns.begin), c.row_stride, a, w.data + columns.begin, b.n,
-                            {rows, size(columns), b.k});
+    return few_rows_by_rows(c.at(0, columns.begin), c.row_stride, a.floats(),
+                            w.data + columns.begin, b.n, {rows, size(columns), b.k});
   }
-  const PreparedA prepared = prepare_a({a.data, a.row_stride, 1}, rows, b, operand, kFinite);
+  const PreparedA prepared = prepare_a(a, rows, b, operand, kFinite);
   each_block_in_turn(columns, b.k, downwards, [&](Range block) SASE_INLINED {
     gemm(c, beta, prepared, b, block, prefetch);
   });
