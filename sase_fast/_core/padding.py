@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import torch_private
-from .registration import Op
+from .registration import LIBRARY, Op
 
 
 class Array(Protocol):
@@ -69,6 +69,7 @@ COPY = Op("copy_for_backward", "Tensor t", "Tensor")
 COPY.register(
     real=lambda named: named["t"].clone(), fake=lambda named: torch.empty_like(named["t"])
 )
+torch.library.register_autograd(f"sase_fast::{COPY.name}", lambda _, grad: grad, lib=LIBRARY)
 
 
 def checked_on_device(bounds: Tensor, n: int, h: Tensor, offsets: bool, direct: bool) -> Tensor:

@@ -24,7 +24,9 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("how", ["directly", "frozen", "through the op", "to differentiate again"])
+@pytest.mark.parametrize(
+    "how", ["directly", "frozen", "through the op", "to differentiate again", "compiled"]
+)
 def test_data_assigned_before_backward(name, how, monkeypatch):
     monkeypatch.setattr(call, "MIN_WORK", (0, 0))
     if how == "through the op":
@@ -32,9 +34,13 @@ def test_data_assigned_before_backward(name, how, monkeypatch):
     make, flags = LAYERS[name]
     layer, x = make().requires_grad_(how != "frozen"), torch.randn(2, 7, 6, requires_grad=True)
     free = [x, *(p for p in layer.parameters() if p.requires_grad)]
+    torch.compiler.reset()
+    # Under AOTAutograd, torch's own linear layer reads the new weights. Its GRU does not.
+    backend = "aot_eager" if isinstance(layer, torch.nn.RNNBase) else "eager"
+    run = torch.compile(layer, backend=backend) if how == "compiled" else layer
 
     def gradients(replace):
-        result = layer(x, **flags)
+        result = run(x, **flags)
         loss = (result if torch.is_tensor(result) else result[0]).square().sum()
         for p in layer.parameters() if replace else ():
             p.data = torch.randn_like(p)

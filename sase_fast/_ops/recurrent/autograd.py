@@ -101,7 +101,9 @@ _apply = torch_private.bare_apply(Recurrent)
 def layer(x: Inputs, options: Options) -> Outputs:
     trains = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in x])  # noqa: C419
     if trains:  # torch saves a copy of a batch-first x, so programs may change theirs in place
-        x = with_views(x._replace(x=x.x.contiguous()), _WEIGHTS)
+        x = x._replace(x=x.x.contiguous())
+        # torch never compiles its own layers, so its GRU keeps forward's weights then too.
+        x = with_views(x, _WEIGHTS, copy=torch.compiler.is_compiling())
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):
         return Outputs(*_apply(*x, prepared)) if trains else kernel.forward(prepared, x, None)
     tell_flop_counters()
