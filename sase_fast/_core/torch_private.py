@@ -279,9 +279,12 @@ def compile_backends() -> dict[str, Any] | None:
 
 
 def flat_weights(layer: nn.RNNBase) -> list[Any] | None:
-    """The list that torch's own forward reads, and that some programs write. None if compiling."""
-    if is_compiling() or not hasattr(layer, "_update_flat_weights"):
+    """The list that torch's own forward reads, and that some programs write. None if it is out of
+    date and cannot be renewed, as in a graph."""
+    if exporting() or not hasattr(layer, "_update_flat_weights"):
         return None
+    if is_compiling():
+        return None if layer._weights_have_changed() else layer._flat_weights
     layer._update_flat_weights()
     return layer._flat_weights
 

@@ -80,10 +80,10 @@ def _lengths(given: Bounds, batch: tuple[int, ...]) -> Tensor:
 def _options(module: Any, x: Tensor, states: States, padded: bool) -> Options:
     lstm, dtype, casting = isinstance(module, nn.LSTM), x.dtype, autocast_dtype(x)
     if casting is not None and x.dtype != torch.float64:
-        # Like torch, cast only an LSTM's unpacked input. Otherwise the states keep their own dtype.
-        dtype = casting
-        for t in () if lstm and padded else (x, *states):
-            dtype = torch.promote_types(dtype, t.dtype)
+        # Like torch, cast an LSTM's unpacked input. Otherwise the carried state, c or a GRU's h,
+        # promotes the result. By default it has x's dtype.
+        carried = states[-1] if states else x
+        dtype = casting if lstm and padded else torch.promote_types(casting, carried.dtype)
     return Options(lstm, dtype, (casting or dtype) == torch.bfloat16, module.precision == "tf32")
 
 

@@ -215,6 +215,17 @@ def test_autocast(cell, launches, dtype):
     assert launches.count("forward") == 6
 
 
+@pytest.mark.parametrize("x_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("h_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("c_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_returns_torchs_dtype_for_any_initial_state(cell, x_dtype, h_dtype, c_dtype):
+    h, c = (torch.ones(4, 3, 4, dtype=dtype) for dtype in (h_dtype, c_dtype))
+    x, hx = packed(tokens().to(x_dtype)), (h, c) if cell == "LSTM" else h
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = (layer(x, hx)[0].data for layer in both(cell))
+    assert_close(got, expected, rtol=0.05, atol=0.05)
+
+
 @pytest.mark.parametrize("options", [{"dtype": torch.float64}, {"proj_size": 3}], ids=str)
 def test_what_the_kernel_does_not_cover(launches, options):
     ours, theirs = both("LSTM", **options)

@@ -49,6 +49,32 @@ def test_compiled_with_no_graph_break(cell, launches, backend):
             compiled(x, torch.arange(7) + 4)
 
 
+def test_compiled_with_weights_that_are_written_into_torchs_own_list(cell):
+    ours, theirs = both(cell)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda layer, x: layer(x), backend="aot_eager", fullgraph=True)
+    assert_close(step(ours, call=compiled), step(theirs))
+    for layer in (ours, theirs):
+        layer._flat_weights = [2 * w for w in layer._flat_weights]
+    assert_close(step(ours, call=compiled), step(theirs))
+    for layer in (ours, theirs):  # a new parameter makes the whole list out of date
+        layer._parameters["bias_hh_l0"] = nn.Parameter(torch.ones_like(layer.bias_hh_l0))
+    assert_close(step(ours, call=compiled), step(theirs))
+
+
+@pytest.mark.parametrize(
+    "change", ["weight norm", "pruning", "tied weights", ".data", "to and back"]
+)
+def test_compiled_with_changed_weights(cell, change):
+    ours, theirs = both(cell)
+    for layer in (ours, theirs):
+        CHANGES[change](layer)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda layer, x: layer(x), backend="eager")
+    for _ in range(2):
+        assert_close(step(ours, call=compiled), step(theirs))
+
+
 def test_dynamo_may_be_imported_first_or_last_and_still_refuses_torchs_layer(python):
     program = """
 import {}, {}, torch
