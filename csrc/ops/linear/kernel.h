@@ -10,14 +10,21 @@
 
 namespace sase::linear {
 
-constexpr Index kRows = 96;    // of one product
-constexpr Index kDepth = 256;  // tokens of one product for the weight's gradient
+constexpr Index kRows = 96;                    // of one product
+constexpr Index kDepth = 256;                  // tokens of one product for the weight's gradient
+constexpr Index kMaxBlock = 22 * kNrMultiple;  // columns
 
 struct Call : Settings {
   Inputs in, grad;
   Outputs out, grad_out;
   const Index* real;  // the rows of the real tokens, or null if all are
 };
+
+// A short row fills few lanes, and too few vectors to hide an activation's latency. Where no mask
+// or dropout tells rows apart, the elementwise steps take a tile's rows as one long row.
+static constexpr bool flattens_rows(const Call& call) {
+  return call.out_features < kNrMultiple && !call.real && !call.drop;
+}
 
 struct Task {
   Range tokens;  // counted among the real ones
@@ -27,10 +34,10 @@ struct Task {
   float* a;        // a tile of x in forward, and of dz in backward
   float* operand;  // for prepare_a
   float* c;        // [kRows, padded_stride(block)], for sums that are not finished
-  float* bias;     // forward's
+  float* bias;     // forward's; repeated for kRows rows, if they are flattened
 
   // Backward's. Tasks with the same tokens share the sums, each with its own columns.
-  PackedB x;          // room for kDepth tokens of a block
+  PackedB x;          // room for kDepth tokens of the widest block
   float* transposed;  // [kRows, padded_stride(kDepth)]
   float *dweight, *dbias;
   bool rounds_dweight;  // it has all the tokens, and writes the finished sums in 16 bits

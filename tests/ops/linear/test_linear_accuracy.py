@@ -108,6 +108,7 @@ SIZES = {
     "deep": Case(1, 30, 1100, 20, padding="none"),
     "several blocks each way": Case(1, 20, 1090, 1100),
     "no tokens": Case(n=0),
+    "rows taken as one": Case(2, 333, 17, 9, p=0, padding="none"),
 }
 
 
@@ -118,20 +119,35 @@ def test_sizes(isa, name, activation):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("name", ["weight in place", "several tiles", "deep"])
+@pytest.mark.parametrize("name", ["weight in place", "several tiles", "deep", "rows taken as one"])
 @pytest.mark.parametrize("rounded", [False, True])
 def test_16_bits(isa, dtype, name, rounded, override):
     override(always_bfloat16=rounded)
     check(replace(SIZES[name], dtype=dtype))
 
 
-@pytest.mark.parametrize("name", ["several tiles", "deep", "several blocks each way"])
+@pytest.mark.parametrize(
+    "name", ["several tiles", "deep", "several blocks each way", "rows taken as one"]
+)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_tf32(isa, name, activation, override):
     override(always_int16=True)
     case = replace(SIZES[name], activation=activation, precision="tf32")
     got, exact = check(case), run(replace(case, precision="auto"))
     assert not any(torch.equal(got[key], exact[key]) for key in ("y", "x", "weight"))
+
+
+@pytest.mark.parametrize("parts", [(1, 1), (3, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("precision", ["auto", "tf32", "bfloat16"])
+def test_a_nan_stays_in_its_token_where_rows_are_taken_as_one(isa, parts, precision, override):
+    override(always_int16=True, always_bfloat16=True, token_parts=parts[0], column_parts=parts[1])
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    options = {"precision": precision.replace("bfloat16", "auto"), "dtype": dtype}
+    layer, x = FusedLinear(20, 27, activation="gelu", **options), torch.randn(300, 20, dtype=dtype)
+    x[7] = torch.nan
+    y = layer(x.requires_grad_())
+    for t in (y, *torch.autograd.grad(y, x, y.detach())):
+        assert t.isnan().any(1).nonzero().flatten().tolist() == [7]
 
 
 @pytest.mark.parametrize("parts", [(1, 3), (4, 1), (3, 2), (200, 9)], ids=str)

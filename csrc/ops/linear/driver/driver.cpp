@@ -84,7 +84,7 @@ void run_forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Ind
     task.a = workspace.take(tile * padded_stride(k));
     task.operand = workspace.take(prepared_a_floats(tile, k));
     task.c = workspace.take(tile * padded_stride(task.block));
-    task.bias = workspace.take(padded_stride(task.block));
+    task.bias = workspace.take(padded_stride(task.block * (flattens_rows(call) ? tile : 1)));
   }
   run(kernel.forward, call, tasks, threads);
 }
@@ -118,7 +118,8 @@ void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
     task.dweight = dweight, task.dbias = dbias;
     const Index tile = min(kDepth, size(task.tokens));
     if (call.grad.x) task.weight = take_weight(workspace, fastest, call, task, n);
-    if (dweight) task.x = take_packed(workspace, fastest, call, n, tile, task.block);
+    const Index widest = min(kMaxBlock, size(task.columns));
+    if (dweight) task.x = take_packed(workspace, fastest, call, n, tile, widest);
     task.a = workspace.take(round_up(tile, kMaxLanes) * padded_stride(n));  // in whole squares
     task.operand = workspace.take(prepared_a_floats(kRows, max(n, tile)));
     task.c = workspace.take(min(kRows, tile) * padded_stride(task.block));

@@ -10,7 +10,8 @@ constexpr double kSumWork = 64;    // of one number in a copy of the weight's gr
 constexpr double kWakeWork = 4e5;  // of waking the threads
 
 constexpr Index kMaxBlockFloats = 1 << 20;  // of the packed weight, for each thread
-constexpr Index kMaxBlock = 22 * kNrMultiple;
+// With few tokens packing is much of the work, and a block should not leave L2 before its use.
+constexpr Index kShortBlockFloats = 1 << 18;
 constexpr Index kMaxCopiedFloats = 16 << 20;
 // A weight in place is multiplied in float32, so packing pays sooner where bfloat16 is faster.
 constexpr Index kMaxTokensInPlace = 12, kMaxBFloat16TokensInPlace = 7;
@@ -50,7 +51,8 @@ bool repays_packing(FastestArithmetic fastest, const Call& call, Index tokens) {
 std::vector<Task> plan_tasks(const Call& call, Product p, Index threads) {
   const Grid grid =
       call.token_parts ? Grid{call.token_parts, call.column_parts} : choose_grid(p, threads);
-  const Index block = min(kMaxBlock, max(1, kMaxBlockFloats / p.depth / kNrMultiple) * kNrMultiple);
+  const Index floats = p.tokens <= grid.token_parts * kDepth ? kShortBlockFloats : kMaxBlockFloats;
+  const Index block = min(kMaxBlock, max(1, floats / p.depth / kNrMultiple) * kNrMultiple);
   std::vector<Task> tasks;
   for (Index i = 0; i < grid.token_parts; ++i) {
     for (Index j = 0; j < grid.column_parts; ++j) {

@@ -32,13 +32,15 @@ SASE_INLINE void times_slope(Vec (&g)[N], Activation activation, const void* sav
 
 // Into the task's buffer, with a row for each token.
 inline Matrix through_activation(const Call& call, const Task& task, Range tokens) {
+  const bool flat = flattens_rows(call);
   const Index n = call.out_features;
-  const Matrix dz = row_major(task.a, padded_stride(n));
+  const Index rows = flat ? 1 : size(tokens), width = flat ? size(tokens) * n : n;
+  const Matrix dz = row_major(task.a, flat ? n : padded_stride(n));
   const DropoutHash dropout(call.drop, call.in.seeds);
   const Activation activation = call.activation;
   with_dtype(call.grad_out.y.dtype, [&](auto type) {
     using Type = decltype(type);
-    for (Index i = 0; i < size(tokens); ++i) {
+    for (Index i = 0; i < rows; ++i) {
       const Index row = row_of(call, tokens.begin + i);
       const auto* dy = static_cast<const typename Type::Element*>(call.grad_out.y.data) + row * n;
       const void* const saved = call.out.saved;
@@ -53,8 +55,8 @@ inline Matrix through_activation(const Call& call, const Task& task, Range token
         SASE_EACH(j) store(to + first + j * kLanes, g[j]);
       };
       Index j = 0;
-      for (; j + kNr <= n; j += kNr) vectors(Constant<kNrVectors>{}, j, kNr);
-      for (; j < n; j += kLanes) vectors(Constant<1>{}, j, n - j);
+      for (; j + kNr <= width; j += kNr) vectors(Constant<kNrVectors>{}, j, kNr);
+      for (; j < width; j += kLanes) vectors(Constant<1>{}, j, width - j);
     }
   });
   return dz;
@@ -113,17 +115,34 @@ inline void parameter_gradients(const Call& call, const Task& task, Matrix dz, R
   });
 }
 
+inline PackedB pack_weight(const Call& call, const Task& task, Range columns) {
+  PackedB w = task.weight;
+  w.n = size(columns);
+  if (!w.words) return w;
+  const auto row = [&](Index i) SASE_INLINED {
+    return call.in.weight + (i * call.in_features + columns.begin);
+  };
+  pack_b_rows(w.arithmetic, words_of(w), row, w.k, w.n);
+  quantize_b(w, kUniform);
+  return w;
+}
+
+// One tile's dz is made once. dW packs no weight, so it takes wider blocks than dx.
+inline void backward_of_one_tile(const Call& call, const Task& task) {
+  const Matrix dz = through_activation(call, task, task.tokens);
+  if (call.grad.x) {
+    each_part(task.columns, task.block, kNrMultiple, [&](Range columns) {
+      input_gradient(call, task, pack_weight(call, task, columns), dz, task.tokens, columns);
+    });
+  }
+  each_part(task.columns, kMaxBlock, kNrMultiple,
+            [&](Range columns) { parameter_gradients(call, task, dz, task.tokens, columns); });
+}
+
 inline void backward(const Call& call, const Task& task) {
+  if (size(task.tokens) <= kDepth) return backward_of_one_tile(call, task);
   each_part(task.columns, task.block, kNrMultiple, [&](Range columns) {
-    PackedB w = task.weight;
-    w.n = size(columns);
-    if (w.words) {
-      const auto row = [&](Index i) SASE_INLINED {
-        return call.in.weight + (i * call.in_features + columns.begin);
-      };
-      pack_b_rows(w.arithmetic, words_of(w), row, w.k, w.n);
-      quantize_b(w, kUniform);
-    }
+    const PackedB w = pack_weight(call, task, columns);
     each_part(task.tokens, kDepth, kMaxLanes, [&](Range tokens) {
       const Matrix dz = through_activation(call, task, tokens);
       if (call.grad.x) input_gradient(call, task, w, dz, tokens, columns);

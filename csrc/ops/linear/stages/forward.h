@@ -41,8 +41,9 @@ inline ByteRange bytes_after(const Call& call, TypedPointer tensor, Index width,
 }
 
 inline void forward(const Call& call, const Task& task) {
-  const Index k = call.in_features;
-  const Matrix c = row_major(task.c, padded_stride(task.block));
+  const Index k = call.in_features, n = call.out_features;
+  const bool flat = flattens_rows(call) && task.block == n && task.weight.words;
+  const Matrix c = row_major(task.c, flat ? n : padded_stride(task.block));
   each_part(task.columns, task.block, kNrMultiple, [&](Range columns) {
     const TypedPointer weight = call.in.weight + columns.begin * k;
     PackedB b = task.weight;
@@ -53,29 +54,34 @@ inline void forward(const Call& call, const Task& task) {
       quantize_b(b, kUniform);
     }
     if (call.in.bias) {
-      store(task.bias + (b.n - 1) / kLanes * kLanes, Vec{});
+      const Index count = flat ? min(kRows, size(task.tokens)) * n : b.n;
+      store(task.bias + (count - 1) / kLanes * kLanes, Vec{});
       convert({task.bias, kFloat32}, call.in.bias + columns.begin, b.n);
+      for (Index i = b.n; i < count; ++i) task.bias[i] = task.bias[i - n];
     }
     each_part(task.tokens, kRows, kMr, [&](Range tokens) {
       const OperandA x = read_tokens(call, task, tokens);
-      const Epilogue y = {call,
-                          call.out.y,
-                          b.arithmetic,
-                          call.out_features,
-                          tokens.begin,
-                          columns.begin,
-                          call.in.bias ? task.bias : nullptr,
-                          call.activation,
-                          call.out.saved,
-                          {call.drop, call.in.seeds}};
+      Epilogue y = {call,
+                    call.out.y,
+                    b.arithmetic,
+                    n,
+                    tokens.begin,
+                    columns.begin,
+                    call.in.bias ? task.bias : nullptr,
+                    call.activation,
+                    call.out.saved,
+                    {call.drop, call.in.seeds}};
       if (!b.words) {
         few_rows_by_columns(c.data, c.row_stride, x.floats(), weight, k, {size(tokens), b.n, k});
         return finish_stored(y, c, size(tokens), b.n);
       }
       ByteRange next = bytes_after(call, call.in.x, k, tokens, task.tokens.end);
       Prefetch prefetch = {&next, &next + 1};
-      gemm(c, kOverwrite, prepare_a(x, size(tokens), b, task.operand, kUniform), b, {0, b.n},
-           &prefetch, y);
+      const PreparedA a = prepare_a(x, size(tokens), b, task.operand, kUniform);
+      if (!flat) return gemm(c, kOverwrite, a, b, {0, b.n}, &prefetch, y);
+      gemm(c, kOverwrite, a, b, {0, n}, &prefetch);
+      y.first_token = 0, y.first_column = tokens.begin * n, y.width = tokens.end * n;
+      finish_stored(y, c, 1, size(tokens) * n);
     });
   });
 }
