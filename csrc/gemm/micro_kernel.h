@@ -48,6 +48,9 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
     for (int i = 0; i < Rows; ++i) Dot::multiply_add(sum[i], Dot::broadcast(a + i * a_row), row);
     a += a_step;
     b += b_step;
+#ifdef __clang__  // it would make each row's address from the last one's, in a chain of additions
+    if constexpr (!Contiguous) asm("" : "+r"(a));
+#endif
     if constexpr (Contiguous)
       asm volatile("" ::: "memory");  // GCC would mix steps, and run out of registers
   };
