@@ -1,9 +1,8 @@
 #include <numeric>
 
-#include "isa/dispatch.h"
 #include "platform/memory.h"
 #include "platform/threads.h"
-#include "python/records.h"
+#include "python/passes.h"
 
 namespace sase {
 namespace {

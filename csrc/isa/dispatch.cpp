@@ -1,6 +1,5 @@
 #include "isa/dispatch.h"
 
-#include <cstdlib>
 #include <stdexcept>
 
 #include "platform/cpu.h"
@@ -24,15 +23,14 @@ const std::vector<InstructionSet>& supported() {
 
 }  // namespace
 
-const InstructionSet& active_instruction_set() {
-  const char* forced = std::getenv("SASE_FAST_ISA");
-  if (!forced || !*forced) return supported().back();
+const InstructionSet& instruction_set_named(const std::string& forced) {
+  if (forced.empty()) return supported().back();
   std::string names;
   for (const InstructionSet& choice : supported()) {
     if (choice.name == forced) return choice;
     names += (names.empty() ? "" : ", ") + choice.name;
   }
-  throw std::invalid_argument("SASE_FAST_ISA is '" + std::string(forced) +
+  throw std::invalid_argument("SASE_FAST_ISA is '" + forced +
                               "', expected one that this CPU runs: " + names);
 }
 

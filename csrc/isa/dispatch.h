@@ -18,7 +18,7 @@ struct InstructionSet {
 // Those that this build has and this CPU runs, slowest first.
 std::vector<std::string> instruction_set_names();
 
-// The one that SASE_FAST_ISA names, or else the fastest. Throws if the CPU lacks it.
-const InstructionSet& active_instruction_set();
+// The fastest, if `forced` is empty. Throws if the CPU lacks it.
+const InstructionSet& instruction_set_named(const std::string& forced);
 
 }  // namespace sase

@@ -1,6 +1,8 @@
 #include "platform/memory.h"
 
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <memory>

@@ -1,8 +1,5 @@
 #include "platform/threads.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -10,25 +7,14 @@
 #include <thread>
 #include <vector>
 
+#include "platform/openmp.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
 namespace sase {
 namespace {
-
-// The OpenMP runtime that torch has loaded. Linking one could load a second, whose threads would
-// fight torch's spinning ones, and which crashes on macOS.
-struct OpenMP {
-  using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
-  Parallel parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  int (*thread_number)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
-  int (*team_size)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_threads"));
-} openmp;
-
-// A forked child inherits the runtime's pool but not its threads, and would wait for them forever.
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { openmp.parallel = nullptr; });
 
 // Peaked attention makes denormal products, which cost x86 cores a hundred cycles each.
 struct FlushDenormals {
@@ -92,17 +78,15 @@ void run_rounds(Index own, Index parts, Index rounds, Counter* begun, Counter& d
 
 }  // namespace
 
-bool shares_torch_threads() { return openmp.parallel && openmp.thread_number && openmp.team_size; }
-
 void parallel_for(Index tasks, Threads threads, const std::function<void(Index, Index)>& body) {
   Team team{tasks, std::min(tasks, threads.working), body};
   if (team.workers <= 1) return team.work(0, 1);
   if (shares_torch_threads()) {
     // Always the whole pool: asking for fewer would make the runtime end the others.
-    const auto work = [](void* data) {
-      static_cast<Team*>(data)->work(openmp.thread_number(), openmp.team_size());
+    const auto work = [](void* data, Index thread, Index present) {
+      static_cast<Team*>(data)->work(thread, present);
     };
-    return openmp.parallel(work, &team, static_cast<unsigned>(threads.pool), 0);
+    return openmp_parallel(threads.pool, work, &team);
   }
   std::vector<std::thread> others;
   others.reserve(team.workers);

@@ -35,7 +35,4 @@ void parallel_ranges(Index count, Index floats, Index threads, Body body) {
 void parallel_rounds(Index teams, Index parts, Index rounds, Threads threads,
                      const std::function<void(Index, Index, Index)>& body);
 
-// False where each call has to start threads of its own.
-bool shares_torch_threads();
-
 }  // namespace sase

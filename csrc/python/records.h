@@ -2,6 +2,10 @@
 // so that no part of torch is linked, and one build serves every torch version.
 #pragma once
 
+// Nothing of pybind11's is shared with torch's, which may use another copy of the C++ library.
+#define PYBIND11_COMPILER_TYPE "sase_fast"
+#define PYBIND11_EXPORT_EXCEPTION
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -15,18 +19,30 @@ namespace py = pybind11;
 
 namespace sase {
 
-// Python looks an interned name up by its address. These live as long as the process.
-inline PyObject* interned(const char* name) { return PyUnicode_InternFromString(name); }
+// Set once, on import, and kept as long as the process. A function's static would be set under a
+// lock, at which a second thread could wait while Python waits for that thread.
+inline struct PythonNames {
+  PyObject *data_ptr, *dtype, *stride;  // interned, so that Python looks them up by address
+  PyObject* dtypes[3];                  // torch's, by Dtype
+  PyObject* environment;                // os.environ
+} python_names;
+
+inline void look_up_names() {
+  const auto global = [](const char* module, const char* name) {
+    return py::object(py::module_::import(module).attr(name)).release().ptr();
+  };
+  const auto interned = PyUnicode_InternFromString;
+  python_names = {
+      interned("data_ptr"),
+      interned("dtype"),
+      interned("stride"),
+      {global("torch", "float32"), global("torch", "bfloat16"), global("torch", "float16")},
+      global("os", "environ")};
+}
 
 inline py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
-}
-
-// It runs no Python code, which could hand the GIL to a thread that waits for the same static.
-inline PyObject* torch_name(const char* name) {
-  const py::object torch = checked(PyImport_GetModule(interned("torch")));
-  return checked(PyObject_GetAttrString(torch.ptr(), name)).release().ptr();
 }
 
 inline Index integer(PyObject* value) {
@@ -50,26 +66,22 @@ void fill(Number& field, PyObject* value) {
 
 template <class Element>
 void fill(Element*& field, PyObject* tensor) {
-  static PyObject* const data_ptr = interned("data_ptr");
-  const py::object address = checked(PyObject_CallMethodNoArgs(tensor, data_ptr));
+  const py::object address = checked(PyObject_CallMethodNoArgs(tensor, python_names.data_ptr));
   field = static_cast<Element*>(PyLong_AsVoidPtr(address.ptr()));
 }
 
 inline void fill(TypedPointer& field, PyObject* tensor) {
-  static PyObject* const dtype = interned("dtype");
-  static PyObject* const known[] = {torch_name("float32"), torch_name("bfloat16"),
-                                    torch_name("float16")};  // by Dtype
+  const auto& known = python_names.dtypes;
   fill(field.data, tensor);
-  const auto found =
-      std::find(known, std::end(known), checked(PyObject_GetAttr(tensor, dtype)).ptr());
+  const auto found = std::find(known, std::end(known),
+                               checked(PyObject_GetAttr(tensor, python_names.dtype)).ptr());
   if (found == std::end(known)) throw py::type_error("expected float32, bfloat16 or float16");
   field.dtype = static_cast<Dtype>(found - known);
 }
 
 inline void fill(Tokens& field, PyObject* tensor) {
-  static PyObject* const stride = interned("stride");
   fill(field.data, tensor);
-  const py::object strides = checked(PyObject_CallMethodNoArgs(tensor, stride));
+  const py::object strides = checked(PyObject_CallMethodNoArgs(tensor, python_names.stride));
   PyObject** by_axis = items(strides, 3);
   field.batch_stride = integer(by_axis[0]);
   field.token_stride = integer(by_axis[1]);
@@ -78,9 +90,9 @@ inline void fill(Tokens& field, PyObject* tensor) {
 
 template <class Record>
 std::vector<const char*> field_names() {
-  std::vector<const char*> names;
-  Record{}.each_field([&](const char* name, auto&) { names.push_back(name); });
-  return names;
+  std::vector<const char*> fields;
+  Record{}.each_field([&](const char* name, auto&) { fields.push_back(name); });
+  return fields;
 }
 
 // From the named tuple of the same name. Python compares the two lists of names once, on loading.

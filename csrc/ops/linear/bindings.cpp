@@ -1,6 +1,5 @@
-#include "isa/dispatch.h"
 #include "ops/linear/driver/driver.h"
-#include "python/records.h"
+#include "python/passes.h"
 
 namespace sase::linear {
 namespace {
@@ -13,14 +12,8 @@ Call make_call(py::handle settings, py::handle inputs, py::handle outputs) {
   return call;
 }
 
-void run(decltype(run_forward) pass, const Call& call, Index threads) {
-  const InstructionSet& isa = active_instruction_set();  // reads the environment, so needs the GIL
-  const py::gil_scoped_release released;
-  pass(isa.kernels->linear, isa.fastest, call, threads);
-}
-
 void forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
-  run(run_forward, make_call(settings, inputs, outputs), threads);
+  run_without_gil(run_forward, &Kernels::linear, make_call(settings, inputs, outputs), threads);
 }
 
 void backward(py::handle settings, py::handle inputs, py::handle outputs, py::handle grad_out,
@@ -28,7 +21,7 @@ void backward(py::handle settings, py::handle inputs, py::handle outputs, py::ha
   Call call = make_call(settings, inputs, outputs);
   call.grad_out = from_tuple<Outputs>(grad_out);
   call.grad = from_tuple<Inputs>(gradients);
-  run(run_backward, call, threads);
+  run_without_gil(run_backward, &Kernels::linear, call, threads);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
-#include "isa/dispatch.h"
 #include "ops/pool/driver/driver.h"
-#include "python/records.h"
+#include "python/passes.h"
 
 namespace sase::pool {
 namespace {
@@ -13,14 +12,8 @@ Call make_call(py::handle settings, py::handle inputs, py::handle outputs) {
   return call;
 }
 
-void run(decltype(forward) pass, const Call& call, Index threads) {
-  const InstructionSet& isa = active_instruction_set();  // reads the environment, so needs the GIL
-  const py::gil_scoped_release released;
-  pass(isa.kernels->pool, isa.fastest, call, threads);
-}
-
 void run_forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
-  run(forward, make_call(settings, inputs, outputs), threads);
+  run_without_gil(forward, &Kernels::pool, make_call(settings, inputs, outputs), threads);
 }
 
 void run_backward(py::handle settings, py::handle inputs, py::handle outputs, py::handle grad_out,
@@ -28,7 +21,7 @@ void run_backward(py::handle settings, py::handle inputs, py::handle outputs, py
   Call call = make_call(settings, inputs, outputs);
   call.grad_out = from_tuple<GradOutputs>(grad_out);
   call.grad = from_tuple<Gradients>(gradients);
-  run(backward, call, threads);
+  run_without_gil(backward, &Kernels::pool, call, threads);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
-#include "isa/dispatch.h"
 #include "ops/recurrent/driver/driver.h"
-#include "python/records.h"
+#include "python/passes.h"
 
 namespace sase::recurrent {
 namespace {
@@ -21,14 +20,8 @@ Call make_call(py::handle settings, py::handle inputs, py::handle outputs) {
   return call;
 }
 
-void run(decltype(forward) pass, const Call& call, Index threads) {
-  const InstructionSet& isa = active_instruction_set();  // reads the environment, so needs the GIL
-  const py::gil_scoped_release released;
-  pass(isa.kernels->recurrent, isa.fastest, call, threads);
-}
-
 void run_forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
-  run(forward, make_call(settings, inputs, outputs), threads);
+  run_without_gil(forward, &Kernels::recurrent, make_call(settings, inputs, outputs), threads);
 }
 
 void run_backward(py::handle settings, py::handle inputs, py::handle outputs, py::handle grad_out,
@@ -36,7 +29,7 @@ void run_backward(py::handle settings, py::handle inputs, py::handle outputs, py
   Call call = make_call(settings, inputs, outputs);
   call.grad_out = from_time_major(grad_out, &Outputs::output);
   call.grad = from_time_major(gradients, &Inputs::x);
-  run(backward, call, threads);
+  run_without_gil(backward, &Kernels::recurrent, call, threads);
 }
 
 }  // namespace
