@@ -1,16 +1,50 @@
 """Writing a file whole or not at all."""
 
+import errno
 import os
 import shutil
 import stat
+import sys
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 _DESCRIPTORS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # the shell may point at a file
+_IN_USE = "another program has it open"
+_PATIENCE = 3.0  # seconds
+
+Result = TypeVar("Result")
+
+
+def when_closed(action: Callable[[], Result]) -> Result:
+    """Windows refuses to rename or delete an open file. Readers and virus scanners soon let go."""
+    end = time.monotonic() + _PATIENCE
+    while sys.platform == "win32" and time.monotonic() < end:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(0.02)
+    return action()
+
+
+def _draft_in(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}.tmp"
+
+
+def try_a_file_in(folder: Path, name: str = "") -> None:
+    """Raises what making one would. On Windows, tempfile would retry a refusal for ever."""
+    if sys.platform == "win32" and ":" in name:  # it would name a hidden stream of another file
+        raise OSError(errno.EINVAL, "Windows allows no colon in a name")
+    draft = _draft_in(folder)
+    draft.touch(exist_ok=False)
+    try:
+        if sys.platform == "win32":  # which reports too long a path as a missing file
+            draft = when_closed(lambda: draft.rename(folder / f"{draft.name[:7]}{name}"))
+    finally:
+        when_closed(draft.unlink)
 
 
 def is_stream(path: Path) -> bool:
@@ -24,12 +58,21 @@ def _obstacle(path: Path) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         if not path.parent.is_dir():
             return f"there is no folder {path.parent}"
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        try_a_file_in(path.resolve().parent, path.name)
         return None
     if not stat.S_ISREG(mode) and not is_stream(path):
         return "it is a folder" if stat.S_ISDIR(mode) else "it is not a file"
-    # Root may write anything, so the mode is read too.
-    return None if mode & 0o222 and os.access(path, os.W_OK) else "it is read-only"
+    if sys.platform == "win32" and is_stream(path):  # NUL has no permissions
+        return None
+    if not (mode & 0o222 and os.access(path, os.W_OK)):  # root has access to anything
+        return "it is read-only"
+    if sys.platform == "win32":
+        try_a_file_in(path.resolve().parent)
+        try:
+            when_closed(lambda: path.rename(path))  # which is refused as replacing it would be
+        except PermissionError:
+            return _IN_USE
+    return None
 
 
 def require_writable(path: Path) -> None:
@@ -42,18 +85,36 @@ def require_writable(path: Path) -> None:
 
 
 def _take_permissions(file: BinaryIO, earlier: os.stat_result) -> None:
+    if sys.platform == "win32":  # where a new file has its folder's
+        return
     with suppress(OSError):  # only root may give a file away, and some disks have no owners
         os.fchown(file.fileno(), earlier.st_uid if os.geteuid() == 0 else -1, earlier.st_gid)
     with suppress(PermissionError):
         os.fchmod(file.fileno(), stat.S_IMODE(earlier.st_mode))
 
 
+def _replace(draft: Path, target: Path, keep_beside: bool) -> None:
+    try:
+        when_closed(lambda: draft.replace(target))
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
+        message = f"cannot write {target}: {_IN_USE}"
+        if keep_beside:
+            beside = draft.rename(target.with_stem(f"{target.stem}-{draft.name[1:9]}"))
+            message += f". The result is in {beside}"
+        raise PermissionError(message) from None
+
+
 @contextmanager
-def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
-    """The new file has the permissions of the one that it replaces, or of `like`."""
+def replacing(path: Path, like: Path | None = None, keep_beside: bool = True) -> Iterator[BinaryIO]:
+    """The new file has the permissions of the one that it replaces, or of `like`.
+
+    If Windows refuses, as that one was opened meanwhile, `keep_beside` gives it another name.
+    """
     require_writable(path)
     target, like = path.resolve(), like or path
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = _draft_in(target.parent)
     try:
         if is_stream(path):
             with open(_DESCRIPTORS.get(path, path), "wb", closefd=path not in _DESCRIPTORS) as file:
@@ -72,7 +133,7 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        _replace(draft, target, keep_beside)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(draft)):
             raise

@@ -1,10 +1,13 @@
 """The `sase-fast` command."""
 
+import os
+import sys
 from typing import Annotated
 
 import typer
 
 from .. import __version__
+from .._console import prepare_standard_streams
 from . import text
 from .common import out, plain_errors
 from .info import info
@@ -44,3 +47,12 @@ for _command in (
     text.heatmap,
 ):
     app.command()(plain_errors(_command))
+
+
+def main() -> None:
+    prepare_standard_streams()
+    args = sys.argv[1:]
+    # Windows' shells expand nothing. typer would also take a label such as ? for a file pattern.
+    if sys.platform == "win32":
+        args = [os.path.expanduser(a) if a.startswith(("~/", "~\\")) else a for a in args]
+    app(args, prog_name="sase-fast", windows_expand_args=False)

@@ -40,7 +40,7 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
             message = str(error)
         except (MemoryError, RuntimeError) as error:
             # On a CPU, torch has no type for this.
-            if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+            if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
                 raise
             message = "there is not enough memory for these sizes"
         finally:

@@ -35,7 +35,7 @@ def machine(device: torch.device) -> Record:
     for package in ("torch", "triton", "onnxruntime", "openvino"):
         with suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
-    facts["cpu"] = names[0] if names else platform.machine()
+    facts["cpu"] = names[0] if names else torch.cpu.get_capabilities()["cpu_name"]
     if device.type == "cuda":
         facts["gpu"] = torch.cuda.get_device_name(device)
     return facts

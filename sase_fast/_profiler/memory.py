@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -27,6 +28,8 @@ def extra_bytes(step: Step, device: torch.device) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         before, result = torch.cuda.memory_allocated(device), step()
         return max(0, torch.cuda.max_memory_allocated(device) - before - _result_bytes(result))
+    if sys.platform != "linux":  # no other can lower its high-water mark
+        return None
     if not cpp.obstacle(device):
         cpp.extension.release_scratch()  # so that it is counted too
     try:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ def wait_until_idle() -> None:
     """Waits until the previous step's threads have stopped spinning."""
     for _ in range(100):
         start = time.process_time()
-        time.sleep(0.01)
+        time.sleep(0.04 if sys.platform == "win32" else 0.01)  # its CPU clock ticks every 16 ms
         if time.process_time() - start < 0.002:
             return
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-import tempfile
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ import filelock
 import safetensors.torch
 from torch import Tensor
 
-from .._files import replacing, require_writable
+from .._files import replacing, require_writable, try_a_file_in, when_closed
 
 KIND, FORMAT = "sase-fast text model", 2  # 1 differs only in the keys that _stored.py renames
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
@@ -27,7 +27,7 @@ def _name(weights: bytes) -> str:
 def _description(folder: Path) -> dict[str, Any]:
     path = folder / "model.json"
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(when_closed(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError):
         raise ValueError(f"{folder} is not a saved model: it has no model.json") from None
     except ValueError as error:
@@ -50,12 +50,13 @@ def require_saveable(folder: Path) -> None:
     """Saving may replace an earlier model, and nothing else."""
     try:
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        tempfile.TemporaryFile(dir=existing).close()
+        try_a_file_in(existing, "-".join(folder.relative_to(existing).parts))
         with suppress(FileNotFoundError):
             folder.stat()  # fails for a name that no folder can have
     except OSError as error:
         raise ValueError(f"cannot save to {folder}: {error.strerror}") from None
-    if not existing.stat().st_mode & 0o222:
+    # Windows marks folders with an icon of their own, such as Documents, as read-only.
+    if sys.platform != "win32" and not existing.stat().st_mode & 0o222:
         raise ValueError(f"cannot save to {folder}: {existing} is read-only")
     if weights_in(folder):
         require_writable(folder / "model.json")
@@ -69,6 +70,10 @@ def locked(folder: Path) -> Iterator[None]:
     """
     require_saveable(folder)
     folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":  # which cannot lock a folder
+        with filelock.FileLock(folder / ".lock"):
+            yield
+        return
     handle = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # some network disks have no locks, and must still take a model
@@ -89,7 +94,7 @@ def write(folder: Path, description: dict[str, Any], state: dict[str, Tensor]) -
         if not (folder / name).exists() or (folder / name).read_bytes() != weights:
             with replacing(folder / name, like=folder / earlier if earlier else None) as file:
                 file.write(weights)
-        with replacing(index) as file:
+        with replacing(index, keep_beside=False) as file:
             file.write(text.encode())
     finally:
         _remove_weights(folder, {earlier, name} - {weights_in(folder)})
@@ -98,13 +103,14 @@ def write(folder: Path, description: dict[str, Any], state: dict[str, Tensor]) -
 def _remove_weights(folder: Path, names: set[str | None]) -> None:
     for name in names:
         if name and _WEIGHTS.fullmatch(name):
-            (folder / name).unlink(missing_ok=True)
+            with suppress(FileNotFoundError, PermissionError):  # the save itself has succeeded
+                when_closed((folder / name).unlink)
 
 
 def remove(folder: Path) -> None:
     """The model, and its folder unless something else has been put there."""
     name = weights_in(folder)
-    (folder / "model.json").unlink(missing_ok=True)
+    when_closed(lambda: (folder / "model.json").unlink(missing_ok=True))
     _remove_weights(folder, {name})
     with suppress(OSError):
         folder.rmdir()
@@ -117,7 +123,7 @@ def load(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if not _WEIGHTS.fullmatch(name):
             raise ValueError(f"{folder / 'model.json'} is damaged: it names no weights file")
         try:
-            weights = (folder / name).read_bytes()
+            weights = when_closed((folder / name).read_bytes)
             break
         except FileNotFoundError:  # a save may have come between the two reads
             if weights_in(folder) == name and not (folder / name).exists():

@@ -86,7 +86,7 @@ def test_an_output_is_checked_first_and_keeps_its_mode(flag):
     path.chmod(0o600)
     succeeds(*QUICK, *sizes, flag, path)
     assert path.stat().st_size
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == 0o600 or os.name == "nt"  # which has no such bits
 
 
 @pytest.mark.slow

@@ -73,6 +73,7 @@ def test_saves_and_loads_at_the_same_time():
     assert kinds("m") == [".json", ".safetensors"]
 
 
+@pytest.mark.posix
 def test_a_private_model_stays_private():
     tiny().save("m")
     for path in Path("m").iterdir():
@@ -109,11 +110,11 @@ def test_an_earlier_model_gives_way_only_to_a_finished_run(request):
     earlier = tiny()
     earlier.save("m")
     request.getfixturevalue("nan_in_epoch_3")
-    assert "its best model is in m/unfinished-1\n" in fails("train", SAMPLE, "--out", "m")
+    assert f"its best model is in m{os.sep}unfinished-1\n" in fails("train", SAMPLE, "--out", "m")
     assert same(earlier, "m")
     unfinished = TextModel.load("m/unfinished-1")
 
-    assert "is kept in m/unfinished-2" in says("train", SAMPLE, "--epochs", 1, "--out", "m")
+    assert f"is kept in m{os.sep}unfinished-2" in says("train", SAMPLE, "--epochs", 1, "--out", "m")
     assert TextModel.load("m").labels == ["bad", "good"]
     assert same(unfinished, "m/unfinished-1")
     assert not Path("m/unfinished-2").exists()
@@ -130,7 +131,7 @@ def test_a_run_whose_place_was_taken_saves_its_best_again(monkeypatch):
         return step(*arguments)
 
     monkeypatch.setattr(_training, "step", overtaken)
-    assert "its best model is in m/unfinished-1\n" in fails("train", SAMPLE, "--out", "m")
+    assert f"its best model is in m{os.sep}unfinished-1\n" in fails("train", SAMPLE, "--out", "m")
     assert same(other, "m")
     assert same(TextModel.load("one"), "m/unfinished-1")
 
@@ -158,24 +159,26 @@ def training(epochs):
     arguments = ["train", str(SAMPLE), "--epochs", str(epochs), "--out", "m"]
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job does not
     command = [sys.executable, "-m", "sase_fast", *arguments]
-    run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c)
+    first = heed_ctrl_c if os.name == "posix" else None
+    run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=first)
     assert any(line.startswith("epoch 1/") for line in run.stderr)
     return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGKILL"])
 @pytest.mark.parametrize("place", ["m", "m/unfinished-1"])
+@pytest.mark.posix
 def test_a_stopped_run_leaves_its_best_model(stop, place):
     earlier = tiny()
     if place != "m":
         earlier.save("m")
     with training(epochs=100_000) as run:
-        os.kill(run.pid, stop)
+        os.kill(run.pid, getattr(signal, stop))
         rest = run.stderr.read()
     assert run.returncode
     assert "Traceback" not in rest
-    assert stop != signal.SIGINT or f"its best model is in {place}\n" in rest
+    assert stop != "SIGINT" or f"its best model is in {place}\n" in rest
     assert TextModel.load(place).labels == ["bad", "good"]
     assert place == "m" or same(earlier, "m")
 

@@ -106,8 +106,9 @@ def test_a_spreadsheets_export_with_unlabelled_rows():
 def test_no_output_replaces_a_models_files(command):
     tiny().save("m")
     tiny(1).save("other")
-    Path("link").symlink_to(next(Path("m").glob("weights*")))
-    for path in [*Path("m").iterdir(), *Path("other").iterdir(), Path("link")]:
+    if os.name == "posix":  # on Windows a link needs a privilege
+        Path("link").symlink_to(next(Path("m").glob("weights*")))
+    for path in [*Path("m").iterdir(), *Path("other").iterdir(), *Path().glob("link")]:
         before = path.read_bytes()
         assert f"{path}: it is part of a saved model" in fails(command, "m", SAMPLE, "--out", path)
         assert path.read_bytes() == before
@@ -115,6 +116,7 @@ def test_no_output_replaces_a_models_files(command):
 
 
 @pytest.mark.parametrize("command", WRITERS)
+@pytest.mark.posix
 def test_an_output_stays_the_kind_of_file_that_it_was(folder, command):
     def write(name):
         return succeeds(command, folder, SAMPLE, "--out", name)
@@ -133,6 +135,7 @@ def test_an_output_stays_the_kind_of_file_that_it_was(folder, command):
     assert received.result() == Path("private").read_bytes() != b""
 
 
+@pytest.mark.posix
 def test_standard_output_is_added_to(folder, capfd):
     os.write(1, b"earlier")  # capfd has made it a file
     succeeds("heatmap", folder, SAMPLE, "--out", "/dev/stdout")
@@ -159,19 +162,23 @@ def test_a_file_in_a_closed_folder_is_written_only_once_the_work_is_done(folder,
         ("none/out", "there is no folder none"),
         ("locked/out", "there is no folder locked"),
         (".", "it is a folder"),
-        ("x" * 300, "File name too long"),
+        ("x" * 300, "File name too long" if os.name == "posix" else ""),
     ],
 )
 def test_an_output_is_checked_before_the_work(command, path, cause):
     Path("locked").touch(0o444)
-    assert f"cannot write {path}: {cause}" in fails(command, "no model", SAMPLE, "--out", path)
+    assert f"cannot write {Path(path)}: {cause}" in fails(
+        command, "no model", SAMPLE, "--out", path
+    )
 
 
-@pytest.mark.parametrize("path", ["file", "file/m", "locked", "x" * 300])
+@pytest.mark.parametrize(
+    "path", ["file", "file/m", pytest.param("locked", marks=pytest.mark.posix), "x" * 300]
+)
 def test_a_models_folder_is_checked_before_the_work(path):
     Path("file").touch()
     Path("locked").mkdir(0o555)
-    assert f"cannot save to {path}" in fails("train", "no file.csv", "--out", path)
+    assert f"cannot save to {Path(path)}" in fails("train", "no file.csv", "--out", path)
 
 
 def test_a_bad_last_row_stops_a_command_before_any_output(folder):
@@ -206,6 +213,7 @@ for file in "few.csv", "many.csv":
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", [("evaluate",), ("embed", "--out", os.devnull)])
+@pytest.mark.posix
 def test_memory_does_not_grow_with_the_rows(python, command):
     tiny(hops=30, lstm_units=16).save("m")  # 150,000 embeddings are 550 MiB
     for name, rows in (("few.csv", 30_000), ("many.csv", 150_000)):
@@ -219,6 +227,8 @@ def test_memory_does_not_grow_with_the_rows(python, command):
     "size", [("--hops", 100_000), ("--lstm-units", 10**6), ("--attention-dim", 10**30)]
 )
 def test_sizes_that_cannot_fit(size):
+    if "WINEPREFIX" in os.environ and size[1] >= 2**63:
+        pytest.skip("under Wine, torch.empty itself crashes on such a size")
     assert "memory" in fails("train", SAMPLE, "--out", "m", *size)
     assert not Path("m").exists()
 
