@@ -9,8 +9,9 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
-	test-libraries wheel test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
-	bench bench-save bench-check bench-record bench-record-models bench-record-bfloat16 bench-record-recurrent
+	test-libraries wheel wheels test-windows test-free-threaded test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
+	bench bench-save bench-check bench-record bench-record-models bench-record-bfloat16 bench-record-recurrent \
+	bench-record-builds
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -49,13 +50,33 @@ test-slow: $(VENV)/.dev
 test-libraries: $(VENV)/.libraries
 	$(BIN)/pytest -q tests/libraries $(ARGS)
 
-# For this Python, on a glibc as new as this machine's. There is no library to bundle.
+# Wheels in dist/, cross-compiled and then checked. docs/development.md lists what that needs.
+SYSTEMS := linux-x86_64 linux-aarch64 windows macos
+WHEELS = $(BIN)/python tools/wheels.py $(PYTHON_VERSION:%=--python %)
+wheels: $(VENV)/.dev
+	$(WHEELS) build $(SYSTEMS)
+	$(WHEELS) test $(SYSTEMS)
+
+# For this machine and this Python.
 wheel: $(VENV)/.dev
-	rm -rf build/wheel dist
-	$(BIN)/python -m build -q --outdir build/wheel
-	$(BIN)/auditwheel repair --patcher none --wheel-dir dist build/wheel/*.whl
-	$(BIN)/auditwheel show dist/*.whl
-	$(PYTEST) -q tests/install $(ARGS)
+	$(WHEELS) build linux-$(shell uname -m)
+	$(PYTEST) -q tests/install/test_install.py $(ARGS)
+
+test-windows: TESTS := tests/gemm tests/core tests/ops tests/optimize tests/profiler tests/text \
+	tests/released tests/install/test_wheel.py tests/install/test_windows.py
+test-windows: $(VENV)/.dev
+	$(WHEELS) build windows
+	$(WHEELS) test windows -- -n $(WORKERS) --dist worksteal $(TESTS) $(ARGS)
+
+test-aarch64: $(VENV)/.dev
+	$(WHEELS) build linux-aarch64
+	$(WHEELS) test linux-aarch64 -- $(TESTS) --backends generic $(ARGS)
+
+test-free-threaded: PYTHON_VERSION := 3.14t
+test-free-threaded: TESTS := tests/gemm tests/core tests/ops tests/optimize tests/install/test_wheel.py
+test-free-threaded: $(VENV)/.dev
+	$(WHEELS) build linux-$(shell uname -m)
+	$(WHEELS) test linux-$(shell uname -m) -- -n $(WORKERS) -m "not slow" $(TESTS) $(ARGS)
 
 # The package as it is installed, for tools that do not follow pyproject.toml's package-dir.
 stage:
@@ -66,14 +87,14 @@ stage:
 lint: $(VENV)/.dev stage
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/*.cpp
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	cd build/stage && $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 	cd build/stage && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy sase_fast
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
-	@$(BIN)/clang-format -i $(NATIVE) tests/support/*.cpp
+	@$(BIN)/clang-format -i $(NATIVE)
 
 # The C++ tests under AddressSanitizer and UBSan, but those whose oracle would take minutes there.
 # Needs GCC on Linux.
@@ -102,15 +123,6 @@ test-torch: $(VENV)/.dev
 		--reinstall-package sase-fast "torch$(if $(TORCH),==$(TORCH))" "$(PACKAGE)[test]"
 	cd $(OTHER) && bin/python -c "import torch; print('torch', torch.__version__)"
 	cd $(OTHER) && $(subst $(BIN),bin,$(SUITE)) $(TESTS:%=../../%) $(ARGS)
-
-# A build that Python cannot load runs the pooling's tests through tests/support/replay.cpp.
-REPLAY := -std=c++17 -O2 -pthread -ffp-contract=fast $(STRICT) -Icsrc -DSASE_GENERIC_ONLY \
-	tests/support/replay.cpp csrc/isa/generic.cpp $(wildcard csrc/base/*.cpp csrc/platform/*.cpp csrc/ops/pool/driver/*.cpp) -ldl
-
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-aarch64: $(VENV)/.dev
-	mkdir -p build && aarch64-linux-gnu-g++ $(REPLAY) -o build/replay-aarch64
-	$(PYTEST) -q tests --backends generic --replay="qemu-aarch64 -L /usr/aarch64-linux-gnu build/replay-aarch64"
 
 # The AVX-512 tile and vector width, lowered to instructions that any CPU has.
 WIDE := -O1 -Wno-psabi -DSASE_GENERIC_ONLY -DSASE_VECTOR_BYTES=64
@@ -190,6 +202,11 @@ bench-record-bfloat16: $(VENV)/.dev
 	$(BIN)/python bench/linear_layer.py --dtype bfloat16 --json bench/results/cpu-linear-bfloat16.json
 	$(BIN)/python bench/recurrent_layers.py --dtype bfloat16 --parts drawn \
 		--json bench/results/cpu-recurrent-bfloat16.json
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"
+
+bench-record-builds: $(VENV)/.dev
+	$(MAKE) wheels SYSTEMS="linux-x86_64 windows"
+	$(BIN)/python bench/builds.py --json bench/results/cpu-builds.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"
 
 RECURRENT := $(BIN)/sase-fast profile --rounds 7 --workload lstm,gru --peers all

@@ -100,6 +100,16 @@ def headline(forward, train):
     return table(rows)
 
 
+def builds(result):
+    header = [result["cpu"], "Mode", "Instruction set", "Linux wheel", "Windows wheel"]
+    rows = [[*header, "Gain from 2 threads: Linux, Windows"]]
+    for run in result["runs"]:
+        times = [f"{run['time'][build]:.2f}" for build in ("wheel", "windows")]
+        gains = [gain(run["gain"][build]) for build in ("local", "windows") if "gain" in run]
+        rows.append([run["workload"], MODES[run["mode"]], run["isa"], *times, ", ".join(gains)])
+    return table(rows)
+
+
 def losses(runs):
     return sum(run["ratio"] < 1 for run in runs)
 
@@ -295,6 +305,7 @@ def blocks():
         "tf32-random": tf32_shapes(tf32),
         "tf32-headline": tf32_headline(tf32[0]),
         "memory-headline": memory_headline(read("cpu-length")),
+        "builds": builds(read("cpu-builds")),
         "gpu": gpu_timings(),
     }
 

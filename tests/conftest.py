@@ -20,7 +20,6 @@ if ways.TRITON and not ways.GPU:
 def pytest_addoption(parser):
     names = "reference, triton, cpp or an instruction set"
     parser.addoption("--backends", help=f"only the tests of some of these, as a list: {names}")
-    parser.addoption("--replay", help="a command that stands in for the generic C++ build")
 
 
 def _backend_of(item, fixtures=("backend", "kernel")):
@@ -33,6 +32,8 @@ def pytest_itemcollected(item):
     inductor = backend == "sase_fast"  # the compile backend that goes on to it
     if inductor or (backend in ways.SMOKE_ONLY and not item.get_closest_marker("smoke")):
         item.add_marker("slow")
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        item.add_marker(pytest.mark.skip("it needs POSIX"))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -55,14 +56,14 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(params=ways.EVERY)
 def backend(request, monkeypatch):
     """Every backend, instruction set and route."""
-    with ways.selected(request.param, monkeypatch, request.config.getoption("--replay")) as it:
+    with ways.selected(request.param, monkeypatch) as it:
         yield it
 
 
 @pytest.fixture(params=ways.KERNELS)
 def kernel(request, monkeypatch):
     """Each kernel on each of its routes, for what does not depend on the instruction set."""
-    with ways.selected(request.param, monkeypatch, request.config.getoption("--replay")) as it:
+    with ways.selected(request.param, monkeypatch) as it:
         yield it
 
 

@@ -1,6 +1,7 @@
 """Installing into a fresh environment that has no compiler. `make wheel` builds the wheel first."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+WHEEL = f"dist/*-cp3{sys.version_info.minor}-manylinux*{platform.machine()}.whl"
 CHECK = """
 import warnings, torch, sase_fast
 pool, h = sase_fast.StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
@@ -65,7 +67,7 @@ def source(tmp_path):
 
 
 def test_the_wheel_runs_the_kernel(slim):
-    (wheel,) = ROOT.glob("dist/*manylinux*.whl")
+    (wheel,) = ROOT.glob(WHEEL)
     slim.install(wheel)
     assert "0 warnings" in slim.run("python", "-c", CHECK)
     assert "available on cpu" in slim.run("sase-fast", "info")
@@ -77,7 +79,7 @@ def test_the_wheel_runs_the_kernel(slim):
 
 
 def test_python_started_in_the_clone_runs_the_installed_kernel(slim, source):
-    (wheel,) = ROOT.glob("dist/*manylinux*.whl")
+    (wheel,) = ROOT.glob(WHEEL)
     slim.install(wheel)
     where = "import sase_fast.kernels; print(sase_fast.__file__, sase_fast.kernels.__file__)"
     said = slim.run("python", "-c", CHECK + where, cwd=source)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import pytest
-import replay
 import torch
 
 import sase_fast
@@ -80,14 +79,12 @@ def recorded_passes(module, monkeypatch):
     return ran
 
 
-def _use_instruction_set(name, monkeypatch, replay_command):
+def _use_instruction_set(name, monkeypatch):
     if not INSTRUCTION_SETS:
         pytest.skip("the extension is not built")
     name = INSTRUCTION_SETS[-1] if name == "cpp" else name
     monkeypatch.setenv("SASE_FAST_ISA", name)
     assert cpp.extension.instruction_set() == name
-    for function in ("pool_forward", "pool_backward") if replay_command else ():
-        monkeypatch.setattr(cpp.extension, function, replay.runner(replay_command))
 
 
 def _record_routes(backend, monkeypatch):
@@ -109,7 +106,7 @@ def _record_routes(backend, monkeypatch):
 
 
 @contextmanager
-def selected(choice, monkeypatch, replay_command):
+def selected(choice, monkeypatch):
     """`choice` is from EVERY or KERNELS. It is an error if no call then takes its route."""
     base, _, route = choice.partition("-")
     name = base if base in ("reference", "triton") else "cpp"
@@ -117,7 +114,7 @@ def selected(choice, monkeypatch, replay_command):
     if name == "triton" and not TRITON:
         pytest.skip("Triton is not installed")
     if name == "cpp":
-        _use_instruction_set(base, monkeypatch, replay_command)
+        _use_instruction_set(base, monkeypatch)
 
     backend = Backend(name, "cuda" if name == "triton" and GPU else "cpu", route)
     _record_routes(backend, monkeypatch)

@@ -206,7 +206,6 @@ def test_so_it_may_in_a_graph(engine, padding):
 
 @pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 @pytest.mark.parametrize("padding", ["mask", "lengths", "cu_seqlens"])
-@pytest.mark.skipif("config.getoption('--replay')", reason="a replayed call works on copies")
 def test_another_thread_may_change_the_padding(backend, padding):
     """Through numpy, as a loader that reuses its buffers does: torch sees no change."""
     torch.set_num_threads(2)

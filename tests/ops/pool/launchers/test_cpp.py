@@ -99,6 +99,7 @@ def test_python_threads(backend):
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 @pytest.mark.parametrize("worker_threads", [1, 2])
+@pytest.mark.posix
 def test_forked_dataloader_workers(backend, worker_threads):
     if backend.route == "split":  # torch's own products hang on several threads after a fork
         worker_threads = 1

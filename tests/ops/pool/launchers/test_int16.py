@@ -28,12 +28,10 @@ def _at_any_size(monkeypatch):
 
 
 @pytest.fixture
-def int16_share(request):
+def int16_share():
     """Of the large products' multiply-adds since it was last called."""
 
     def share():
-        if request.config.getoption("--replay"):
-            pytest.skip("the rest needs a count that stays in the other process")
         quantized, float32 = cpp.extension.take_int16_counts()
         return quantized / max(quantized + float32, 1)
 
