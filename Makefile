@@ -52,6 +52,7 @@ test-libraries: $(VENV)/.libraries
 
 # Wheels in dist/, cross-compiled and then checked. docs/development.md lists what that needs.
 SYSTEMS := linux-x86_64 linux-aarch64 windows macos
+NATIVE_SYSTEM := linux-$(shell uname -m)
 WHEELS = $(BIN)/python tools/wheels.py $(PYTHON_VERSION:%=--python %)
 wheels: $(VENV)/.dev
 	$(WHEELS) build $(SYSTEMS)
@@ -59,7 +60,7 @@ wheels: $(VENV)/.dev
 
 # For this machine and this Python.
 wheel: $(VENV)/.dev
-	$(WHEELS) build linux-$(shell uname -m)
+	$(WHEELS) build $(NATIVE_SYSTEM)
 	$(PYTEST) -q tests/install/test_install.py $(ARGS)
 
 test-windows: TESTS := tests/gemm tests/core tests/ops tests/optimize tests/profiler tests/text \
@@ -72,11 +73,12 @@ test-aarch64: $(VENV)/.dev
 	$(WHEELS) build linux-aarch64
 	$(WHEELS) test linux-aarch64 -- $(TESTS) --backends generic $(ARGS)
 
+# Importing Triton, as the suite does, would turn the GIL on.
 test-free-threaded: PYTHON_VERSION := 3.14t
-test-free-threaded: TESTS := tests/gemm tests/core tests/ops tests/optimize tests/install/test_wheel.py
+test-free-threaded: TESTS := tests/gemm tests/core tests/ops tests/optimize
 test-free-threaded: $(VENV)/.dev
-	$(WHEELS) build linux-$(shell uname -m)
-	$(WHEELS) test linux-$(shell uname -m) -- -n $(WORKERS) -m "not slow" $(TESTS) $(ARGS)
+	$(MAKE) wheels SYSTEMS=$(NATIVE_SYSTEM) PYTHON_VERSION=$(PYTHON_VERSION)
+	PYTHON_GIL=0 $(WHEELS) test $(NATIVE_SYSTEM) -- -n $(WORKERS) -m "not slow" $(TESTS) $(ARGS)
 
 # The package as it is installed, for tools that do not follow pyproject.toml's package-dir.
 stage:

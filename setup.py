@@ -46,6 +46,13 @@ def default_compiler() -> list[str]:
 CXX = words_of("CXX") or default_compiler()
 
 
+def has_compiler() -> bool:
+    found = shutil.which(CXX[0])
+    if sys.platform == "darwin" and found == "/usr/bin/c++":  # a stub until Xcode's tools come
+        return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode == 0
+    return found is not None
+
+
 def instruction_sets(compiler: list[str], folder: Path) -> dict[Path, str]:
     """The sources that isa/list.h names for the compiler's target, with their flags."""
     program = folder / "instruction_sets.cpp"
@@ -94,7 +101,7 @@ class BuildWithNinja(build_ext):
 for_any_cpu = {*CSRC.rglob("*.cpp")} - {*CSRC.glob("isa/*.cpp")} | {CSRC / "isa/dispatch.cpp"}
 kernel = Extension("sase_fast._C", sorted(source.as_posix() for source in for_any_cpu))
 setup(
-    ext_modules=[kernel] if shutil.which(CXX[0]) else [],
+    ext_modules=[kernel] if has_compiler() else [],
     cmdclass={"build_ext": BuildWithNinja},
     options={"bdist_wheel": {"plat_name": CROSS_PLATFORM}},
 )

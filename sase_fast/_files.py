@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 _DESCRIPTORS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # the shell may point at a file
-_IN_USE = "another program has it open"
+_IN_USE = "another program has it open, or you may not replace it"
 _PATIENCE = 3.0  # seconds
 
 Result = TypeVar("Result")
 
 
-def when_closed(action: Callable[[], Result]) -> Result:
+def retry_while_open(action: Callable[[], Result]) -> Result:
     """Windows refuses to rename or delete an open file. Readers and virus scanners soon let go."""
     end = time.monotonic() + _PATIENCE
     while sys.platform == "win32" and time.monotonic() < end:
@@ -42,9 +42,11 @@ def try_a_file_in(folder: Path, name: str = "") -> None:
     draft.touch(exist_ok=False)
     try:
         if sys.platform == "win32":  # which reports too long a path as a missing file
-            draft = when_closed(lambda: draft.rename(folder / f"{draft.name[:7]}{name}"))
+            draft = retry_while_open(lambda: draft.rename(folder / f"{draft.name[:7]}{name}"))
+    except FileNotFoundError:
+        raise OSError(errno.ENAMETOOLONG, "the path is too long") from None
     finally:
-        when_closed(draft.unlink)
+        retry_while_open(draft.unlink)
 
 
 def is_stream(path: Path) -> bool:
@@ -62,14 +64,15 @@ def _obstacle(path: Path) -> str | None:
         return None
     if not stat.S_ISREG(mode) and not is_stream(path):
         return "it is a folder" if stat.S_ISDIR(mode) else "it is not a file"
-    if sys.platform == "win32" and is_stream(path):  # NUL has no permissions
-        return None
+    if sys.platform == "win32" and is_stream(path):  # which has no permissions
+        usable = path.is_fifo() or path.name.upper() in ("NUL", "CON")
+        return None if usable else "Windows keeps that name for a device"
     if not (mode & 0o222 and os.access(path, os.W_OK)):  # root has access to anything
         return "it is read-only"
     if sys.platform == "win32":
         try_a_file_in(path.resolve().parent)
         try:
-            when_closed(lambda: path.rename(path))  # which is refused as replacing it would be
+            retry_while_open(lambda: path.rename(path))  # which is refused as replacing it would be
         except PermissionError:
             return _IN_USE
     return None
@@ -95,7 +98,7 @@ def _take_permissions(file: BinaryIO, earlier: os.stat_result) -> None:
 
 def _replace(draft: Path, target: Path, keep_beside: bool) -> None:
     try:
-        when_closed(lambda: draft.replace(target))
+        retry_while_open(lambda: draft.replace(target))
     except PermissionError:
         if sys.platform != "win32":
             raise

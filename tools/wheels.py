@@ -15,7 +15,7 @@ from pathlib import Path
 from systems import NATIVE, OWN_VERSION, ROOT, SYSTEMS, UV, ZIG, Python, build_python, run
 
 DIST = ROOT / "dist"
-TEST_TOOLS = "pytest", "pytest-xdist", "hypothesis"
+TEST_TOOLS = "pip", "numpy", "pytest", "pytest-xdist", "hypothesis"
 
 
 def build(python: Python) -> None:
@@ -53,8 +53,9 @@ def test(python: Python, arguments: list[str]) -> None:
         tests = "--noconftest", "tests/install/test_macos_wheel.py"
         run(sys.executable, "-m", "pytest", "-q", *tests, **places)
         return
-    extras = "test" if python.name == "windows" and arguments else "text"
-    python.install("-r", ROOT / "pyproject.toml", "--extra", extras, "pip", *TEST_TOOLS)
+    # Not every extra has wheels for a free-threaded Python, and only Windows' tests need them.
+    extras = ["--extra", "test"] if python.name == "windows" and arguments else []
+    python.install("-r", ROOT / "pyproject.toml", *extras, *TEST_TOOLS)
     arguments = arguments or ["--noconftest", "tests/install/test_wheel.py"]
     paths = [ROOT / word if word.startswith("tests") else word for word in arguments]
     with tempfile.TemporaryDirectory() as empty:

@@ -1,7 +1,5 @@
 """The `sase-fast` command."""
 
-import os
-import sys
 from typing import Annotated
 
 import typer
@@ -51,8 +49,5 @@ for _command in (
 
 def main() -> None:
     prepare_standard_streams()
-    args = sys.argv[1:]
-    # Windows' shells expand nothing. typer would also take a label such as ? for a file pattern.
-    if sys.platform == "win32":
-        args = [os.path.expanduser(a) if a.startswith(("~/", "~\\")) else a for a in args]
-    app(args, prog_name="sase-fast", windows_expand_args=False)
+    # On Windows, typer would take a label such as ? for a pattern of file names.
+    app(prog_name="sase-fast", windows_expand_args=False)

@@ -2,7 +2,9 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +22,12 @@ class _Warnings(logging.Handler):
         err.print(f"warning: {record.getMessage()}", style="yellow")
 
 
+def _with_home(value: Any) -> Any:
+    """Windows' shells leave a leading ~ to the program."""
+    at_home = isinstance(value, Path) and value.parts[:1] == ("~",)
+    return value.expanduser() if at_home and sys.platform == "win32" else value
+
+
 def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     """Bad input ends in one line and exit status 1, not in a traceback."""
 
@@ -28,7 +36,7 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
         logger, handler = logging.getLogger("sase_fast"), _Warnings(logging.WARNING)
         logger.addHandler(handler)
         try:
-            return command(*args, **options)
+            return command(*args, **{name: _with_home(v) for name, v in options.items()})
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] not in _OPTIONAL:
                 raise

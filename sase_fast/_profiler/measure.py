@@ -1,6 +1,8 @@
 """One problem measured: time beside its peers, memory, and error against the reference."""
 
+import gzip
 import math
+import os
 import platform
 import re
 import statistics
@@ -161,8 +163,15 @@ def write_trace(p: AnyProblem, ours: Step, path: Path) -> None:
         for name, step in steps.items():
             with torch.profiler.record_function(name):
                 step()
-    # torch would replace whatever is at the path, and say nothing if it could not.
-    with tempfile.TemporaryDirectory() as scratch, replacing(path) as file:
-        written = Path(scratch, path.name)
-        profiler.export_chrome_trace(str(written))
-        file.write(written.read_bytes())
+    # torch would replace whatever is at the path, and say nothing if it could not. On Windows it
+    # takes only an ASCII path, which not even the temporary folder's need be.
+    with tempfile.TemporaryDirectory() as scratch:
+        before = os.getcwd()
+        os.chdir(scratch)
+        try:
+            profiler.export_chrome_trace("trace.json")
+            trace = Path("trace.json").read_bytes()
+        finally:
+            os.chdir(before)
+    with replacing(path) as file:
+        file.write(gzip.compress(trace) if path.suffix == ".gz" else trace)

@@ -14,7 +14,7 @@ import filelock
 import safetensors.torch
 from torch import Tensor
 
-from .._files import replacing, require_writable, try_a_file_in, when_closed
+from .._files import replacing, require_writable, retry_while_open, try_a_file_in
 
 KIND, FORMAT = "sase-fast text model", 2  # 1 differs only in the keys that _stored.py renames
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
@@ -27,7 +27,7 @@ def _name(weights: bytes) -> str:
 def _description(folder: Path) -> dict[str, Any]:
     path = folder / "model.json"
     try:
-        found = json.loads(when_closed(path.read_bytes))
+        found = json.loads(retry_while_open(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError):
         raise ValueError(f"{folder} is not a saved model: it has no model.json") from None
     except ValueError as error:
@@ -48,9 +48,11 @@ def weights_in(folder: Path) -> str | None:
 
 def require_saveable(folder: Path) -> None:
     """Saving may replace an earlier model, and nothing else."""
+    existing = next((path for path in (folder, *folder.parents) if os.path.lexists(path)), None)
+    if existing is None:
+        raise ValueError(f"cannot save to {folder}: there is no {folder.anchor}")
     try:
-        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        try_a_file_in(existing, "-".join(folder.relative_to(existing).parts))
+        try_a_file_in(existing, "-".join((*folder.relative_to(existing).parts, _name(b""))))
         with suppress(FileNotFoundError):
             folder.stat()  # fails for a name that no folder can have
     except OSError as error:
@@ -66,7 +68,7 @@ def require_saveable(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other writers waiting. The lock ends with its process.
 
-    It is on the folder itself, so no lock file is left among the model's.
+    No lock file is left among the model's: it is on the folder itself, or on a file that then goes.
     """
     require_saveable(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -104,13 +106,13 @@ def _remove_weights(folder: Path, names: set[str | None]) -> None:
     for name in names:
         if name and _WEIGHTS.fullmatch(name):
             with suppress(FileNotFoundError, PermissionError):  # the save itself has succeeded
-                when_closed((folder / name).unlink)
+                retry_while_open((folder / name).unlink)
 
 
 def remove(folder: Path) -> None:
     """The model, and its folder unless something else has been put there."""
     name = weights_in(folder)
-    when_closed(lambda: (folder / "model.json").unlink(missing_ok=True))
+    retry_while_open(lambda: (folder / "model.json").unlink(missing_ok=True))
     _remove_weights(folder, {name})
     with suppress(OSError):
         folder.rmdir()
@@ -123,7 +125,7 @@ def load(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if not _WEIGHTS.fullmatch(name):
             raise ValueError(f"{folder / 'model.json'} is damaged: it names no weights file")
         try:
-            weights = when_closed((folder / name).read_bytes)
+            weights = retry_while_open((folder / name).read_bytes)
             break
         except FileNotFoundError:  # a save may have come between the two reads
             if weights_in(folder) == name and not (folder / name).exists():

@@ -1,10 +1,12 @@
 """What differs on Windows: the build, open files, pipes, and a shell that expands nothing."""
 
+import gzip
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -76,6 +78,19 @@ def test_a_name_that_windows_forbids_is_refused_before_the_work(name):
     assert names() == ["model"]
 
 
+def test_a_missing_drive_and_a_devices_name_are_refused():
+    assert "there is no Q:" in fails("train", SAMPLE, "--out", "Q:\\m")
+    if Path("aux.npy").exists():  # until Windows 11
+        assert "for a device" in fails("embed", "model", SAMPLE, "--out", "aux.npy")
+
+
+def test_a_trace_may_have_any_name(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    sizes = "--workload=single", "--rounds=1", "--peers=eager"
+    succeeds("profile", *sizes, "--trace", "трасса.json.gz")
+    assert json.loads(gzip.decompress(Path("трасса.json.gz").read_bytes()))["traceEvents"]
+
+
 def test_the_null_device_is_an_output():
     succeeds("heatmap", "model", SAMPLE, "--out", "NUL")
     assert names() == ["model"]
@@ -85,7 +100,7 @@ def test_pipes_get_utf8_and_arguments_stay_as_typed():
     Path("a.csv").write_text("text,label\n" + "x,好\ny,плохо\nz,?\n" * 2, "utf-8")
     Path("m").touch()  # which ? would match
     home = os.environ | {"USERPROFILE": str(Path.cwd())}
-    command = COMMAND, "train", "a.csv", "--skip-label", "?", "--epochs", "1", "--out", "~\\new"
+    command = COMMAND, "train", "a.csv", "--skip-label", "?", "--epochs", "1", "--out=~\\new"
     done = subprocess.run(command, capture_output=True, encoding="utf-8", env=home)
     assert done.returncode == 0, done.stderr
     assert "'好': 2" in done.stderr
@@ -102,6 +117,7 @@ def test_a_reader_that_leaves_is_no_error():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="Zig does not run under Wine")
 def test_the_source_builds_with_no_compiler_installed():
     for name in ("sase_fast", "kernels", "csrc"):
         shutil.copytree(ROOT / name, f"clone/{name}", ignore=shutil.ignore_patterns("*.so"))

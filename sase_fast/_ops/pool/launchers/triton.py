@@ -45,7 +45,8 @@ def obstacle(device: torch.device) -> Obstacle | None:
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "triton":
             return import_obstacle(error)
-        return Obstacle(f"Triton cannot be imported ({error}); install the extra sase-fast[triton]")
+        remedy = "on Linux, install the extra sase-fast[triton]"
+        return Obstacle(f"Triton cannot be imported ({error}); {remedy}")
     found = None if device.type == "cpu" and maths.INTERPRETED else _driver_obstacle(device)
     if found is None:
         _usable.add(device)
