@@ -230,9 +230,10 @@ def test_an_activation_over_its_whole_range(isa, activation):
     assert layer(torch.tensor([[torch.nan]])).isnan()
 
 
+@pytest.mark.skipif(
+    torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="only x86 is slowed by them"
+)
 def test_denormal_weights_count_as_zero(isa):
-    if torch.cpu.get_capabilities()["architecture"] != "x86_64":
-        pytest.skip("only x86 is slowed by them")
     layer = FusedLinear(40, 9, bias=False)
     layer.weight.data.fill_(1e-39)
     x = torch.full((20, 40), 1e30, requires_grad=True)
