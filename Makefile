@@ -9,7 +9,8 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 STRICT := -Wall -Wextra -Wshadow -Werror
 
 .PHONY: demo test test-slow lint format stage sanitize test-clang test-torch test-aarch64 test-wide \
-	test-libraries wheel wheels test-windows test-free-threaded test-stand-in test-tritons gpu-scan gpu-model gpu-host gpu-check \
+	test-libraries wheel wheels test-windows test-free-threaded test-stand-in test-tritons \
+	gpu-scan gpu-model gpu-host gpu-check \
 	bench bench-save bench-check bench-record bench-record-models bench-record-bfloat16 bench-record-recurrent \
 	bench-record-builds
 
@@ -63,11 +64,12 @@ wheel: $(VENV)/.dev
 	$(WHEELS) build $(NATIVE_SYSTEM)
 	$(PYTEST) -q tests/install/test_install.py $(ARGS)
 
+# The quick tests, as many slow ones need Inductor, and so MSVC.
 test-windows: TESTS := tests/gemm tests/core tests/ops tests/optimize tests/profiler tests/text \
 	tests/released tests/install/test_wheel.py tests/install/test_windows.py
 test-windows: $(VENV)/.dev
 	$(WHEELS) build windows
-	$(WHEELS) test windows -- -n $(WORKERS) --dist worksteal $(TESTS) $(ARGS)
+	$(WHEELS) test windows -- -n $(WORKERS) --dist worksteal -m "not slow" $(TESTS) $(ARGS)
 
 test-aarch64: $(VENV)/.dev
 	$(WHEELS) build linux-aarch64
