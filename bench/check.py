@@ -35,7 +35,7 @@ def read(path: Path) -> dict[str, Benchmark]:
             if "eager" not in benchmark["ratios"]:
                 sys.exit(f"{name} in {path} was run without the eager peer")
             threshold_of(benchmark)
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         sys.exit(f"cannot read {path} as a result of `make bench`: {error!r}")
     return found
 

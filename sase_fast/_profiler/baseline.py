@@ -48,7 +48,7 @@ class Baseline:
             self._runs = [(_case(run), _threshold(run)) for run in stored["runs"]]
             if not self._runs:
                 raise ValueError("it has no runs")
-        except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        except (ValueError, LookupError, TypeError, ZeroDivisionError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is no result of `profile --json`: {cause}") from None
 

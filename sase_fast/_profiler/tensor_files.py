@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _memory
+from .._file_kinds import START, ZIP, wrong_kind
 
 ENDINGS = ".npy, .npz, .h5, .pt or .safetensors"
 
@@ -31,6 +32,10 @@ def _naming(path: Path) -> Iterator[None]:
 def _open(path: Path) -> Any:
     """Maps the file where its format allows, so that a size which cannot fit is refused at once."""
     suffix = path.suffix.lower()
+    with path.open("rb") as file:
+        start = file.read(START)
+    if kind := wrong_kind(start, zip_expected=True):
+        raise ValueError(f"it is {kind}")
     if suffix in (".npy", ".npz"):
         import numpy
 
@@ -44,7 +49,10 @@ def _open(path: Path) -> Any:
 
         return load_file(path)
     if suffix in (".pt", ".pth"):
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        zipped = start.startswith(ZIP)  # as since torch 1.6; the earlier form cannot be mapped
+        if not zipped and not start.startswith(pickle.PROTO):
+            raise ValueError("it was not written by torch.save")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     raise ValueError(f"expected a name that ends in {ENDINGS}")
 
 

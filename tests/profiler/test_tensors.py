@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from sase_fast._profiler import measure
+from sase_fast._profiler.tensor_files import TensorFile
 
 QUICK = "profile", "--rounds", 1
 H, W1, W2 = (torch.randn(shape) for shape in ((2, 9, 4), (8, 4), (5, 8)))
@@ -72,6 +73,19 @@ def test_the_users_tensors(name):
 class Marker:
     def __reduce__(self):
         return open, ("marker", "w")
+
+
+def test_a_file_from_before_torch_1_6():
+    torch.save({"h": H}, "x.pt", _use_new_zipfile_serialization=False)
+    assert_close(TensorFile(Path("x.pt")).tensor("h"), H)
+    torch.save({"h": H, "where": Path("a")}, "x.pt", _use_new_zipfile_serialization=False)
+    assert "never loaded" in fails(*QUICK, "--tensors", "x.pt")
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors", "x.npy", "x.h5"])
+def test_a_git_lfs_pointer_is_named(name):
+    Path(name).write_text("version https://git-lfs.github.com/spec/v1\nsize 12345\n")
+    assert "it is a Git LFS pointer" in fails(*QUICK, "--tensors", name)
 
 
 def test_no_file_runs_code():
