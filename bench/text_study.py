@@ -16,7 +16,7 @@ import torch
 
 from sase_fast.text import PRESETS, _datasets, train
 from sase_fast.text._metrics import Metrics
-from sase_fast.text._tables import Table
+from sase_fast.text._rows import Table
 
 TEXTS = {"text": ["text"], "label": ["label"]}
 DATA = {

@@ -2,20 +2,25 @@
 
 import errno
 import os
+import platform
 import shutil
 import stat
 import sys
 import tempfile
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+import psutil
+
 _DESCRIPTORS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # the shell may point at a file
 _IN_USE = "another program has it open, or you may not replace it"
 _PATIENCE = 3.0  # seconds
+LOCKED_DRAFTS = f".{'[0-9a-f]' * 32}.tmp"  # a pattern of names; see replacing
 
 Result = TypeVar("Result")
 
@@ -30,15 +35,28 @@ def retry_while_open(action: Callable[[], Result]) -> Result:
     return action()
 
 
-def _draft_in(folder: Path) -> Path:
-    return folder / f".{uuid.uuid4().hex}.tmp"
+def _tag(target: Path) -> str:
+    return f"{zlib.crc32(os.fsencode(f'{platform.node()}/{target.name}')):08x}"
+
+
+def _draft_of(target: Path) -> Path:
+    """Its name tells the machine, the target and the process that writes it."""
+    return target.parent / f".{uuid.uuid4().hex[:8]}-{_tag(target)}-{os.getpid()}.tmp"
+
+
+def _remove_dead_drafts(target: Path) -> None:
+    """Those that killed processes have left."""
+    with suppress(OSError, ValueError):
+        for draft in target.parent.glob(f".????????-{_tag(target)}-*.tmp"):
+            if not psutil.pid_exists(int(draft.stem.rpartition("-")[2])):
+                draft.unlink()
 
 
 def try_a_file_in(folder: Path, name: str = "") -> None:
     """Raises what making one would. On Windows, tempfile would retry a refusal for ever."""
     if sys.platform == "win32" and ":" in name:  # it would name a hidden stream of another file
         raise OSError(errno.EINVAL, "Windows allows no colon in a name")
-    draft = _draft_in(folder)
+    draft = _draft_of(folder / "probe")
     draft.touch(exist_ok=False)
     try:
         if sys.platform == "win32":  # which reports too long a path as a missing file
@@ -110,14 +128,15 @@ def _replace(draft: Path, target: Path, keep_beside: bool) -> None:
 
 
 @contextmanager
-def replacing(path: Path, like: Path | None = None, keep_beside: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, like: Path | None = None, locked: bool = False) -> Iterator[BinaryIO]:
     """The new file has the permissions of the one that it replaces, or of `like`.
 
-    If Windows refuses, as that one was opened meanwhile, `keep_beside` gives it another name.
+    If Windows refuses, as that one was opened meanwhile, the new one gets another name. Not so in
+    a `locked` folder, whose next holder also removes any LOCKED_DRAFTS.
     """
     require_writable(path)
     target, like = path.resolve(), like or path
-    draft = _draft_in(target.parent)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp") if locked else _draft_of(target)
     try:
         if is_stream(path):
             with open(_DESCRIPTORS.get(path, path), "wb", closefd=path not in _DESCRIPTORS) as file:
@@ -130,13 +149,14 @@ def replacing(path: Path, like: Path | None = None, keep_beside: bool = True) ->
                 with path.open("wb") as file:
                     shutil.copyfileobj(whole, file)
             return
+        _remove_dead_drafts(target)
         with draft.open("wb") as file:
             if like.exists():
                 _take_permissions(file, like.stat())
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace(draft, target, keep_beside)
+        _replace(draft, target, keep_beside=not locked)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(draft)):
             raise

@@ -18,18 +18,31 @@ from .outputs import require_disk, require_outputs
 if TYPE_CHECKING:
     from ..text import TextModel
     from ..text._labels import Labels
+    from ..text._rows import Columns, Table
     from ..text._spool import Spool
 
-_KINDS = "CSV, TSV, JSON Lines or text."
+
+def _reading(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Reading the file")
+
+
+_KINDS = "CSV, TSV, JSON Lines, text or fastText's form. - is standard input."
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder written by train.")]
 File = Annotated[Path, Argument(help=_KINDS)]
-TextColumn = Annotated[str | None, Option(help="The column of texts, if not text.")]
-PairColumn = Annotated[str | None, Option(help="The column with each pair's second text.")]
-LabelColumn = Annotated[str | None, Option(help="The column of labels, if not label.")]
-SkipLabel = Annotated[list[str] | None, Option(help="Leave out rows with this label. May repeat.")]
-NoQuotes = Annotated[bool, Option("--no-quotes", help='Read " as an ordinary character.')]
-Encoding = Annotated[str, Option(help="Of the texts' files, such as cp1252 or utf-16.")]
+TextColumn = Annotated[str | None, _reading("The column of texts, if not text.")]
+PairColumn = Annotated[str | None, _reading("The column with each pair's second text.")]
+LabelColumn = Annotated[str | None, _reading("The column of labels, if not label.")]
+NoHeader = Annotated[
+    bool, _reading("Line 1 is a row, and columns go by number from 1.", "--no-header")
+]
+SkipLabel = Annotated[list[str] | None, _reading("Leave out rows with this label. May repeat.")]
+SkipBadRows = Annotated[
+    bool, _reading("Leave out rows that cannot be read, and count them.", "--skip-bad-rows")
+]
+NoQuotes = Annotated[bool, _reading('Read " as an ordinary character.', "--no-quotes")]
+Encoding = Annotated[str, _reading("Of the texts' files, such as cp1252 or utf-16.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Options = dict[str, Any]  # a command's arguments, by name
 
 _MAX_LABELS = 30  # that are printed
 _CHUNK_BYTES = 2**25  # of embeddings
@@ -39,11 +52,31 @@ def _setting(text: str) -> Any:
     return Option(help=text, rich_help_panel="Changes to the preset")
 
 
-def _show_counts(file: Path, labels: "Labels") -> None:
+def _table(path: Path, given: Options) -> "Table":
+    from ..text._rows import Table
+
+    quotes, header = not given["no_quotes"], not given["no_header"]
+    return Table(path, quotes, given["encoding"], header, given["skip_bad_rows"])
+
+
+def _columns(given: Options, roles: Sequence[str], trained: dict[str, str]) -> "Columns":
+    """Without a flag, a column has the name that it had in training, or else its usual one."""
+    from ..text._rows import KEEP
+
+    columns = {}
+    for role in roles:
+        usual = [] if given["no_header"] else [trained.get(role, role), role]
+        columns[role] = [flag] if (flag := given[f"{role}_column"]) else usual
+    return columns | {KEEP + name: [name] for name in given.get("keep_column") or ()}
+
+
+def _show_counts(file: "Table", labels: "Labels") -> None:
+    from ..text._rows import short
+
     counts = labels.counts
     err.print(f"{file}: {counts.total():,} rows, {len(counts):,} labels")
     for label, count in counts.most_common(_MAX_LABELS):
-        err.print(f"  {label!r:.60}: {count:,}")
+        err.print(f"  {short(label)}: {count:,}")
     if len(counts) > _MAX_LABELS:
         err.print(f"  and {len(counts) - _MAX_LABELS:,} more")
 
@@ -52,16 +85,21 @@ def train(
     file: Annotated[Path, Argument(metavar="TRAIN", help=_KINDS)],
     folder: Annotated[Path, Option("--out", help="The folder to save the model in.")],
     dev: Annotated[Path | None, Option(help="Keep the epoch that is best on this file.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with an interrupted run of the same command.")
+    ] = False,
     text_column: TextColumn = None,
     pair_column: PairColumn = None,
     label_column: LabelColumn = None,
     skip_label: SkipLabel = None,
+    no_header: NoHeader = False,
+    skip_bad_rows: SkipBadRows = False,
     no_quotes: NoQuotes = False,
     encoding: Encoding = "utf-8",
     preset: Annotated[
         str | None, Option(help="small (pairs, for pairs), or the paper's age, yelp or snli.")
     ] = None,
-    vectors: Annotated[Path | None, Option(help="Word vectors, as GloVe or word2vec text.")] = None,
+    vectors: Annotated[Path | None, Option(help="Word vectors, of GloVe or word2vec.")] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
     device: Device = "cpu",
     backend: Annotated[str, Option(help="auto, cpp, triton or reference.")] = "auto",
@@ -79,86 +117,77 @@ def train(
     """Train a classifier of texts or of pairs."""
     given = dict(locals())
     from .. import text
-    from ..text import _datasets
+    from ..text import _datasets, _headerless
     from ..text._checkpoints import Checkpoints
     from ..text._labels import Labels
-    from ..text._tables import Table
+    from ..text._training import Training
 
     preset = preset or ("pairs" if pair_column else "small")
     if preset not in text.PRESETS:
         raise ValueError(f"--preset is {preset!r}, expected one of: {', '.join(text.PRESETS)}")
     base = text.PRESETS[preset]
     settings = replace(base, **{k: given[k] for k in vars(base) if given.get(k) is not None})
-    place, checkpoints = parse_device(device), Checkpoints(folder)
-    names = {"text": text_column or "text", "pair": pair_column, "label": label_column or "label"}
-    columns = {role: [name] for role, name in names.items() if name}
+    place, checkpoints = parse_device(device), Checkpoints(folder, resume)
+    columns = _columns(given, ["text", "pair", "label"] if pair_column else ["text", "label"], {})
+    if no_header:
+        remembered = {f"{role} number": at for role, at in _headerless.numbers(columns).items()}
+    else:
+        remembered = {role: names[0] for role, names in columns.items()}
 
     def read(path: Path, known: list[str] | None = None) -> tuple[list[Any], list[str]]:
-        found = Labels(known, skip_label or ())
-        rows = _datasets.read(Table(path, not no_quotes, encoding), columns, found)
-        _show_counts(path, found)
+        table, found = _table(path, given), Labels(known, skip_label or ())
+        rows = _datasets.read(table, columns, found)
+        _show_counts(table, found)
         return rows
-
-    def keep(model: "TextModel") -> None:
-        model._columns = {role: column[0] for role, column in columns.items()}
-        before = checkpoints.place
-        checkpoints.save_best(model)
-        if checkpoints.place != before:
-            err.print(f"the best model so far is kept in {checkpoints.place}")
 
     texts, labels = read(file)
     held_out = read(dev, sorted(set(labels))) if dev else None
     if not dev:
         err.print("no --dev, so the last epoch is kept")
-    try:
-        model = text.train(
-            texts,
-            labels,
-            settings,
-            dev=held_out,
-            vectors=vectors,
-            seed=seed,
-            device=place,
-            backend=backend,
-            on_best=keep,
-        )
-        checkpoints.finish(model)
-    except BaseException:
-        if checkpoints.place:
-            checkpoints.save_again()
-            err.print(f"training did not finish; its best model is in {checkpoints.place}")
-        raise
+    training = Training(texts, labels, settings, held_out, vectors, seed, place, backend)
+    training.model._columns = remembered
+
+    def keep(is_best: bool) -> None:
+        before = checkpoints.place
+        checkpoints.save(training, is_best)
+        if checkpoints.place != before:
+            err.print(f"the best model so far is kept in {checkpoints.place}")
+
+    with checkpoints:
+        if resume:
+            checkpoints.restore(training)
+            err.print(f"going on after epoch {training.epoch}, from {checkpoints.own}")
+        try:
+            checkpoints.finish(training.run(progress=True, after_epoch=keep))
+        except BaseException as error:
+            if checkpoints.place:
+                err.print(f"training did not finish; its best model is in {checkpoints.place}")
+            if checkpoints.resumable and not isinstance(error, ValueError):  # as divergence is
+                err.print("the same command with --resume goes on from its last finished epoch")
+            raise
     err.print(f"saved {folder}")
 
 
 @contextmanager
-def _opened(
-    folder: Path,
-    file: Path,
-    no_quotes: bool,
-    encoding: str,
-    device: str,
-    skip: Sequence[str] = (),
-    **flags: str | None,
-) -> Iterator[tuple["TextModel", "Spool"]]:
-    """Without a flag, a column has the name that it had in training, or else its usual one."""
-    from ..text import TextModel
+def _opened(given: Options) -> Iterator[tuple["TextModel", "Spool"]]:
+    """A command's model, and its file's rows."""
+    from ..text import TextModel, _datasets
     from ..text._labels import Labels
     from ..text._spool import spooled
-    from ..text._tables import Table
 
-    model = TextModel.load(folder)
-    model.network.to(parse_device(device))
-    if not model._pairs:
-        if flags["pair"]:
-            raise ValueError(f"got --pair-column, though {folder} was trained on single texts")
-        del flags["pair"]
-    columns = {
-        role: [flag] if flag else [model._columns.get(role, role), role]
-        for role, flag in flags.items()
-    }
-    table = Table(file, not no_quotes, encoding, named=any(flags.values()))
-    with spooled(table, columns, Labels(model.labels, skip)) as spool:
+    model = TextModel.load(given["folder"])
+    model.network.to(parse_device(given["device"]))
+    if given["pair_column"] and not model._pairs:
+        raise ValueError(f"got --pair-column, though {given['folder']} was trained on single texts")
+    roles = ["text"] + ["pair"] * model._pairs + ["label"] * ("label_column" in given)
+    trained = model._columns
+    table = _table(given["file"], given)._replace(
+        named=any(given[f"{role}_column"] for role in roles),
+        labels=model.labels,
+        numbers={name.split()[0]: at for name, at in trained.items() if name.endswith(" number")},
+    )
+    labels = Labels(model.labels, given.get("skip_label") or ())
+    with spooled(_datasets.records(table, _columns(given, roles, trained), labels)) as spool:
         yield model, spool
 
 
@@ -170,18 +199,19 @@ def evaluate(
     pair_column: PairColumn = None,
     label_column: LabelColumn = None,
     skip_label: SkipLabel = None,
+    no_header: NoHeader = False,
+    skip_bad_rows: SkipBadRows = False,
     no_quotes: NoQuotes = False,
     encoding: Encoding = "utf-8",
     device: Device = "cpu",
 ) -> None:
     """Measure a model's accuracy on a labelled file, and how much its hops overlap."""
+    given = dict(locals())
     from ..text._metrics import Metrics
 
-    flags = {"text": text_column, "pair": pair_column, "label": label_column}
-    reading = _opened(folder, file, no_quotes, encoding, device, skip_label or (), **flags)
-    with reading as (model, spool):
+    with _opened(given) as (model, spool):
         metrics, ids = Metrics(model), {label: i for i, label in enumerate(model.labels)}
-        for texts, labels in spool.chunks():
+        for texts, labels, _ in spool.chunks():
             metrics.add(model._encode(texts), [ids[label] for label in labels])
     by_label = {
         label: {"rows": metrics.rows[i], "correct": metrics.correct[i]}
@@ -204,21 +234,24 @@ def evaluate(
 def predict(
     folder: Folder,
     file: File,
+    keep_column: Annotated[
+        list[str] | None, Option(help="Copy this column into each line, as an id. May repeat.")
+    ] = None,
     text_column: TextColumn = None,
     pair_column: PairColumn = None,
+    no_header: NoHeader = False,
+    skip_bad_rows: SkipBadRows = False,
     no_quotes: NoQuotes = False,
     encoding: Encoding = "utf-8",
     device: Device = "cpu",
 ) -> None:
     """Print a line of JSON for each text, in the file's order."""
-    flags = {"text": text_column, "pair": pair_column}
-    with _opened(folder, file, no_quotes, encoding, device, (), **flags) as (model, spool):
-        for texts, _ in spool.chunks():
-            for text, row in zip(texts, model.probabilities(texts), strict=True):
-                chances = {k: round(p, 6) for k, p in zip(model.labels, row.tolist(), strict=True)}
-                record = {"label": model.labels[row.argmax()], "probabilities": chances}
-                record |= {"text": text[0], "pair": text[1]} if model._pairs else {"text": text}
-                sys.stdout.write(json.dumps(record) + "\n")
+    given = dict(locals())
+    from ..text._predictions import json_lines
+
+    with _opened(given) as (model, spool):
+        for chunk in spool.chunks():
+            sys.stdout.write(json_lines(model, chunk, list(dict.fromkeys(keep_column or ()))))
 
 
 def embed(
@@ -227,24 +260,28 @@ def embed(
     target: Annotated[Path, Option("--out", help="The .npy file to write.")],
     text_column: TextColumn = None,
     pair_column: PairColumn = None,
+    no_header: NoHeader = False,
+    skip_bad_rows: SkipBadRows = False,
     no_quotes: NoQuotes = False,
     encoding: Encoding = "utf-8",
     device: Device = "cpu",
 ) -> None:
     """Write each text's embedding matrix, in the file's order."""
+    given = dict(locals())
     from numpy.lib.format import write_array_header_1_0
 
     require_outputs(target, reading=[file])
-    flags = {"text": text_column, "pair": pair_column}
-    with _opened(folder, file, no_quotes, encoding, device, (), **flags) as (model, spool):
+    with _opened(given) as (model, spool):
         nothing = model.embed([]).numpy()
         shape, row_bytes = (spool.rows, *nothing.shape[1:]), 4 * math.prod(nothing.shape[1:])
         require_disk(target, spool.rows * row_bytes)
         with replacing(target) as output:
             header = {"descr": nothing.dtype.str, "fortran_order": False, "shape": shape}
             write_array_header_1_0(output, header)
-            for texts, _ in spool.chunks(1 + _CHUNK_BYTES // row_bytes):
-                output.write(model.embed(texts).numpy().tobytes())
+            most = 1 + _CHUNK_BYTES // row_bytes
+            for texts, _, _ in spool.chunks():
+                for start in range(0, len(texts), most):
+                    output.write(model.embed(texts[start : start + most]).numpy().tobytes())
     err.print(f"wrote {target}: float32 {list(shape)}")
 
 
@@ -254,18 +291,20 @@ def heatmap(
     target: Annotated[Path, Option("--out", help="The .html file to write.")],
     text_column: TextColumn = None,
     pair_column: PairColumn = None,
+    no_header: NoHeader = False,
+    skip_bad_rows: SkipBadRows = False,
     no_quotes: NoQuotes = False,
     encoding: Encoding = "utf-8",
     device: Device = "cpu",
 ) -> None:
     """Write a page with each text coloured by attention, beside its prediction."""
+    given = dict(locals())
     from ..text._heatmap import require_fit
 
     require_outputs(target, reading=[file])
-    flags = {"text": text_column, "pair": pair_column}
-    with _opened(folder, file, no_quotes, encoding, device, (), **flags) as (model, spool):
+    with _opened(given) as (model, spool):
         require_fit(spool.rows, tokens=0)  # before they are all in memory
-        texts = [text for chunk, _ in spool.chunks() for text in chunk]
+        texts = [text for chunk in spool.chunks() for text in chunk.texts]
     page = str(model.heatmap(texts)).encode()
     with replacing(target) as output:
         output.write(page)

@@ -1,15 +1,16 @@
 """Batches of texts of similar length."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ._vocabulary import Vocabulary
 
 Text = str | tuple[str, str]
-Example = tuple[Tensor, ...]  # the ids of a text, or of both texts of a pair
 MAX_PADDED = 32_768  # tokens in a batch, unless one text alone has more
 INFERENCE_BATCH = 128  # texts in a batch, outside training
 
@@ -29,35 +30,66 @@ def require_texts(texts: Sequence[Text], pairs: bool) -> None:
             raise TypeError(f"text {i + 1} is {text!r:.60}, expected {expected}")
 
 
-def encode(vocabulary: Vocabulary, texts: Sequence[Text], pairs: bool) -> list[Example]:
+class Side(NamedTuple):
+    """Single texts, or the first or second texts of pairs."""
+
+    ids: Tensor  # of every token, text after text, and then one more, which serves as padding
+    starts: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary, texts: Iterable[str]) -> "Side":
+        ids, ends = array("q"), [0]
+        for text in texts:
+            ids.fromlist(vocabulary.encode(text))
+            ends.append(len(ids))
+        ids.append(0)
+        bounds = torch.tensor(ends)
+        return cls(torch.from_numpy(np.frombuffer(ids, np.int64)), bounds[:-1], bounds.diff())
+
+    def select(self, texts: Tensor) -> "Side":
+        return Side(self.ids, self.starts[texts], self.lengths[texts])
+
+    def padded(self) -> Tensor:
+        """[texts, n], with id 0 for padding."""
+        positions = torch.arange(int(self.lengths.max()))
+        real = positions < self.lengths[:, None]
+        return self.ids.take(torch.where(real, self.starts[:, None] + positions, -1))
+
+
+Examples = Sequence[Side]  # one, or two for pairs
+
+
+class Labelled(NamedTuple):
+    examples: Examples
+    targets: Tensor
+
+
+def encode(vocabulary: Vocabulary, texts: Sequence[Text], pairs: bool) -> Examples:
     require_texts(texts, pairs)
-    return [
-        tuple(torch.tensor(vocabulary.encode(side), dtype=torch.long) for side in sides(text))
-        for text in texts
-    ]
+    return [Side.of(vocabulary, (sides(text)[i] for text in texts)) for i in range(1 + pairs)]
 
 
-def groups(examples: Sequence[Example], size: int, shuffle: bool) -> list[list[int]]:
-    lengths = torch.tensor([max(map(len, example)) for example in examples])
+def groups(examples: Examples, size: int, shuffle: bool) -> list[Tensor]:
+    """The places of each batch's examples."""
+    lengths = torch.stack([side.lengths for side in examples]).amax(0)
     # Noise on the lengths mixes the batches anew in each epoch.
     order = (lengths * (1 + 0.3 * torch.rand(len(lengths))) if shuffle else lengths).argsort(
         stable=True
     )
-    found: list[list[int]] = []
+    sizes: list[int] = []
     longest = 0
-    for i, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+    for length in lengths[order].tolist():
         longest = max(longest, length)
-        if not found or len(found[-1]) == size or (len(found[-1]) + 1) * longest > MAX_PADDED:
-            found.append([])
+        if not sizes or sizes[-1] == size or (sizes[-1] + 1) * longest > MAX_PADDED:
+            sizes.append(0)
             longest = length
-        found[-1].append(i)
-    return [found[i] for i in torch.randperm(len(found))] if shuffle else found
+        sizes[-1] += 1
+    found = order.split(sizes)
+    return [found[i] for i in torch.randperm(len(found)).tolist()] if shuffle else list(found)
 
 
-def collate(
-    examples: Sequence[Example], group: list[int], device: torch.device
-) -> Iterator[Tensor]:
+def collate(examples: Examples, group: Tensor, device: torch.device) -> list[Tensor]:
     """Tokens and lengths, for each side in turn."""
-    for side in zip(*(examples[i] for i in group), strict=True):
-        yield pad_sequence(list(side), batch_first=True).to(device)
-        yield torch.tensor([len(ids) for ids in side])
+    chosen = [side.select(group) for side in examples]
+    return [t for side in chosen for t in (side.padded().to(device), side.lengths)]

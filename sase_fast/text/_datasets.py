@@ -2,73 +2,85 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from . import _tables
 from ._batches import Text
 from ._labels import Labels
-from ._rows import Column, Row, key
-from ._tables import Table
-from ._vocabulary import MAX_TOKENS, spans
+from ._rows import KEEP, Columns, Row, Table, key, short
+from ._vocabulary import MAX_TOKENS, words
 
-Columns = Mapping[str, Column]  # text, then perhaps pair, then perhaps label
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|count)\W*", re.IGNORECASE)
+_SIDES = "text", "pair"
 _MAX_WARNINGS = 10
 _warn = logging.getLogger("sase_fast").warning
 
 
-def _parsed(row: Row, columns: Columns, labels: Labels) -> tuple[Text, str] | None:
+class Record(NamedTuple):
+    text: Text
+    label: str  # empty if there is no such column
+    kept: list[str]
+
+
+def _parsed(row: Row, columns: Columns, labels: Labels) -> Record | None:
     cells = dict(zip(columns, row.cells, strict=True))
     label = labels.add(cells.pop("label"), row.line) if "label" in cells else ""
     if label is None:
         return None
-    for cell in cells.values():
-        if len(cell) > MAX_TOKENS:  # a token has at least one character
+    sides = [cells.pop(role) for role in _SIDES if role in cells]
+    for side in sides:
+        if len(side) > MAX_TOKENS:  # a token has at least one character
             try:
-                spans(cell)
+                words(side)
             except ValueError as error:
                 raise ValueError(f"{error}; split it") from None
-    return (cells["text"], cells["pair"]) if "pair" in cells else cells["text"], label
+    return Record((sides[0], sides[1]) if len(sides) > 1 else sides[0], label, [*cells.values()])
 
 
 def _warn_of_suspect_rows(table: Table, labels: Labels, last: Row) -> None:
     suspects = list(labels.suspects())
     for line, suspect in suspects[:_MAX_WARNINGS]:
-        _warn(f"{table.path}, line {line}: {suspect}")
+        _warn(f"{table}, line {line}: {suspect}")
     if len(suspects) > _MAX_WARNINGS:
-        _warn(f"{table.path}: {len(suspects) - _MAX_WARNINGS:,} more labels are doubtful")
+        _warn(f"{table}: {len(suspects) - _MAX_WARNINGS:,} more labels are doubtful")
     if labels.counts and any(map(_TOTAL.fullmatch, [last.first_cell, *last.cells])):
-        _warn(f"{table.path}, line {last.line}: this row looks like a total, and is read as data")
+        _warn(f"{table}, line {last.line}: this row looks like a total, and is read as data")
     for label, count in labels.skipped.items():
-        _warn(f"{table.path}: left out {count:,} rows with the label {label!r}")
+        _warn(f"{table}: left out {count:,} rows with the label {short(label)}")
 
 
-def examples(table: Table, columns: Columns, labels: Labels) -> Iterator[tuple[Text, str]]:
+def records(table: Table, columns: Columns, labels: Labels) -> Iterator[Record]:
     """What holds of the file as a whole is checked after its last row."""
-    if len({key(column[0]) for column in columns.values()}) < len(columns):
-        raise ValueError("two of the text, pair and label columns have the same name")
-    empty = {i: role for i, role in enumerate(columns) if role != "label"}
+    names = [
+        key(names[0]) for role, names in columns.items() if names and not role.startswith(KEEP)
+    ]
+    if len(set(names)) < len(names):
+        raise ValueError("two of the text, pair and label columns are the same")
+    empty = {i: role for i, role in enumerate(columns) if role in _SIDES}
     last, broken, first_broken = None, 0, 0
-    for row in _tables.read(table, list(columns.values())):
+    for row in _tables.read(table, columns):
         try:
-            example = _parsed(row, columns, labels)
+            record = _parsed(row, columns, labels)
         except ValueError as error:
-            raise ValueError(f"{table.path}, line {row.line}: {error}") from None
+            raise ValueError(f"{table}, line {row.line}: {error}") from None
         if row.lines > 1:
             broken, first_broken = broken + 1, first_broken or row.line
-        if example:
-            last, empty = row, {i: role for i, role in empty.items() if not row.cells[i].strip()}
-            yield example
+        if record:
+            if empty:
+                empty = {i: role for i, role in empty.items() if not row.cells[i].strip()}
+            last = row
+            yield record
     if last is None:
-        raise ValueError(f"{table.path} has no rows but those that --skip-label leaves out")
+        raise ValueError(f"{table} has no rows but those that --skip-label leaves out")
     for role in empty.values():
-        message = f"{table.path}: the {role} column is empty in every row; check --{role}-column"
+        message = f"{table}: the {role} column is empty in every row; check --{role}-column"
         if "label" in columns:
             raise ValueError(message)
         _warn(message)
     if broken:
         _warn(
-            f"{table.path}: {broken:,} rows hold quoted line breaks, the first at line "
+            f"{table}: {broken:,} rows hold quoted line breaks, the first at line "
             f"{first_broken}; if those quotes are ordinary characters, pass --no-quotes"
         )
     _warn_of_suspect_rows(table, labels, last)
@@ -78,5 +90,5 @@ def read(
     table: Table, columns: Columns, labels: Labels | None = None
 ) -> tuple[list[Text], list[str]]:
     """Every text, and its label, which is empty if there is no such column."""
-    found = list(examples(table, columns, labels or Labels()))
-    return [text for text, _ in found], [label for _, label in found]
+    found = list(records(table, columns, labels or Labels()))
+    return [record.text for record in found], [record.label for record in found]

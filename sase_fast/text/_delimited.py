@@ -1,15 +1,17 @@
-"""CSV and its relatives: finding the header, and reading the rows under it."""
+"""CSV and its relatives: finding the delimiter and the header, and reading the rows."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
-from ._rows import Column, LineError, Row, find, key
+from ._rows import BadRow, Column, Columns, LineError, Row, find, key, missing
 
 _QUOTING = (
     'a field that opens with " must close with one, and double those inside it; '
     "pass --no-quotes if quotes in this file are ordinary characters"
 )
+_NO_HEADER = "pass --no-header if this line is a row, and name the columns by number"
 
 
 class Header(NamedTuple):
@@ -18,21 +20,68 @@ class Header(NamedTuple):
     titles: list[str]
     titled: bool = False  # whether any of those has text
 
-    def matches(self, columns: Sequence[Column]) -> int:
+    def matches(self, columns: Iterable[Column]) -> int:
         """How many of these it has."""
         keys = set(map(key, self.titles))
         return sum(any(key(name) in keys for name in column) for column in columns)
 
 
+class Shape(NamedTuple):
+    """What every row must be like."""
+
+    source: str  # the row that says so
+    width: int  # any cell beyond is empty
+    cells: int  # in that row
+    delimiter: str
+    quotes: bool
+
+    def misfit(self, row: Row) -> BadRow | None:
+        # With one column, a delimiter at the end is more likely part of the text.
+        cut = self.width == 1 and len(row.cells) > self.cells
+        if not (cut or len(row.cells) < self.width or _filled(row.cells[self.width :])):
+            return None
+        cause = (
+            f"{len(row.cells)} fields, where {self.source} has {self.width}; "
+            f"a text that holds {self.delimiter!r} or a line break needs quotes"
+        )
+        return BadRow(row.line, cause + ("" if self.quotes else ", and no --no-quotes"), row.lines)
+
+
 def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    return sum(bool(cell.strip()) for cell in cells) if cells else 0
+
+
+def _reader(lines: Iterable[str], delimiter: str, quotes: bool = True, strict: bool = False) -> Any:
+    csv.field_size_limit(2**31 - 1)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    spaced = delimiter != "\t"  # as in `1, "a text"`
+    return csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=spaced
+    )
+
+
+def hinted(head: list[str], delimiters: str) -> tuple[int, str]:
+    """The lines to skip and the possible delimiters, after Excel's hint if any: `sep=;`."""
+    hint = head[0].lower().startswith("sep=") and len(head[0].strip("\n")) == 5
+    return (1, head[0][4]) if hint else (0, delimiters)
+
+
+def find_delimiter(head: list[str], delimiters: str, quotes: bool) -> str:
+    """With no header: the one that cuts most rows alike, or else the one least like punctuation."""
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        widths = [len(cells) for cells in _reader(head, delimiter, quotes)]
+        alike = widths.count(widths[0]) if widths and widths[0] > 1 else 0
+        return alike, -sum(f"{delimiter} " in line for line in head) if alike else 0
+
+    return max(delimiters, key=merit)
 
 
 def _possible_headers(head: list[str], delimiter: str) -> Iterator[Header]:
     """The first two rows, and later ones that follow a gap or are wider than all above."""
     widest, above, gap = 0, 0, False
     for start in range(len(head)):
-        cells = next(csv.reader(head[start:], delimiter=delimiter, skipinitialspace=True))
+        cells = next(_reader((head[i] for i in range(start, len(head))), delimiter))
         filled = _filled(cells)
         if filled and (above < 2 or gap or filled > widest):
             yield Header(start, delimiter, cells, titled=above > 0)
@@ -41,78 +90,85 @@ def _possible_headers(head: list[str], delimiter: str) -> Iterator[Header]:
 
 def has_rows_below(header: Header, head: list[str]) -> bool:
     """Whether it has several columns, and rows below it that all have as many."""
-    below = csv.reader(head[header.start + 1 :], delimiter=header.delimiter, skipinitialspace=True)
-    widths = {len(cells) for cells in below if _filled(cells)}
-    return widths == {len(header.titles)} != {1}
+    below = _reader(head[header.start + 1 :], header.delimiter)
+    return {len(cells) for cells in below if _filled(cells)} == {len(header.titles)} != {1}
 
 
-def find_header(head: list[str], delimiters: str, columns: Sequence[Column]) -> Header:
+def find_header(head: list[str], delimiters: str, columns: Columns) -> Header:
     """The earliest row that has the most of the columns, among a file's first lines."""
-    csv.field_size_limit(2**31 - 1)
-    if head[0].lower().startswith("sep=") and len(head[0].strip("\n")) == 5:  # Excel's hint
-        delimiters, head = head[0][4], ["\n", *head[1:]]
-    head = [line if line.strip(delimiters + " \n") else "\n" for line in head]
+    start, delimiters = hinted(head, delimiters)
+    head = [
+        line if i >= start and line.strip(delimiters + " \n") else "\n"
+        for i, line in enumerate(head)
+    ]
     return max(
         (header for delimiter in delimiters for header in _possible_headers(head, delimiter)),
-        key=lambda header: (header.matches(columns), -header.start, len(header.titles)),
+        key=lambda header: (header.matches(columns.values()), -header.start, len(header.titles)),
         default=Header(0, delimiters[0], []),
     )
 
 
-def _records(lines: Iterable[str], header: Header, quotes: bool) -> Iterator[Row]:
+def records(
+    lines: Iterable[str], start: int, delimiter: str, quotes: bool
+) -> Iterator[Row | BadRow]:
+    """Every cell of the rows after the first `start` lines."""
     spanned: list[str] = []  # the lines of the record being read
 
     def remembered() -> Iterator[str]:
-        for line in lines:
+        for line in islice(lines, start, None):
             spanned.append(line)
             yield line
 
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    tabbed = header.delimiter == "\t"
-    reader = csv.reader(
-        remembered(),
-        delimiter=header.delimiter,
-        quoting=quoting,
-        strict=True,
-        skipinitialspace=not tabbed,  # as in `1, "a text"`
-    )
-    line = header.start + 1
-    try:
-        for cells in reader:
-            # Files written with no quoting can have a quote that swallows the rows after it.
-            tabs = {text.count("\t") for text in spanned}
-            if tabbed and len(spanned) > 1 and tabs == {len(cells) - 1} != {0}:
-                last = line + len(spanned) - 1
-                cause = f"a quote runs on to line {last}, over what look like rows"
-                raise LineError(line, f"{cause}; {_QUOTING}")
-            if _filled(cells) or spanned[0].strip() == '""':
-                yield Row(line, cells, len(spanned))
-            line += len(spanned)
-            spanned.clear()
-    except csv.Error as error:
-        raise LineError(line, f"{error}: {_QUOTING}".replace("\t", "\\t")) from None
+    reader, line = _reader(remembered(), delimiter, quotes, strict=True), start + 1
+    while True:
+        line += len(spanned)
+        spanned.clear()
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            cause = f"{error}: {_QUOTING}".replace("\t", "\\t")
+            if len(spanned) > 1:  # so nobody can tell where the next row starts
+                raise LineError(line, cause) from None
+            yield BadRow(line, cause)
+            continue
+        # Files written with no quoting can have a quote that swallows the rows after it.
+        swallows = len(spanned) > 1 and delimiter == "\t"
+        if swallows and {text.count("\t") for text in spanned} == {len(cells) - 1} != {0}:
+            cause = f"a quote runs on to line {line + len(spanned) - 1}, over what look like rows"
+            raise LineError(line, f"{cause}; {_QUOTING}")
+        if any(map(str.strip, cells)) or spanned[0].strip() == '""':
+            yield Row(line, cells, len(spanned))
+
+
+def _place(titles: list[str], role: str, column: Column, line: int) -> int:
+    if (place := find(titles, column, line)) is None:
+        raise LineError(line, f"{missing(titles, role, column)}; {_NO_HEADER}")
+    numeric = [title.strip().isdecimal() for title in titles]
+    # A flag meant as a column's number has met a row's label. pandas counts its titles from 0.
+    if place == 0 and numeric[:2] == [True, False] and 1 <= float(titles[0]) <= len(titles):
+        raise LineError(line, f"a column's name is {titles[0].strip():.9}; {_NO_HEADER}")
+    return place
 
 
 def rows(
-    lines: Iterable[str], header: Header, columns: Sequence[Column], quotes: bool
-) -> Iterator[Row]:
-    """`lines` begin at the header."""
-    records = _records(lines, header, quotes)
-    if (first := next(records, None)) is None:
+    lines: Iterable[str], header: Header, columns: Columns, quotes: bool
+) -> Iterator[Row | BadRow]:
+    found = records(lines, header.start, header.delimiter, quotes)
+    if (first := next(found, None)) is None:
         return
+    if isinstance(first, BadRow):
+        raise LineError(first.line, first.cause)
     titles, keys = first.cells, list(map(key, first.cells))
-    places = [find(titles, column, first.line) for column in columns]
-    width = max(i + 1 for i, title in enumerate(titles) if title.strip())
-    for line, cells, spanned, _ in records:
-        # With one column, a delimiter at the end is more likely part of the text.
-        cut = width == 1 and len(cells) > len(titles)
-        if cut or len(cells) < width or _filled(cells[width:]):
-            raise LineError(
-                line,
-                f"{len(cells)} fields, where the header has {width}; "
-                f"a text that holds {header.delimiter!r} or a line break needs quotes"
-                + ("" if quotes else ", and no --no-quotes"),
-            )
-        if width > 1 and [key(cell.lstrip("\ufeff")) for cell in cells] == keys:
-            raise LineError(line, "the header stands here again; remove it")
-        yield Row(line, [cells[i] for i in places], spanned, first_cell=cells[0])
+    places = [_place(titles, role, column, first.line) for role, column in columns.items()]
+    width = max((i + 1 for i, title in enumerate(titles) if title.strip()), default=1)
+    shape = Shape("the header", max(width, max(places) + 1), len(titles), header.delimiter, quotes)
+    for row in found:
+        if isinstance(row, BadRow):
+            yield row
+        elif misfit := shape.misfit(row):
+            yield misfit
+        elif width > 1 and [key(cell.lstrip("\ufeff")) for cell in row.cells] == keys:
+            yield BadRow(row.line, "the header stands here again; remove it")
+        else:
+            yield Row(row.line, [row.cells[i] for i in places], row.lines, row.cells[0])

@@ -6,11 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal, InvalidOperation
 
+from ._rows import short, short_list
+from ._unicode import normalize
+
 _NO_LABEL = {"-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null"}
+_FEW = 10  # labels, which may each be on one row of a small sample
 
 
 def _nfc(label: str) -> str:
-    return unicodedata.normalize("NFC", label.strip())
+    return normalize("NFC", label.strip())
 
 
 def _number(label: str) -> Decimal | None:
@@ -25,12 +29,12 @@ def _appearance(label: str) -> Decimal | str:
     """Equal for labels that a reader would take as one: by value, or by visible characters."""
     if (number := _number(label)) is not None:
         return number
-    seen = (c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")
+    seen = (c for c in normalize("NFKC", label) if unicodedata.category(c) != "Cf")
     return " ".join("".join(seen).split())
 
 
 def _skip_advice(label: str) -> str:
-    return f"--skip-label {shlex.quote(label):.60} leaves such rows out"
+    return f"--skip-label {shlex.quote(label):.40} leaves such rows out"
 
 
 class Labels:
@@ -60,14 +64,14 @@ class Labels:
             if other != label:
                 first = self._lines[other]
                 raise ValueError(
-                    f"the label {label!r} is {other!r} on line {first}; spell them alike"
+                    f"the label {short(label)} is {short(other)} on line {first}; spell them alike"
                 )
         elif composed not in self._classes:
-            expected = ", ".join(map(repr, self._known[:20]))
+            expected = short_list(self._known)
             similar = [known for known in self._known if _appearance(known) == _appearance(label)]
-            advice = f"spell it {similar[0]!r}" if similar else _skip_advice(label)
+            advice = f"spell it {short(similar[0])}" if similar else _skip_advice(label)
             raise ValueError(
-                f"the label {label!r:.60} is none of those trained on: {expected}; {advice}"
+                f"the label {short(label)} is none of those trained on: {expected}; {advice}"
             )
         elif label not in self._known:
             label = self._classes[composed]
@@ -79,14 +83,17 @@ class Labels:
         if self._known is not None or not self.counts:
             return
         most_repeat = list(self.counts.values()).count(1) < self.counts.total() / 2
+        if not most_repeat and len(self.counts) > _FEW:
+            label, line = next(iter(self._lines.items()))
+            yield line, f"like {short(label)}, most labels are on one row; check --label-column"
         looks: dict[Decimal | str, str] = {}
         for label, line in self._lines.items():
-            shown, same = f"the label {label!r:.60}", looks.setdefault(_appearance(label), label)
+            shown, same = f"the label {short(label)}", looks.setdefault(_appearance(label), label)
             if label not in self.counts:
                 first = self._lines[self._classes[_nfc(label)]]
                 yield line, f"{shown} has another Unicode form on line {first}; they count as one"
             elif same != label:
-                where = f"{same!r} on line {self._lines[same]}"
+                where = f"{short(same)} on line {self._lines[same]}"
                 alike = "look alike" if _number(label) is None else "are one number"
                 yield line, f"{shown} and {where} {alike}, but are two classes"
             elif label.casefold() in _NO_LABEL and not (label == "-" and "+" in self.counts):

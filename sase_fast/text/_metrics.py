@@ -3,17 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
-from ._batches import Example
+from ._batches import Examples
 from ._model import TextModel
 
 
-def _overlap(a: Tensor) -> float:
-    """The mean cosine between two different rows of A [r, n]."""
-    hops, unit = len(a), nn.functional.normalize(a.double(), dim=1)
+def _overlap(a: Tensor) -> Tensor:
+    """The mean cosine between two different rows of A [..., r, n]. 0 where A is all zeros."""
+    hops, unit = a.shape[-2], nn.functional.normalize(a.double(), dim=-1)
     # The square of the rows' sum is the sum of every cosine, each row's with itself included.
-    return max(0.0, float(unit.sum(0).square().sum()) - hops) / (hops * (hops - 1))
+    return (unit.sum(-2).square().sum(-1) - hops).clamp(min=0) / (hops * (hops - 1))
 
 
 class Metrics:
@@ -24,15 +25,17 @@ class Metrics:
         self.correct: Counter[int] = Counter()
         self._model, self._losses, self._overlaps, self._texts = model, 0.0, 0.0, 0
 
-    def add(self, examples: Sequence[Example], targets: Sequence[int]) -> None:
-        for i, logits, attention in self._model._predictions(examples):
-            self.rows[targets[i]] += 1
-            self.correct[targets[i]] += int(logits.argmax()) == targets[i]
-            self._losses -= float(logits.log_softmax(0)[targets[i]])
-            for a in attention:
-                if len(a) > 1 and a.numel():
-                    self._overlaps += _overlap(a)
-                    self._texts += 1
+    def add(self, examples: Examples, targets: Sequence[int] | Tensor) -> None:
+        targets = torch.as_tensor(targets)
+        for places, logits, attention in self._model._predictions(examples):
+            wanted = targets[places]
+            self.rows.update(wanted.tolist())
+            self.correct.update(wanted[logits.argmax(1) == wanted].tolist())
+            self._losses += float(nn.functional.cross_entropy(logits, wanted, reduction="sum"))
+            for side, a in zip(examples, attention, strict=False):
+                if a.shape[1] > 1 and a.numel():
+                    self._overlaps += float(_overlap(a).sum())
+                    self._texts += int(side.lengths[places].count_nonzero())
 
     @property
     def accuracy(self) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._memory import require_memory
 from . import _batches, _heatmap, _storage
-from ._batches import Example, Text
+from ._batches import Examples, Text
 from ._heatmap import Entry, Heatmap
 from ._networks import Classifier, PairClassifier
 from ._settings import Settings
@@ -22,12 +22,12 @@ class Diverged(ValueError):
     """A model's loss or weights have overflowed."""
 
 
-class Prediction(NamedTuple):
-    """The model's outputs for one example."""
+class Predictions(NamedTuple):
+    """The model's outputs for one batch."""
 
-    place: int
+    places: Tensor
     logits: Tensor
-    attention: list[Tensor]  # A [r, n] for each side, without padding; none under max pooling
+    attention: list[Tensor]  # A [B, r, n] for each side, zero on padding; none under max pooling
 
 
 class TextModel:
@@ -44,15 +44,16 @@ class TextModel:
     ) -> None:
         self.labels, self.settings, self._pairs = list(labels), settings, pairs
         self._vocabulary = Vocabulary(words)
-        self._columns: dict[str, str] = {}  # those of the training file, for the commands
+        # Of the training file, for the commands: a role's name, or its "ROLE number".
+        self._columns: dict[str, str] = {}
         self.network = (PairClassifier if pairs else Classifier)(len(words), len(labels), settings)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """An interrupted or failed save leaves the folder's earlier model whole."""
         with _storage.locked(Path(folder)):
-            self._write(Path(folder))
+            _storage.write(Path(folder), self._packed())
 
-    def _write(self, folder: Path) -> None:
+    def _packed(self) -> _storage.Packed:
         description = {
             "settings": asdict(self.settings),
             "pairs": self._pairs,
@@ -60,7 +61,7 @@ class TextModel:
             "labels": self.labels,
             "words": self._vocabulary.words,
         }
-        _storage.write(folder, description, self.network.state_dict())
+        return _storage.pack(description, self.network.state_dict())
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> "TextModel":
@@ -92,10 +93,9 @@ class TextModel:
         if need > 2**28:  # asking costs more than a small call does
             require_memory(what, need, torch.device("cpu"), "pass fewer, or use `sase-fast embed`")
         result = torch.empty(shape)
-        for side in range(1 + self._pairs):
-            one_side = [example[side : side + 1] for example in examples]
-            for group, (m,) in self._run(one_side, lambda *batch: encoder(*batch)[:1]):
-                result[group, side] = m
+        for i, side in enumerate(examples):
+            for group, (m,) in self._run([side], lambda *batch: encoder(*batch)[:1]):
+                result[group, i] = m
         return result if self._pairs else result[:, 0]
 
     def heatmap(self, texts: Sequence[Text]) -> Heatmap:
@@ -103,24 +103,29 @@ class TextModel:
         if self.network.encoder.pool is None:
             raise ValueError("this model uses max pooling, and has no attention")
         examples, entries = self._encode(texts), {}
-        _heatmap.require_fit(len(texts), sum(len(ids) for sides in examples for ids in sides))
-        for i, logits, attention in self._predictions(examples):
-            probability, best = logits.softmax(0).max(0)
-            sides = zip(_batches.sides(texts[i]), attention, strict=True)
-            passages = [_heatmap.passage(text, spans(text), a) for text, a in sides]
-            entries[i] = Entry(self.labels[best], float(probability), passages)
+        _heatmap.require_fit(len(texts), sum(int(side.lengths.sum()) for side in examples))
+        for places, logits, attention in self._predictions(examples):
+            for row, i in enumerate(places.tolist()):
+                probability, best = logits[row].softmax(0).max(0)
+                passages = [
+                    _heatmap.passage(text, spans(text), a[row, :, : side.lengths[i]])
+                    for text, side, a in zip(
+                        _batches.sides(texts[i]), examples, attention, strict=True
+                    )
+                ]
+                entries[i] = Entry(self.labels[best], float(probability), passages)
         return Heatmap([entries[i] for i in range(len(texts))], self.network.encoder.rows)
 
-    def _encode(self, texts: Sequence[Text]) -> list[Example]:
+    def _encode(self, texts: Sequence[Text]) -> Examples:
         return _batches.encode(self._vocabulary, texts, self._pairs)
 
-    def _logits(self, examples: Sequence[Example]) -> Tensor:
-        logits = torch.empty(len(examples), len(self.labels))
+    def _logits(self, examples: Examples) -> Tensor:
+        logits = torch.empty(len(examples[0].lengths), len(self.labels))
         for group, (rows,) in self._run(examples, lambda *batch: self.network(*batch)[:1]):
             logits[group] = rows
         return logits
 
-    def _predictions(self, examples: Sequence[Example]) -> Iterator[Prediction]:
+    def _predictions(self, examples: Examples) -> Iterator[Predictions]:
         """In no set order. One pass gives both logits and attention."""
         encoder = self.network.encoder
 
@@ -134,13 +139,11 @@ class TextModel:
             return [self.network._classify(*(m for m, _, _ in sides)), *(a for _, a, _ in sides)]
 
         for group, (logits, *attention) in self._run(examples, both):
-            for row, i in enumerate(group):
-                sides = zip(attention, examples[i], strict=False)
-                yield Prediction(i, logits[row], [a[row, :, : len(ids)] for a, ids in sides])
+            yield Predictions(group, logits, attention)
 
     def _run(
-        self, examples: Sequence[Example], function: Callable[..., Sequence[Tensor]]
-    ) -> Iterator[tuple[list[int], list[Tensor]]]:
+        self, examples: Examples, function: Callable[..., Sequence[Tensor]]
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
         device, training = self.network.encoder.embedding.weight.device, self.network.training
         self.network.eval()
         try:

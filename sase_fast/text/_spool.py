@@ -1,52 +1,58 @@
-"""A file's examples, checked and then kept on disk, so that memory does not grow with them."""
+"""A file's records, checked and then kept on disk, so that memory does not grow with them."""
 
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, NamedTuple
 
 from ._batches import Text, sides
-from ._datasets import Columns, examples
-from ._labels import Labels
-from ._tables import Table
+from ._datasets import Record
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 8192, 4_000_000
 
 
-class Spool:
-    def __init__(self, file: IO[bytes], rows: int) -> None:
-        self._file, self.rows = file, rows
+class Chunk(NamedTuple):
+    """Some records' fields."""
 
-    def chunks(self, most: int = _CHUNK_ROWS) -> Iterator[tuple[list[Text], list[str]]]:
-        """Texts and labels in the file's order, up to `most` at a time."""
+    texts: list[Text]
+    labels: list[str]
+    kept: list[list[str]]
+
+
+class Spool:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._chunks, self.rows = file, 0, 0
+
+    def _add(self, records: list[Record]) -> None:
+        try:
+            pickle.dump(Chunk(*map(list, zip(*records, strict=True))), self._file)
+            self._file.flush()
+        except OSError as error:
+            self._file.raw.close()  # type: ignore[attr-defined]  # or closing would fail again
+            raise ValueError(
+                f"cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}; "
+                "TMPDIR chooses another folder"
+            ) from None
+        self._chunks, self.rows = self._chunks + 1, self.rows + len(records)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """In the file's order."""
         self._file.seek(0)
-        left = self.rows
-        while left:
-            texts: list[Text] = []
-            labels, characters = [], 0
-            while len(texts) < min(most, _CHUNK_ROWS, left) and characters < _CHUNK_CHARACTERS:
-                text, label = pickle.load(self._file)
-                texts.append(text)
-                labels.append(label)
-                characters += sum(map(len, sides(text)))
-            left -= len(texts)
-            yield texts, labels
+        return (pickle.load(self._file) for _ in range(self._chunks))
 
 
 @contextmanager
-def spooled(table: Table, columns: Columns, labels: Labels) -> Iterator[Spool]:
+def spooled(records: Iterable[Record]) -> Iterator[Spool]:
     """Reads the file to its end first, so that a bad row stops a command before any work."""
     with tempfile.TemporaryFile() as file:
-        rows = 0
-        for example in examples(table, columns, labels):
-            try:
-                pickle.dump(example, file)
-            except OSError as error:
-                file.raw.close()  # or closing would fail again, on what is still buffered
-                raise ValueError(
-                    f"cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}; "
-                    "TMPDIR chooses another folder"
-                ) from None
-            rows += 1
-        yield Spool(file, rows)
+        spool, held, characters = Spool(file), [], 0
+        for record in records:
+            held.append(record)
+            characters += sum(map(len, sides(record.text)))
+            if len(held) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
+                spool._add(held)
+                held, characters = [], 0
+        if held:
+            spool._add(held)
+        yield spool

@@ -5,19 +5,34 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import safetensors.torch
 from torch import Tensor
 
-from .._files import replacing, require_writable, retry_while_open, try_a_file_in
+from .._files import LOCKED_DRAFTS, replacing, require_writable, retry_while_open, try_a_file_in
 
 KIND, FORMAT = "sase-fast text model", 2  # 1 differs only in the keys that _stored.py renames
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+
+
+class Packed(NamedTuple):
+    """A model as it is written."""
+
+    description: dict[str, Any]
+    weights: bytes
+
+
+def pack(description: dict[str, Any], state: dict[str, Tensor]) -> Packed:
+    # Copies, since cuDNN keeps an LSTM's weights as views of one buffer.
+    weights = safetensors.torch.save({name: t.cpu().clone() for name, t in state.items()})
+    return Packed(
+        {"kind": KIND, "format": FORMAT, "weights": _name(weights)} | description, weights
+    )
 
 
 def _name(weights: bytes) -> str:
@@ -30,7 +45,7 @@ def _description(folder: Path) -> dict[str, Any]:
         found = json.loads(retry_while_open(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError):
         raise ValueError(f"{folder} is not a saved model: it has no model.json") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(found, dict) or found.get("kind") != KIND:
         raise ValueError(f"{path} was not written by sase-fast")
@@ -39,6 +54,11 @@ def _description(folder: Path) -> dict[str, Any]:
             f"{path} has format {found.get('format')}; this sase-fast reads up to {FORMAT}"
         )
     return found
+
+
+def run_in(folder: Path) -> str | None:
+    """The unfinished run whose best model is there. Empty for any other model, None for none."""
+    return str(_description(folder).get("run", "")) if (folder / "model.json").exists() else None
 
 
 def weights_in(folder: Path) -> str | None:
@@ -64,45 +84,64 @@ def require_saveable(folder: Path) -> None:
         require_writable(folder / "model.json")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other writers waiting. The lock ends with its process.
+class Busy(Exception):
+    """Another process has the folder's lock."""
+
+
+def _lock(folder: Path, wait: bool, held: ExitStack) -> bool:
+    """False on a network disk that has no locks, and must still take a model.
 
     No lock file is left among the model's: it is on the folder itself, or on a file that then goes.
     """
+    if sys.platform == "win32":  # which cannot lock a folder
+        try:
+            held.enter_context(filelock.FileLock(folder / ".lock", blocking=wait))
+        except filelock.Timeout:
+            raise Busy from None
+        return True
+    handle = os.open(folder, os.O_RDONLY)
+    held.callback(os.close, handle)
+    try:
+        if not filelock.lock_descriptor(handle, blocking=wait):
+            raise Busy
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Makes the folder, keeps other writers out, and clears away what killed saves have left.
+
+    Gives whether it has a lock, which ends with its process.
+    """
     require_saveable(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    if sys.platform == "win32":  # which cannot lock a folder
-        with filelock.FileLock(folder / ".lock"):
-            yield
-        return
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network disks have no locks, and must still take a model
-            filelock.lock_descriptor(handle)
-        yield
-    finally:
-        os.close(handle)
+    with ExitStack() as held:
+        if alone := _lock(folder, wait, held):  # or those files could be of a save in progress
+            for draft in folder.glob(LOCKED_DRAFTS):
+                with suppress(OSError):
+                    draft.unlink()
+            _remove_weights(folder, {p.name for p in folder.iterdir()} - {weights_in(folder)})
+        yield alone
 
 
-def write(folder: Path, description: dict[str, Any], state: dict[str, Tensor]) -> None:
+def write(folder: Path, model: Packed, run: str = "") -> None:
     """Into a locked folder. The weights get a new name, so one rename switches everything."""
-    earlier, index = weights_in(folder), folder / "model.json"
-    # Copies, since cuDNN keeps an LSTM's weights as views of one buffer.
-    weights = safetensors.torch.save({name: t.cpu().clone() for name, t in state.items()})
-    name = _name(weights)
-    text = json.dumps({"kind": KIND, "format": FORMAT, "weights": name} | description)
+    earlier, name = weights_in(folder), model.description["weights"]
+    text = json.dumps(model.description | ({"run": run} if run else {}))
     try:
-        if not (folder / name).exists() or (folder / name).read_bytes() != weights:
-            with replacing(folder / name, like=folder / earlier if earlier else None) as file:
-                file.write(weights)
-        with replacing(index, keep_beside=False) as file:
+        if not (folder / name).exists() or (folder / name).read_bytes() != model.weights:
+            like = folder / earlier if earlier else None
+            with replacing(folder / name, like, locked=True) as file:
+                file.write(model.weights)
+        with replacing(folder / "model.json", locked=True) as file:
             file.write(text.encode())
     finally:
         _remove_weights(folder, {earlier, name} - {weights_in(folder)})
 
 
-def _remove_weights(folder: Path, names: set[str | None]) -> None:
+def _remove_weights(folder: Path, names: Iterable[str | None]) -> None:
     for name in names:
         if name and _WEIGHTS.fullmatch(name):
             with suppress(FileNotFoundError, PermissionError):  # the save itself has succeeded
@@ -110,12 +149,10 @@ def _remove_weights(folder: Path, names: set[str | None]) -> None:
 
 
 def remove(folder: Path) -> None:
-    """The model, and its folder unless something else has been put there."""
+    """The model's files."""
     name = weights_in(folder)
     retry_while_open(lambda: (folder / "model.json").unlink(missing_ok=True))
     _remove_weights(folder, {name})
-    with suppress(OSError):
-        folder.rmdir()
 
 
 def load(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -1,45 +1,52 @@
-"""Reading CSV, TSV, JSON Lines and plain text. A row is read whole, or named in an error."""
+"""Choosing a file's reader. A row is read whole, or named in an error or a count."""
 
-import json
+import io
 import logging
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import BinaryIO
 
-from . import _delimited
+from .._file_kinds import START, wrong_kind
+from . import _delimited, _json_lines, _text_lines
 from ._delimited import Header
-from ._rows import Column, LineError, Row, find, key
+from ._headerless import Headerless
+from ._json_lines import SURROGATE
+from ._rows import STANDARD_INPUT, BadRow, Columns, LineError, Row, Table, key, short
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t", ".txt": "\t,;|"}
 _JSON = ".jsonl", ".ndjson", ".json"
-_HEAD = 30  # lines in which the header is sought
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_HEAD = 30  # lines that are not blank, from which a file's form is told
+_LISTED = 10  # bad rows
 _warn = logging.getLogger("sase_fast").warning
 
 
-class Table(NamedTuple):
-    """A file, and what the user has said of it."""
+@contextmanager
+def _opened(table: Table) -> Iterator[BinaryIO]:
+    if table.path == STANDARD_INPUT:
+        if sys.stdin is None:
+            raise ValueError("standard input is closed")
+        yield sys.stdin.buffer
+        return
+    with table.path.open("rb") as file:
+        if kind := wrong_kind(file.peek(START)):
+            raise ValueError(f"{table} is {kind}")
+        yield file
 
-    path: Path
-    quotes: bool = True
-    encoding: str = "utf-8"
-    named: bool = False  # whether a flag names a column
 
-
-def _lines(table: Table) -> Iterator[str]:
+def _lines(table: Table, file: BinaryIO) -> Iterator[str]:
     cause = (
         f"this is not {table.encoding.upper()} text; name the file's encoding, "
         "as in --encoding cp1252, --encoding utf-16 or, with no BOM, --encoding utf-16-le"
     )
     number = 0
     try:
-        with table.path.open(encoding=table.encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
+        with io.TextIOWrapper(file, table.encoding, "surrogateescape") as lines:
+            for number, line in enumerate(lines, 1):
                 if "\0" in line:
                     raise LineError(number, f"there is a NUL character, so {cause}")
-                if _SURROGATE.search(line):
+                if not line.isascii() and SURROGATE.search(line):
                     raise LineError(number, cause)
                 yield line.removeprefix("\ufeff") if number == 1 else line
     except LookupError:
@@ -48,83 +55,102 @@ def _lines(table: Table) -> Iterator[str]:
         raise LineError(number + 1, f"from about here on, {cause}") from None
 
 
-def _json_lines(lines: Iterable[str], columns: Sequence[Column]) -> Iterator[Row]:
-    class Pairs(list[tuple[str, Any]]):
-        """An object's members, with any repeated name kept."""
-
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:  # numbers stay as they were written
-            record = json.loads(line, object_pairs_hook=Pairs, parse_int=str, parse_float=str)
-        except json.JSONDecodeError as error:
-            raise LineError(number, f"expected one JSON object on each line: {error.msg}") from None
-        if not isinstance(record, Pairs):
-            raise LineError(number, "expected one JSON object on each line")
-        cells = []
-        for column in columns:
-            name, value = record[find([name for name, _ in record], column, number)]
-            if not isinstance(value, (str, bool)):
-                raise LineError(number, f"{name!r} is {json.dumps(value):.40}, expected a string")
-            cells.append(value if isinstance(value, str) else json.dumps(value))
-            if _SURROGATE.search(cells[-1]):
-                raise LineError(number, f"{name!r} holds half of a surrogate pair")
-        yield Row(number, cells)
-
-
-def _is_a_header(header: Header, head: list[str], text: Column) -> bool:
-    """In a .txt that could be a list of texts, where any line may hold a comma or say "text"."""
-    if not header.matches([text]):
-        return False
-    labelled = bool(header.matches([["label"]]))
-    has_rows_below = _delimited.has_rows_below(header, head)
-    if header.titled:
-        return labelled and has_rows_below
-    return labelled or has_rows_below or (header.delimiter == "\t" and len(header.titles) > 1)
-
-
-def _plain_list(table: Table, head: list[str], lines: Iterable[str], text: Column) -> Iterator[Row]:
-    first, *rest = [line.rstrip("\n") for line in head if line.strip()]
-    tabbed = {line.count("\t") for line in rest} == {first.count("\t")} != {0}
-    if tabbed or key(first) in map(key, text):
-        _warn(
-            f"{table.path}: {first!r:.60} is read as a text; if it is a header, pass --text-column"
-        )
-    return (Row(i, [line.rstrip("\n")]) for i, line in enumerate(lines, 1) if line.strip())
-
-
-def _rows(table: Table, columns: Sequence[Column]) -> Iterator[Row]:
-    suffix, lines = table.path.suffix.lower(), _lines(table)
-    if suffix in _JSON:
-        return _json_lines(lines, columns)
-    if suffix not in _DELIMITERS:
-        raise ValueError(f"{table.path} should end in .csv, .tsv, .jsonl or .txt")
+def _head(lines: Iterator[str]) -> list[str]:
     head, content = [], 0
     for line in lines:
         head.append(line)
         content += bool(line.strip(",;\t| \n"))
         if content == _HEAD:
             break
-    if not content:
-        return iter([])
-    header = _delimited.find_header(head, _DELIMITERS[suffix], columns)
-    whole = chain(head, lines)
-    may_be_a_list = suffix == ".txt" and not table.named and len(columns) == 1
-    if may_be_a_list and not _is_a_header(header, head, columns[0]):
-        return _plain_list(table, head, whole, columns[0])
+    return head if content else []
+
+
+def _is_a_header(header: Header, head: list[str], columns: Columns) -> bool:
+    """In a .txt that could be a list of texts, where any line may hold a comma or say "text"."""
+    if not header.matches(columns.values()):
+        return False
+    labelled = bool(header.matches([["label"]]))
+    has_rows_below = _delimited.has_rows_below(header, head)
     if header.titled:
-        _warn(f"{table.path}: the header is on line {header.start + 1}; what is above is left out")
-    return _delimited.rows(islice(whole, header.start, None), header, columns, table.quotes)
+        return labelled and has_rows_below
+    if labelled or (header.delimiter == "\t" and len(header.titles) > 1):
+        return True
+    if has_rows_below and len(words := head[header.start].split()) > 1:  # as prose has
+        raise LineError(
+            header.start + 1,
+            f"{short(' '.join(words))} could be a header or a text; pass --no-header to read "
+            "whole lines, or --text-column to read a column",
+        )
+    return has_rows_below
 
 
-def read(table: Table, columns: Sequence[Column]) -> Iterator[Row]:
-    """The wanted cells of every row that is not blank, as the file is read."""
-    count = 0
-    try:
-        for row in _rows(table, columns):
-            count += 1
+def _point_out_rows(table: Table, head: list[str], columns: Columns) -> None:
+    """Of a file that is read as a list of texts."""
+    first, *rest = [line.rstrip("\n") for line in head if line.strip()]
+    tabbed = {line.count("\t") for line in rest} == {first.count("\t")} != {0}
+    if Headerless(table, head, _DELIMITERS[".txt"], txt=True).has_labels({"text": []}):
+        _warn(f"{table}: whole lines are read; if they start with labels, pass --no-header")
+    elif tabbed or key(first) in map(key, columns["text"]):
+        _warn(f"{table}: {short(first)} is read as a text; if it is a header, pass --text-column")
+
+
+def _rows(table: Table, lines: Iterator[str], columns: Columns) -> Iterable[Row | BadRow]:
+    piped = table.path == STANDARD_INPUT
+    suffix = ".txt" if piped else table.path.suffix.lower()
+    if suffix in _JSON:
+        if not table.header and any(column[0].isdecimal() for column in columns.values() if column):
+            raise ValueError(f"{table} has names for its columns, not numbers")
+        return _json_lines.rows(lines, {role: names or [role] for role, names in columns.items()})
+    if not (head := _head(lines)):
+        return []
+    txt = suffix == ".txt" or suffix not in _DELIMITERS
+    delimiters, whole = _DELIMITERS[".txt" if txt else suffix], chain(head, lines)
+    first = next(line for line in head if line.strip())
+    if _text_lines.is_fasttext(first, "" if txt else delimiters):
+        return _text_lines.rows(whole, columns, labelled=True)
+    if not table.header:
+        return Headerless(table, head, delimiters, txt).rows(whole, columns)
+    if suffix not in _DELIMITERS:
+        raise ValueError(
+            f"{table} should end in .csv, .tsv, .jsonl or .txt; "
+            "--no-header reads it as a .txt that has no header"
+        )
+    header = _delimited.find_header(head, delimiters, columns)
+    may_be_a_list = txt and not table.named and len(columns) == 1
+    if may_be_a_list and (piped or not _is_a_header(header, head, columns)):
+        _point_out_rows(table, head, columns)
+        return _text_lines.rows(whole, columns, labelled=False)
+    if header.titled:
+        _warn(f"{table}: the header is on line {header.start + 1}; what is above is left out")
+    return _delimited.rows(whole, header, columns, table.quotes)
+
+
+def _good_rows(table: Table, rows: Iterable[Row | BadRow]) -> Iterator[Row]:
+    good = bad = 0
+    listed: list[BadRow] = []
+    for row in rows:
+        if isinstance(row, Row):
+            good += 1
             yield row
+        elif table.skip_bad_rows:
+            bad += 1
+            listed = listed if bad > _LISTED else [*listed, row]
+        else:
+            raise LineError(row.line, f"{row.cause}. --skip-bad-rows leaves such rows out")
+    if listed and not good:
+        raise LineError(listed[0].line, f"{listed[0].cause}. No row is good")
+    if not good:
+        raise ValueError(f"{table} has no rows")
+    if listed:
+        spans = (f"{r.line}" + f"-{r.line + r.lines - 1}" * (r.lines > 1) for r in listed)
+        where = ", ".join(spans) + ", ..." * (bad > _LISTED)
+        _warn(f"{table}: left out {bad:,} of {good + bad:,} rows as bad, at line {where}")
+
+
+def read(table: Table, columns: Columns) -> Iterator[Row]:
+    """The wanted cells of every row that is not blank, as the file is read."""
+    try:
+        with _opened(table) as file:
+            yield from _good_rows(table, _rows(table, _lines(table, file), columns))
     except LineError as error:
-        raise ValueError(f"{table.path}, line {error.args[0]}: {error.args[1]}") from None
-    if not count:
-        raise ValueError(f"{table.path} has no rows")
+        raise ValueError(f"{table}, line {error.args[0]}: {error.args[1]}") from None

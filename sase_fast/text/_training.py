@@ -1,34 +1,35 @@
-"""The training loop."""
+"""A training run: its checks, its epochs, and the state from which it can go on."""
 
 import copy
+import hashlib
+import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from rich.progress import track
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._console import Console
 from . import _batches, _vectors
-from ._batches import Example, Text
+from ._batches import Labelled, Text
 from ._memory_estimate import require_memory_to_train
 from ._metrics import Metrics
 from ._model import Diverged, TextModel
+from ._rows import short
 from ._settings import PRESETS, Settings
+from ._trainer import Trainer
 from ._vocabulary import Vocabulary
 
 _SAMPLE = 512  # training examples on which each epoch is checked, where there is no dev
 _DIVERGED_LOSS = 1000  # no model that is merely wrong is this sure of itself
-
-
-class _Labelled(NamedTuple):
-    examples: list[Example]
-    targets: Tensor
 
 
 class _Best(NamedTuple):
@@ -44,7 +45,9 @@ def _targets(name: str, texts: Sequence[Text], labels: Sequence[str], known: lis
         )
     ids = {label: i for i, label in enumerate(known)}
     if unknown := [label for label in labels if label not in ids]:
-        raise ValueError(f"{name} has the label {unknown[0]!r}, which the training data lacks")
+        raise ValueError(
+            f"{name} has the label {short(str(unknown[0]))}, which the training data lacks"
+        )
     return torch.tensor([ids[label] for label in labels])
 
 
@@ -55,88 +58,16 @@ def _require_words(texts: Sequence[Text], pairs: bool) -> None:
             raise ValueError("every text of the training data is empty" + " on one side" * pairs)
 
 
-def _untrained(
-    texts: Sequence[Text],
-    labels: list[str],
-    s: Settings,
-    pairs: bool,
-    vectors: str | PathLike[str] | None,
-    device: torch.device,
-) -> TextModel:
-    sides = [side for text in texts for side in _batches.sides(text)]
-    vocabulary = Vocabulary.of(sides)
-    rows = {} if vectors is None else _vectors.read(Path(vectors), vocabulary)
-    if rows:
-        s = replace(s, embedding_dim=len(next(iter(rows.values()))))
-
-    build = partial(TextModel, vocabulary.words, labels, s, pairs)
-    require_memory_to_train(build, len(texts), len(vocabulary.encode(max(sides, key=len))), device)
-    model = build()
-    for i, row in rows.items():
-        model.network.encoder.embedding.weight.data[i] = torch.from_numpy(row)
-    model.network.to(device)
-    return model
+def _digest(names: Iterable[Any], arrays: Iterable[Tensor | np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(list(names)).encode())
+    for array in arrays:
+        digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()
 
 
-def make_optimiser(network: nn.Module, s: Settings) -> torch.optim.Optimizer:
-    weights, rate, decay = network.parameters(), s.learning_rate, s.weight_decay
-    if s.optimiser == "adam":
-        return torch.optim.Adam(weights, rate, weight_decay=decay, fused=True)
-    kind = torch.optim.SGD if s.optimiser == "sgd" else torch.optim.Adagrad
-    return kind(weights, rate, weight_decay=decay)
-
-
-def step(
-    network: nn.Module,
-    optimiser: torch.optim.Optimizer,
-    batch: list[Tensor],
-    targets: Tensor,
-    s: Settings,
-) -> float:
-    for tokens in batch[::2]:
-        tokens.masked_fill_(torch.rand_like(tokens, dtype=torch.float32) < s.word_dropout, 0)
-    logits, penalty = network(*batch)
-    loss = nn.functional.cross_entropy(logits, targets) + s.penalty * penalty.mean()
-    if not loss.isfinite():
-        raise Diverged(f"the loss became {loss.item()}")
-    optimiser.zero_grad()
-    loss.backward()
-    if s.clip:
-        nn.utils.clip_grad_norm_(network.parameters(), s.clip)
-    optimiser.step()
-    return float(loss.item())
-
-
-class _Trainer:
-    """Trains a copy of the network, which the network follows as a moving average."""
-
-    def __init__(self, network: nn.Module, data: _Labelled, s: Settings) -> None:
-        self.kept, self.data, self.s = network, data, s
-        self.live = copy.deepcopy(network)
-        self.optimiser, self.steps = make_optimiser(self.live, s), 0
-
-    def epoch(self, shown: Callable[[list[list[int]]], Iterable[list[int]]]) -> float:
-        """The mean loss."""
-        (examples, targets), s = self.data, self.s
-        groups, total = _batches.groups(examples, s.batch_size, shuffle=True), 0.0
-        device = next(self.live.parameters()).device
-        for group in shown(groups):
-            batch = list(_batches.collate(examples, group, device))
-            loss = step(self.live, self.optimiser, batch, targets[group].to(device), s)
-            total += len(group) * loss
-            self.steps += 1
-            share = 1 / max(1, min(self.steps / 4, s.average * len(groups)))
-            for kept, new in zip(self.kept.parameters(), self.live.parameters(), strict=True):
-                kept.data.lerp_(new.data, share)
-        # No later loss would show what the last step did.
-        if not all(weight.square().sum().isfinite() for weight in self.kept.state_dict().values()):
-            raise Diverged("the weights overflowed")
-        return total / len(examples)
-
-
-def _sample(data: _Labelled) -> _Labelled:
+def _sample(data: Labelled) -> Labelled:
     chosen = torch.randperm(len(data.targets), generator=torch.Generator().manual_seed(0))[:_SAMPLE]
-    return _Labelled([data.examples[i] for i in chosen], data.targets[chosen])
+    return Labelled([side.select(chosen) for side in data.examples], data.targets[chosen])
 
 
 def _warn_if_nothing_was_learned(
@@ -147,9 +78,132 @@ def _warn_if_nothing_was_learned(
     if accuracy <= majority < 1:
         logging.getLogger("sase_fast").warning(
             f"the model is no better than the majority label: it is right on {accuracy:.1%} of "
-            f"{of}, and {labels[counts.argmax()]!r:.60} is on {majority:.1%}; "
+            f"{of}, and {short(labels[counts.argmax()])} is on {majority:.1%}; "
             "try more epochs, another learning rate or a lower penalty"
         )
+
+
+class Training:
+    """Takes the arguments of `train`. `model` is as of the last finished `epoch`."""
+
+    def __init__(
+        self,
+        texts: Sequence[Text],
+        labels: Sequence[str],
+        settings: Settings | None,
+        dev: tuple[Sequence[Text], Sequence[str]] | None,
+        vectors: str | PathLike[str] | None,
+        seed: int,
+        device: torch.device,
+        backend: str,
+    ) -> None:
+        if not all(isinstance(label, str) for label in labels):
+            raise TypeError("labels holds something other than strings")
+        if len(known := sorted(set(labels))) < 2:
+            shown = ", ".join(map(short, known))
+            raise ValueError(f"the training data has the labels [{shown}], expected two or more")
+        targets = _targets("the training data", texts, labels, known)
+        pairs = isinstance(texts[0], (tuple, list))
+        _require_words(texts, pairs)
+        self._seed, self._device, self._has_dev = seed, device, bool(dev)
+        self.epoch, self._best = 0, _Best(0.0, 0, {})
+
+        s = settings or PRESETS["pairs" if pairs else "small"]
+        vocabulary = Vocabulary.of(side for text in texts for side in _batches.sides(text))
+        data = Labelled(_batches.encode(vocabulary, texts, pairs), targets)
+        self._vectors = {} if vectors is None else _vectors.read(Path(vectors), vocabulary)
+        if self._vectors:
+            s = replace(s, embedding_dim=len(next(iter(self._vectors.values()))))
+        build = partial(TextModel, vocabulary.words, known, s, pairs)
+        longest = max(int(side.lengths.max()) for side in data.examples)
+        require_memory_to_train(build, len(texts), longest, device)
+        with self._seeded(seed):
+            self.model = build()
+        encoder = self.model.network.to(device).encoder
+        if self._vectors:
+            rows = torch.from_numpy(np.stack(list(self._vectors.values())))
+            encoder.embedding.weight.data[list(self._vectors)] = rows.to(encoder.embedding.weight)
+        if encoder.pool is not None:
+            encoder.pool.backend = backend
+        self._trainer, self._check = Trainer(self.model.network, data, s), _sample(data)
+        if dev:
+            self._check = Labelled(self.model._encode(dev[0]), _targets("dev", *dev, known))
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that an epoch's result depends on, by the names that a message gives it."""
+
+        def of(data: Labelled, names: Iterable[Any] = ()) -> str:
+            return _digest(names, [data.targets, *(t for side in data.examples for t in side)])
+
+        settings = {k: v for k, v in asdict(self.model.settings).items() if k != "epochs"}
+        names = self.model._vocabulary.words, self.model.labels
+        return settings | {
+            "seed": self._seed,
+            "the training data": of(self._trainer.data, names),
+            "the dev data": of(self._check) if self._has_dev else None,
+            "the vectors file": _digest(self._vectors, self._vectors.values()),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        best = self._best._replace(state={}) if self._best.epoch == self.epoch else self._best
+        return {"epoch": self.epoch, "best": tuple(best), "trainer": self._trainer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trainer.load_state_dict(state["trainer"])
+        self.epoch, best = state["epoch"], _Best(*state["best"])
+        best = best._replace(state=best.state or self.model.network.state_dict())
+        self._best = copy.deepcopy(best)
+
+    def _run_epoch(self, console: Console) -> str:
+        """A line that reports it."""
+        epoch, model = self.epoch + 1, self.model
+        title, hidden = (
+            f"epoch {epoch}/{model.settings.epochs}",
+            console.quiet or not console.is_terminal,
+        )
+        bar = partial(track, description=title, console=console, transient=True, disable=hidden)
+        # With a seed for each epoch, no generator's state has to be stored.
+        seed = np.random.SeedSequence([self._seed % 2**64, epoch]).generate_state(1)[0]
+        try:
+            with self._seeded(int(seed)):
+                loss = self._trainer.epoch(bar)
+            metrics = Metrics(model)
+            metrics.add(*self._check)
+            if metrics.loss > _DIVERGED_LOSS:
+                raise Diverged(f"the loss became {metrics.loss:.3g}")
+        except Diverged as error:
+            raise ValueError(
+                f"training diverged in epoch {epoch}; lower the learning rate"
+            ) from error
+        self.epoch = epoch
+        if not self._has_dev or metrics.accuracy >= self._best.accuracy:
+            self._best = _Best(metrics.accuracy, epoch, copy.deepcopy(model.network.state_dict()))
+        line = f"{title}: loss {loss:.3f}"
+        line += f", dev accuracy {metrics.accuracy:.1%}" if self._has_dev else ""
+        return line + ("" if metrics.overlap is None else f", hop overlap {metrics.overlap:.2f}")
+
+    def run(self, progress: bool, after_epoch: Callable[[bool], object]) -> TextModel:
+        """The epochs that are left. `after_epoch` is told whether it is the best so far."""
+        console, model = Console(stderr=True, quiet=not progress), self.model
+        while self.epoch < model.settings.epochs:
+            line = self._run_epoch(console)
+            after_epoch(self._best.epoch == self.epoch)
+            console.print(line)
+        accuracy, epoch, state = self._best
+        model.network.load_state_dict(state)
+        model.network.eval()
+        if self._has_dev:
+            console.print(f"kept epoch {epoch}, with dev accuracy {accuracy:.1%}")
+        checked = "dev" if self._has_dev else "the training rows tried"
+        _warn_if_nothing_was_learned(accuracy, self._check.targets, model.labels, checked)
+        return model
 
 
 def train(
@@ -170,55 +224,8 @@ def train(
     Args:
         settings: by default the preset ``small``, or ``pairs`` for pairs.
         dev: texts and labels. The epoch that is best on them is kept; without them, the last.
-        vectors: a GloVe or word2vec text file, whose width replaces ``embedding_dim``.
+        vectors: a GloVe or word2vec file, whose width replaces ``embedding_dim``.
         on_best: called with the model after each epoch that is the best so far, as to save it.
     """
-    if not all(isinstance(label, str) for label in labels):
-        raise TypeError("labels holds something other than strings")
-    if len(known := sorted(set(labels))) < 2:
-        raise ValueError(f"the training data has the labels {known}, expected two or more")
-    targets = _targets("the training data", texts, labels, known)
-    pairs, device = isinstance(texts[0], (tuple, list)), torch.device(device)
-    _require_words(texts, pairs)
-    s = settings or PRESETS["pairs" if pairs else "small"]
-    console = Console(stderr=True, quiet=not progress)
-
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        model = _untrained(texts, known, s, pairs, vectors, device)
-        if (pool := model.network.encoder.pool) is not None:
-            pool.backend = backend
-        data = _Labelled(model._encode(texts), targets)
-        check = (
-            _Labelled(model._encode(dev[0]), _targets("dev", *dev, known)) if dev else _sample(data)
-        )
-        trainer, best = _Trainer(model.network, data, s), _Best(0.0, 0, {})
-        for epoch in range(1, s.epochs + 1):
-            title, hidden = f"epoch {epoch}/{s.epochs}", not (progress and console.is_terminal)
-            bar = partial(track, description=title, console=console, transient=True, disable=hidden)
-            try:
-                loss = trainer.epoch(bar)
-                metrics = Metrics(model)
-                metrics.add(check.examples, check.targets.tolist())
-                if metrics.loss > _DIVERGED_LOSS:
-                    raise Diverged(f"the loss became {metrics.loss:.3g}")
-            except Diverged as error:
-                raise ValueError(
-                    f"training diverged in epoch {epoch}; lower the learning rate"
-                ) from error
-            if not dev or metrics.accuracy >= best.accuracy:
-                best = _Best(metrics.accuracy, epoch, copy.deepcopy(model.network.state_dict()))
-                if on_best:
-                    on_best(model)
-            line = f"{title}: loss {loss:.3f}"
-            line += f", dev accuracy {metrics.accuracy:.1%}" if dev else ""
-            line += "" if metrics.overlap is None else f", hop overlap {metrics.overlap:.2f}"
-            console.print(line)
-    model.network.load_state_dict(best.state)
-    model.network.eval()
-    if dev:
-        console.print(f"kept epoch {best.epoch}, with dev accuracy {best.accuracy:.1%}")
-    _warn_if_nothing_was_learned(
-        best.accuracy, check.targets, known, "dev" if dev else "the training rows tried"
-    )
-    return model
+    training = Training(texts, labels, settings, dev, vectors, seed, torch.device(device), backend)
+    return training.run(progress, lambda is_best: is_best and on_best and on_best(training.model))

@@ -1,32 +1,44 @@
 """Words and their ids."""
 
-import unicodedata
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 import regex
+
+from ._unicode import normalize
 
 UNKNOWN = "[unknown]"  # id 0; no text can produce it, as brackets are tokens of their own
 MAX_TOKENS = 100_000
 
 # A run of letters and digits, or any other visible character alone, as in scripts with no spaces.
 # Saved models depend on this and on normalized: a change needs a new format version.
-_TOKEN = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+|(?=\S)\X")
+_TOKEN = regex.compile(
+    r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+"
+    r"|\p{Regional_Indicator}{2}(?=\p{Regional_Indicator})"  # \X counts all flags before this one
+    r"|(?=\S)\X"
+)
+_ASCII_TOKEN = re.compile(r"\w+|\S", re.ASCII)  # the same on ASCII, and faster
 
 
 def normalized(word: str) -> str:
-    return unicodedata.normalize("NFC", word.lower())
+    return word.lower() if word.isascii() else normalize("NFC", word.lower())
 
 
 def spans(text: str) -> list[tuple[int, int]]:
-    found = [match.span() for match in _TOKEN.finditer(text)]
+    """Of its words."""
+    return [match.span() for match in _TOKEN.finditer(text)]
+
+
+def words(text: str) -> list[str]:
+    if text.isascii():
+        found = _ASCII_TOKEN.findall(text.lower())
+    else:
+        found = list(map(normalized, _TOKEN.findall(text)))
     if len(found) > MAX_TOKENS:
         raise ValueError(f"a text has {len(found):,} tokens, and the limit is {MAX_TOKENS:,}")
     return found
-
-
-def _words(text: str) -> list[str]:
-    return [normalized(text[start:end]) for start, end in spans(text)]
 
 
 class Vocabulary:
@@ -36,8 +48,10 @@ class Vocabulary:
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> "Vocabulary":
-        counts = Counter(word for text in texts for word in _words(text))
+        counts: Counter[str] = Counter()
+        for text in texts:
+            counts.update(words(text))
         return cls([UNKNOWN, *(word for word, _ in counts.most_common())])
 
     def encode(self, text: str) -> list[int]:
-        return [self.ids.get(word, 0) for word in _words(text)]
+        return list(map(self.ids.get, words(text), repeat(0)))

@@ -3,21 +3,21 @@ from typer.testing import CliRunner
 from sase_fast._cli import app
 
 
-def _run(args, exit_code):
-    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+def _run(args, exit_code, stdin):
+    result = CliRunner().invoke(app, list(map(str, args)), stdin, catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
     return result
 
 
-def succeeds(*args):
-    return _run(args, 0).stdout
+def succeeds(*args, stdin=None):
+    return _run(args, 0, stdin).stdout
 
 
-def says(*args):
+def says(*args, stdin=None):
     """What a command that succeeds prints beside its result."""
-    return _run(args, 0).stderr
+    return _run(args, 0, stdin).stderr
 
 
-def fails(*args):
+def fails(*args, stdin=None):
     """The message of a clean refusal."""
-    return _run(args, 1).stderr
+    return _run(args, 1, stdin).stderr

@@ -1,14 +1,14 @@
 """Files as people save them give the same rows, or an error that names the line."""
 
+import bz2
+import gzip
 import re
 
-import numpy as np
 import pytest
 
-from sase_fast.text import _datasets, _vectors
+from sase_fast.text import _datasets
 from sase_fast.text._labels import Labels
-from sase_fast.text._tables import Table
-from sase_fast.text._vocabulary import Vocabulary, spans
+from sase_fast.text._rows import Table
 
 COLUMNS = {"text": ["text"], "label": ["label"]}
 TEXTS = {"text": ["text"]}
@@ -16,9 +16,9 @@ ROWS = ["NA", 'a, "b";\nc', "", "é"], ["0", "1", "0", "1"]
 CLEAN = 'label,text\n0,NA\n1,"a, ""b"";\nc"\n0,\n1,é\n'
 
 
-def read(tmp_path, name, content, columns=COLUMNS, labels=None, **said):
+def read(tmp_path, name, content, columns=COLUMNS, found=None, **said):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return _datasets.read(Table(tmp_path / name, **said), columns, labels)
+    return _datasets.read(Table(tmp_path / name, **said), columns, found)
 
 
 @pytest.mark.parametrize(
@@ -159,22 +159,22 @@ def test_a_total_in_a_column_that_is_not_read(tmp_path, caplog):
 
 def test_a_known_label_in_another_spelling_is_not_one_to_skip(tmp_path):
     with pytest.raises(ValueError, match=r"spell it '1'$"):
-        read(tmp_path, "a.csv", "text,label\na,1.0", labels=Labels(known=["0", "1"]))
+        read(tmp_path, "a.csv", "text,label\na,1.0", found=Labels(known=["0", "1"]))
 
 
 def test_two_unicode_forms_are_one_class(tmp_path):
     assert set(read(tmp_path, "a.csv", TWO_EACH + "e,cafe\u0301")[1]) == {"1", "café"}
     stored = Labels(known=["1", "cafe\u0301"])
-    assert set(read(tmp_path, "a.csv", TWO_EACH, labels=stored)[1]) == {"1", "cafe\u0301"}
+    assert set(read(tmp_path, "a.csv", TWO_EACH, found=stored)[1]) == {"1", "cafe\u0301"}
 
 
 def test_skipped_labels(tmp_path, caplog):
     skipping = Labels(skip=["-", ""])
-    found = read(tmp_path, "a.csv", TWO_EACH + "e,-\nf,\ng, - ", labels=skipping)
+    found = read(tmp_path, "a.csv", TWO_EACH + "e,-\nf,\ng, - ", found=skipping)
     assert found == read(tmp_path, "a.csv", TWO_EACH)
     assert "left out 2 rows with the label '-'" in caplog.text
     with pytest.raises(ValueError, match="no rows but those"):
-        read(tmp_path, "a.csv", TWO_EACH, labels=Labels(skip=["1", "café"]))
+        read(tmp_path, "a.csv", TWO_EACH, found=Labels(skip=["1", "café"]))
 
 
 def test_literal_quotes(tmp_path):
@@ -187,50 +187,169 @@ def test_the_length_limit(tmp_path):
         read(tmp_path, "a.csv", "label,text\n0," + "ab " * 100_001)
 
 
-def test_tokens():
-    text = "Don't  हिन्दी\u00a0好看!👍🏽"
-    assert [text[a:b] for a, b in spans(text)] == [
-        "Don",
-        "'",
-        "t",
-        "हिन्दी",
-        "好",
-        "看",
-        "!",
-        "👍🏽",
-    ]
-    assert Vocabulary.of(["café"]).encode("CAFE\u0301 tea") == [1, 0]
+NUMBERED = {"text": [], "label": []}
+FILMS = ["a warm, funny film", "dull, cold"], ["1", "0"]
 
 
-def vectors(tmp_path, content):
-    (tmp_path / "v.txt").write_bytes(content)
-    return [*_vectors.read(tmp_path / "v.txt", Vocabulary.of(["a a b c"])).values()]
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", '"1","a warm, funny film"\n"0","dull, cold"\n', {}),
+        ("a.csv", "\ufeffsep=;\r\n\r\n1;a warm, funny film;\r\n;;\r\n0;dull, cold;", {}),
+        ("a.csv", "1;a warm, funny film\n0;dull, cold", {}),
+        ("a.csv", "a warm, funny film|1\ndull, cold|0", {"label": ["2"]}),
+        ("a.csv", '1,x,"a warm, funny film"\n0,,"dull, cold"', {"label": ["1"], "text": ["3"]}),
+        ("a.csv", '1,"a warm,",funny film\n0,"dull,",cold', {"text": ["2,3"]}),
+        ("a.tsv", "1\ta warm, funny film\n0\tdull, cold", {}),
+        ("a.txt", "1 a warm, funny film\n\n0  dull, cold ", {}),
+        ("a.txt", "1 a warm, funny film\n0 dull, cold", {"label": ["1"], "text": ["2"]}),
+        ("a.txt", '1,"a warm, funny film"\n0,"dull, cold"', {}),
+        ("a.txt", "a warm, funny film;1\ndull, cold;0", {"text": ["1"]}),
+        ("a.train", "1 a warm, funny film\n0 dull, cold", {}),
+    ],
+)
+def test_no_header(tmp_path, name, content, columns):
+    assert read(tmp_path, name, content, NUMBERED | columns, header=False) == FILMS
 
 
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        ("3,title,story", {}, "line 1: it has 3 columns; choose with --label-column N and --text"),
+        ("3,story", {"text": ["3"]}, "it has 2 columns, and --text-column is 3"),
+        ("3,story", {"text": ["0"]}, "--text-column is '0'; with --no-header, expected a number"),
+        ("3,story", {"text": ["text"]}, "expected a number from 1"),
+        ("3,a,b", {"text": ["1,2"], "label": ["1"]}, "columns are the same"),
+        ("label,text\n3,story", {}, "line 1: it looks like a header"),
+        ("3,a\n4,b,c", {}, "line 2: 3 fields, where the first row has 2"),
+        ("3,a,,\n4,b,c,", {"label": ["1"], "text": ["2"]}, "line 2: 4 fields"),
+    ],
+)
+def test_doubts_with_no_header(tmp_path, content, columns, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read(tmp_path, "a.csv", content, NUMBERED | columns, header=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", '"3","a title","a text"', COLUMNS),
+        ("a.csv", '"3","a title","a text"\n"4","b","c"', {"text": ["3"]}),
+        ("a.txt", "1 a warm film", COLUMNS),
+        ("a.train", "1 a warm film", COLUMNS),
+    ],
+)
+def test_a_missing_header_gets_advice_that_helps(tmp_path, name, content, columns):
+    with pytest.raises(ValueError, match="--no-header"):
+        read(tmp_path, name, content, columns)
+
+
+def test_a_first_word_is_left_out_only_if_it_is_a_label(tmp_path, caplog):
+    def texts(content, header=False, name="a.txt"):
+        model = {"labels": ["0", "1"], "numbers": {"label": "1", "text": "2"}}
+        columns = TEXTS if header else {"text": []}
+        return read(tmp_path, name, content, columns, header=header, **model)[0]
+
+    assert texts("1 warm\n0 cold") == ["warm", "cold"]
+    assert texts("so warm\nso, cold\n1 star") == ["so warm", "so, cold", "1 star"]
+    with pytest.raises(ValueError, match="line 3: most rows have one of the model's labels"):
+        texts("1 warm\n0 cold\nso so")
+    with pytest.raises(ValueError, match="it has 2 columns; choose with --text-column"):
+        texts("warm, yes\ncold, no", name="a.csv")
+    assert not caplog.text
+    assert texts("1 warm\n0 cold", header=True) == ["1 warm", "0 cold"]
+    assert "if they start with labels, pass --no-header" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.train", "a.csv", "a.tsv"])
 @pytest.mark.parametrize(
     "content",
     [
-        b"A 9 9\na 1 2 \r\n\n. . . 0 0\nB 3 -4e-1\n",
-        b"\xef\xbb\xbf2 2\r\na 1 2\r\nb 3 -0.4",
-        b"caf\xc3 0 0\na 1 2\nb 3 -0.4\n",
-        b"a  1  2\nb 3   -0.4\n",
-        b"a\t1\t2\t\nb 3 -0.4\t\n",
+        "__label__1 a warm, funny film\n\n__label__0 dull, cold",
+        "\ufeff__label__1\ta warm, funny film\r\n__label__0\tdull, cold\r\n",
+        "a warm, funny film __label__1\ndull, cold __label__0",
     ],
 )
-def test_word_vectors(tmp_path, content):
-    np.testing.assert_allclose(vectors(tmp_path, content), [[1, 2], [3, -0.4]])
+def test_fasttexts_form(tmp_path, name, content):
+    assert read(tmp_path, name, content) == FILMS
+    assert read(tmp_path, name, content, NUMBERED, header=False) == FILMS
+    assert read(tmp_path, name, content, TEXTS)[0] == FILMS[0]
+
+
+@pytest.mark.parametrize("columns", [COLUMNS, TEXTS])
+def test_several_labels_on_a_row(tmp_path, columns):
+    with pytest.raises(ValueError, match="line 2: the row has 2 labels, 'b', 'c'"):
+        read(tmp_path, "a.txt", "__label__a x\n__label__b __label__c y", columns)
+
+
+def test_a_list_may_mention_a_label_or_gain_one(tmp_path):
+    content = "what __label__x means\n__label__a so"
+    assert read(tmp_path, "a.txt", content, TEXTS)[0] == ["what __label__x means", "so"]
+
+
+def test_prose_that_could_be_a_header(tmp_path):
+    content = "Text, me maybe\nwarm, funny\ndull, cold"
+    with pytest.raises(ValueError, match="line 1: 'Text, me maybe' could be a header or a text"):
+        read(tmp_path, "a.txt", content, TEXTS)
+    assert read(tmp_path, "a.txt", content, {"text": []}, header=False)[0] == content.split("\n")
+    assert read(tmp_path, "a.txt", content, TEXTS, named=True)[0] == ["warm", "dull"]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("name", "content", "lines"),
     [
-        (b"a 1 2\nb 1.5 3 4\n", "line 2, is no word vector: it has more than the 2 numbers"),
-        (b"a 1 2\nb 3\n", "1 numbers, expected 2"),
-        (b"a 1 2\nb nan 3\n", "not finite"),
-        (b"3 2\na 1 2\nb 3 4\n", "has 2 vectors, and its first line says 3"),
-        (b"x 1 2\n", "for none of the training words"),
+        ("a.csv", 'label,text,,\n1,a,,\n0,b,"c\nd",\n1\n0,"b"c,,\n0,b,,', "3-4, 5, 6"),
+        (
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{\n{"text": null, "label": 1}\n{}\n'
+            '{"text": "b", "label": 0}',
+            "2, 3, 4",
+        ),
+        ("a.txt", "__label__1 a\n" + "__label__0 __label__1 c\n" * 3 + "__label__0 b", "2, 3, 4"),
     ],
 )
-def test_bad_word_vectors(tmp_path, content, message):
-    with pytest.raises(ValueError, match=message):
-        vectors(tmp_path, content)
+def test_bad_rows_are_left_out_and_counted_if_asked(tmp_path, caplog, name, content, lines):
+    with pytest.raises(ValueError, match="--skip-bad-rows"):
+        read(tmp_path, name, content)
+    assert read(tmp_path, name, content, skip_bad_rows=True) == (["a", "b"], ["1", "0"])
+    assert f"left out 3 of 5 rows as bad, at line {lines}\n" in caplog.text
+
+
+def test_an_unclosed_quote_is_never_left_out(tmp_path):
+    with pytest.raises(ValueError, match="line 3: unexpected end of data"):
+        read(tmp_path, "a.csv", 'label,text\n0,a\n1,"b\n0,c\n', skip_bad_rows=True)
+
+
+LONG = "word " * 5000
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", ",".join([LONG] * 50)),
+        ("a.csv", f"label,text\nA{LONG},a\na{LONG},b"),
+        ("a.jsonl", f'{{"label": 1, "text": ["{LONG}"]}}'),
+        ("a.jsonl", f'{{"{LONG}": 1}}'),
+        ("a.jsonl", '{"label": 1, "text": ' + "[" * 200_000 + "]" * 200_000 + "}"),
+        ("a.txt", "__label__abcdefgh " * 5000),
+    ],
+    ids=range(6),
+)
+def test_an_error_has_its_line_and_quotes_little(tmp_path, name, content):
+    with pytest.raises(ValueError, match=r"line \d: ") as error:
+        read(tmp_path, name, content)
+    assert len(str(error.value)) < len(str(tmp_path)) + 300
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        (gzip.compress(CLEAN.encode()), "compressed with gzip"),
+        (bz2.compress(CLEAN.encode()), "compressed with bzip2"),
+    ],
+    ids=range(3),
+)
+def test_a_file_of_another_kind_is_named(tmp_path, content, kind):
+    with pytest.raises(ValueError, match=kind):
+        read(tmp_path, "a.txt", content, TEXTS)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from sase_fast.text import PRESETS, Classifier, Encoder, _datasets, train
 from sase_fast.text._metrics import Metrics, _overlap
-from sase_fast.text._tables import Table
+from sase_fast.text._rows import Table
 
 REVIEWS = _datasets.read(Table(SAMPLE), {"text": ["text"], "label": ["label"]})
 

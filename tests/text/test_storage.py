@@ -1,12 +1,15 @@
 """A model's folder holds a whole model, whatever happens to a save or a run."""
 
 import os
+import re
 import signal
 import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,9 @@ import torch
 from commands import fails, says, succeeds
 from texts import SAMPLE, tiny
 
-from sase_fast.text import TextModel, _training
+from sase_fast._files import replacing
+from sase_fast.text import TextModel
+from sase_fast.text._trainer import Trainer
 
 
 def same(model, folder):
@@ -85,15 +90,15 @@ def test_a_private_model_stays_private():
 @pytest.fixture
 def nan_in_epoch_3(monkeypatch):
     """The sample is one batch."""
-    step, steps = _training.step, []
+    step, steps = Trainer.step, []
 
-    def spoiled(network, *rest):
+    def spoiled(trainer, *rest):
         steps.append(None)
         if len(steps) == 3:
-            network.encoder.embedding.weight.data.fill_(torch.nan)
-        return step(network, *rest)
+            trainer.live.encoder.embedding.weight.data.fill_(torch.nan)
+        return step(trainer, *rest)
 
-    monkeypatch.setattr(_training, "step", spoiled)
+    monkeypatch.setattr(Trainer, "step", spoiled)
 
 
 @pytest.mark.parametrize("dev", [(), ("--dev", SAMPLE)])
@@ -120,20 +125,135 @@ def test_an_earlier_model_gives_way_only_to_a_finished_run(request):
     assert not Path("m/unfinished-2").exists()
 
 
-def test_a_run_whose_place_was_taken_saves_its_best_again(monkeypatch):
+def test_a_run_whose_place_was_taken_keeps_its_best(monkeypatch):
     succeeds("train", SAMPLE, "--epochs", 1, "--out", "one")
-    other, step = tiny(), _training.step
+    other, step = tiny(), Trainer.step
 
     def overtaken(*arguments):
         if Path("m").exists():
             other.save("m")
+            assert same(TextModel.load("one"), "m/unfinished-1")  # so it may be killed now
             raise OSError("stopped")
         return step(*arguments)
 
-    monkeypatch.setattr(_training, "step", overtaken)
+    monkeypatch.setattr(Trainer, "step", overtaken)
     assert f"its best model is in m{os.sep}unfinished-1\n" in fails("train", SAMPLE, "--out", "m")
     assert same(other, "m")
     assert same(TextModel.load("one"), "m/unfinished-1")
+
+
+def test_a_finished_model_is_not_taken_for_a_runs_own(monkeypatch):
+    """Though it has the same weights."""
+    succeeds("train", SAMPLE, "--epochs", 1, "--out", "one")
+    with at_step(monkeypatch, {2: lambda: TextModel.load("one").save("m"), 4: stop}):
+        fails("train", SAMPLE, "--out", "m")
+    assert same(TextModel.load("one"), "m")
+
+
+def test_a_save_clears_what_killed_saves_have_left():
+    tiny().save("m")
+    Path("m/unfinished-1").mkdir()
+    left = f".{'a' * 32}.tmp", f"weights-{'0' * 16}.safetensors"
+    users = {"notes.tmp", ".mine.tmp", "weights-old.safetensors"}
+    for path in (*left, *users, *(f"unfinished-1/{name}" for name in left)):
+        Path("m", path).write_text("x")
+    tiny(1).save("m")
+    assert not any(Path("m", name).exists() for name in left)
+    succeeds("train", SAMPLE, "--epochs", 1, "--out", "m")
+    (weights,) = set(os.listdir("m")) - users - {"model.json"}
+    assert users < set(os.listdir("m"))
+    assert weights in Path("m/model.json").read_text()
+
+
+def test_a_save_leaves_an_output_that_is_being_written():
+    tiny().save("m")
+    with replacing(Path("m/out.npy")) as file:
+        file.write(b"new")
+        tiny(1).save("m")
+        with replacing(Path("m/out.npy")):
+            pass
+    assert Path("m/out.npy").read_bytes() == b"new"
+
+
+@pytest.mark.slow
+def test_an_output_clears_its_killed_drafts(python):
+    writing = "w = replacing(Path('out')); w.__enter__(); os._exit(0)"
+    imports = "import os; from pathlib import Path; from sase_fast._files import replacing"
+    python("-c", f"{imports}; os.chdir({os.getcwd()!r}); {writing}")
+    assert kinds(".") == [".tmp"]
+    with replacing(Path("out")):
+        pass
+    assert os.listdir() == ["out"]
+
+
+def stop():
+    raise OSError("stopped")
+
+
+@contextmanager
+def at_step(monkeypatch, actions):
+    step, steps = Trainer.step, count(1)
+
+    def watched(*arguments):
+        actions.get(next(steps), list)()
+        return step(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", watched)
+        yield
+
+
+def stored(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("dev", [(), ("--dev", "opposite.csv")])
+def test_a_resumed_run_ends_as_an_unbroken_one(monkeypatch, dev):
+    """On the opposite labels, an early epoch is the best."""
+    swapped = {"good": "bad", "bad": "good"}
+    rows = re.sub(r"\b(good|bad)\b", lambda word: swapped[word[0]], SAMPLE.read_text())
+    Path("opposite.csv").write_text(rows)
+    command = "train", SAMPLE, *dev, "--batch-size", 8, "--learning-rate", 0.01, "--epochs", 8
+    assert "kept epoch 8" not in says(*command, "--out", "whole")
+    with at_step(monkeypatch, {6: stop}):
+        assert "--resume goes on" in fails(*command, "--out", "m")
+    with at_step(monkeypatch, {22: stop}):
+        assert "after epoch 1" in fails(*command, "--out", "m", "--resume")
+    printed = says(*command, "--out", "m", "--resume")
+    assert re.findall(r"^epoch (\d)", printed, re.MULTILINE) == ["7", "8"]
+    assert stored("m") == stored("whole")
+    assert "no interrupted run" in fails(*command, "--out", "m", "--resume")
+
+
+def test_only_the_same_run_is_resumed(monkeypatch):
+    Path("other.csv").write_text(SAMPLE.read_text().replace("good", "fine"))
+    Path("v.txt").write_text("the" + " 1" * 100)
+    resume = "train", "--out", "m", "--resume"
+
+    def meanwhile():
+        assert "is of a run that is still going" in fails(*resume, SAMPLE)
+        stop()
+
+    with at_step(monkeypatch, {3: meanwhile}):
+        fails("train", SAMPLE, "--out", "m")
+    before = stored("m/unfinished-1")
+    for change, cause in (
+        (["other.csv"], "the training data differs"),
+        ([SAMPLE, "--dev", SAMPLE], "the dev data differs"),
+        ([SAMPLE, "--vectors", "v.txt"], "the vectors file differs"),
+        ([SAMPLE, "--hops", 2], "hops was 4, and is now 2"),
+        ([SAMPLE, "--seed", 1], "seed was 0, and is now 1"),
+        ([SAMPLE, "--epochs", 1], "has finished 2 epochs"),
+    ):
+        assert cause in fails(*resume, *change)
+    assert stored("m/unfinished-1") == before
+    Path("m/unfinished-1/resume.pt").write_bytes(before["resume.pt"][:999])
+    assert "resume.pt is damaged" in fails(*resume, SAMPLE)
+
+    Path("m/unfinished-1/resume.pt").write_bytes(before["resume.pt"])
+    succeeds(*resume, SAMPLE, "--epochs", 7)
+    succeeds("train", SAMPLE, "--epochs", 7, "--out", "whole")
+    assert stored("m") == stored("whole")
 
 
 def test_the_same_model_again_over_read_only_weights():
@@ -181,6 +301,10 @@ def test_a_stopped_run_leaves_its_best_model(stop, place):
     assert stop != "SIGINT" or f"its best model is in {place}\n" in rest
     assert TextModel.load(place).labels == ["bad", "good"]
     assert place == "m" or same(earlier, "m")
+    epochs = 1 + torch.load("m/unfinished-1/resume.pt")["training"]["epoch"]
+    succeeds("train", SAMPLE, "--epochs", epochs, "--out", "m", "--resume")
+    succeeds("train", SAMPLE, "--epochs", epochs, "--out", "whole")
+    assert stored("m") == stored("whole")
 
 
 @pytest.mark.slow

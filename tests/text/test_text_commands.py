@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 from commands import fails, says, succeeds
-from texts import SAMPLE, tiny
+from texts import SAMPLE, TINY, tiny
 from torch.testing import assert_close
 
 from sase_fast import _memory
-from sase_fast.text import TextModel, _spool
+from sase_fast.text import TextModel, _spool, train
 
 WRITERS = "embed", "heatmap"
 
@@ -69,11 +69,71 @@ def test_pairs_with_vectors_and_remembered_columns(tmp_path, monkeypatch):
     assert Path("m.html").read_text("utf-8").count("<p dir") == 32
 
 
+def predictions(*arguments, stdin=None):
+    return [json.loads(line) for line in succeeds("predict", *arguments, stdin=stdin).splitlines()]
+
+
+FORMS = {
+    "news.csv": (
+        '"{0}","title","{1}"',
+        ["--no-header", "--label-column", "1", "--text-column", "3"],
+    ),
+    "yelp.csv": ('"{0}","{1}"', ["--no-header"]),
+    "stsa.binary.train": ("{0} {1}", ["--no-header"]),
+    "last.txt": ("{1}\t{0}", ["--no-header", "--label-column", "2"]),
+    "cooking.train": ("__label__{0} {1}", []),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_public_data_set_gives_the_same_model_and_results(name):
+    rows, (form, flags) = [("1", "a warm, funny film"), ("0", "so dull")] * 2, FORMS[name]
+    Path(name).write_text("".join(form.format(*row) + "\n" for row in rows))
+    Path("clean.csv").write_text("label,text\n" + "".join(f'{a},"{b}"\n' for a, b in rows))
+    succeeds("train", "clean.csv", "--dev", "clean.csv", "--epochs", 2, "--out", "clean")
+    succeeds("train", name, "--dev", name, *flags, "--epochs", 2, "--out", "m")
+    for command in ("predict", "evaluate"):  # for which the model remembers the numbers
+        assert succeeds(command, "m", name, *flags[:1]) == succeeds(command, "clean", "clean.csv")
+
+
+def test_standard_input_has_a_text_on_each_line(folder):
+    texts = ["text,label", "Text, me maybe", "très bon", '"so']
+    piped = "\ufeff" + "\r\n".join(texts)
+    assert [row["text"] for row in predictions(folder, "-", stdin=piped.encode())] == texts
+    succeeds("embed", folder, "-", "--out", "m.npy", stdin=piped.encode())
+    assert_close(torch.from_numpy(np.load("m.npy")), TextModel.load(folder).embed(texts))
+    assert "standard input has no rows" in fails("predict", folder, "-", stdin="")
+    assert "standard input, line 2" in fails("predict", folder, "-", stdin=b"a\n\xe9\n")
+
+
+def test_kept_columns(folder):
+    Path("a.csv").write_text('{id},text,label\n007,fine,"é ""x"""\n')
+    (row,) = predictions(folder, "a.csv", "--keep-column", "{id}", "--keep-column", "label")
+    assert row == {"{id}": "007", "input_label": 'é "x"'} | predictions(folder, "a.csv")[0]
+    assert "--keep-column chooses another" in fails("predict", folder, "a.csv", "--keep-column=id")
+
+    ids = [7, "7", None, 2**70, {"a": [1.5]}]
+    Path("a.jsonl").write_text("\n".join(json.dumps({"text": "a", "id": i}) for i in ids))
+    assert [row["id"] for row in predictions(folder, "a.jsonl", "--keep-column", "id")] == ids
+
+    (row,) = predictions(folder, "-", "--no-header", "--keep-column", "1", stdin="x9\tso, so")
+    assert (row["1"], row["text"]) == ("x9", "so, so")
+
+
+def test_a_prediction_is_what_the_model_gives():
+    labels, texts = ['{0} "é"', "\\"], ['a "{}" \\ 好', "b"]
+    (model := train(texts, labels, TINY, progress=False)).save("m")
+    for row, text in zip(predictions("m", "-", stdin="\n".join(texts)), texts, strict=True):
+        chances = dict(zip(model.labels, model.probabilities([text])[0].tolist(), strict=True))
+        label, close = model.predict([text])[0], pytest.approx(chances, abs=1e-6)
+        assert row == {"label": label, "probabilities": close, "text": text}
+
+
 def test_evaluate_reports_the_overlap(folder):
     model, cosines = TextModel.load(folder), []
     for row in succeeds("predict", folder, SAMPLE).splitlines():
-        ((ids,),) = model._encode([json.loads(row)["text"]])
-        a = model.network.encoder(ids[None], torch.tensor([len(ids)]), return_attention=True)[1][0]
+        (side,) = model._encode([json.loads(row)["text"]])
+        a = model.network.encoder(side.padded(), side.lengths, return_attention=True)[1][0]
         cosines += [torch.cosine_similarity(a[i], a[j], 0) for i in range(4) for j in range(i)]
     overlap = json.loads(succeeds("evaluate", folder, SAMPLE, "--json"))["overlap"]
     assert overlap == pytest.approx(torch.stack(cosines).mean().item(), abs=1e-5)

@@ -1,0 +1,54 @@
+"""JSON Lines: one object on each line."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ._rows import KEEP, BadRow, Columns, Json, Row, find, missing, short
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+_EXPECTED = "expected one JSON object on each line"
+
+
+class _Members(list[tuple[str, Any]]):
+    """An object's, with any repeated name kept."""
+
+
+_NOT_STRINGS = {type(None): "null", list: "an array", _Members: "an object", float: "not a number"}
+# Numbers stay as they were written.
+_decode = json.JSONDecoder(object_pairs_hook=_Members, parse_int=str, parse_float=str).decode
+
+
+def _cells(line: str, number: int, columns: Columns) -> list[str]:
+    if not isinstance(members := _decode(line), _Members):
+        raise ValueError(_EXPECTED)
+    names, cells = [name for name, _ in members], []
+    for role, column in columns.items():
+        if (place := find(names, column, number)) is None:
+            raise ValueError(missing(names, role, column))
+        name, value = members[place]
+        if role.startswith(KEEP):
+            value = Json(json.dumps(json.loads(line)[name]))
+        elif isinstance(value, bool):
+            value = json.dumps(value)
+        elif not isinstance(value, str):
+            raise ValueError(f"{short(name)} is {_NOT_STRINGS[type(value)]}, expected a string")
+        elif SURROGATE.search(value):
+            raise ValueError(f"{short(name)} holds half of a surrogate pair")
+        cells.append(value)
+    return cells
+
+
+def rows(lines: Iterable[str], columns: Columns) -> Iterator[Row | BadRow]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            yield Row(number, _cells(line, number, columns))
+        except json.JSONDecodeError as error:
+            yield BadRow(number, f"{_EXPECTED}: {error.msg}")
+        except RecursionError:
+            yield BadRow(number, "its arrays or objects are nested too deeply")
+        except ValueError as error:
+            yield BadRow(number, str(error))

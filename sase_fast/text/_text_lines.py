@@ -1,0 +1,47 @@
+"""Files with a text on each line, alone or with fastText's label: `__label__good a warm film`."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ._rows import KEEP, BadRow, Columns, LineError, Row, key, short, short_list
+
+_PREFIX = "__label__"
+_LABEL = re.compile(rf"(?<!\S){_PREFIX}(\S*)")
+_NUMBERS = {"1": "label", "2": "text"}
+
+
+def is_fasttext(line: str, delimiters: str) -> bool:
+    """Whether it starts or ends with a label, and not with a table's cell that looks like one."""
+    words = line.split()
+    return any(
+        word.startswith(_PREFIX) and not any(mark in word for mark in delimiters)
+        for word in words[:1] + words[-1:]
+    )
+
+
+def _fields(columns: Columns, line: int) -> list[str]:
+    fields = []
+    for role, column in columns.items():
+        field = role if not role.startswith(KEEP) else _NUMBERS.get(column[0], key(column[0]))
+        if field not in ("label", "text"):
+            wanted = "a pair's second text" if role == "pair" else short(column[0])
+            raise LineError(line, f"fastText's form has a label and a text, and not {wanted}")
+        fields.append(field)
+    return fields
+
+
+def rows(lines: Iterable[str], columns: Columns, labelled: bool) -> Iterator[Row | BadRow]:
+    """In a file that is not `labelled`, a line has a label only if it starts with one."""
+    fields: list[str] = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        fields = fields or _fields(columns, number)
+        text, labels = line.rstrip("\n"), [""]
+        if labelled or text.startswith(_PREFIX):
+            text, labels = _LABEL.sub("", text).strip(), _LABEL.findall(text) or labels
+        if len(labels) > 1:
+            cause = f"the row has {len(labels)} labels, {short_list(labels)}; a text may have one"
+            yield BadRow(number, cause)
+        else:
+            yield Row(number, [text if field == "text" else labels[0] for field in fields])
