@@ -9,12 +9,16 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import chart
+import text_commands
 from recorded import RESULTS, load, name_new_results, read
 
 from sase_fast._profiler.peers import OURS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("performance", "precision"))]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / f"docs/{name}.md" for name in ("performance", "precision", "text")),
+]
 MODES = {"forward": "inference", "train": "training"}
 FASTEST = "fastest peer"
 MANY_HOPS = 100
@@ -284,6 +288,7 @@ def blocks():
     tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
     lost = [losses(some) / len(some) for _, _, some in by_mode(bfloat16[1:])]
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
+    text = read("cpu-text")
     return recurrent_blocks() | {
         "models": whole_models(models),
         "linear-random": drawn_sizes("cpu-linear", "tokens, in, out"),
@@ -306,6 +311,8 @@ def blocks():
         "tf32-headline": tf32_headline(tf32[0]),
         "memory-headline": memory_headline(read("cpu-length")),
         "builds": builds(read("cpu-builds")),
+        "text-speed": table(list(text_commands.rows(text["runs"]))),
+        "text-speed-setting": f"{text['cpu']} with {text['cores']} cores",
         "gpu": gpu_timings(),
     }
 

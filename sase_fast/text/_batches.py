@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,11 @@ from ._vocabulary import Vocabulary
 
 Text = str | tuple[str, str]
 MAX_PADDED = 32_768  # tokens in a batch, unless one text alone has more
-INFERENCE_BATCH = 128  # texts in a batch, outside training
+
+
+def inference_batch(hops: int, width: int) -> int:
+    """Texts in a batch, outside training: more where M and A Aᵀ are small."""
+    return max(128, 2**19 // (hops * (hops + width)))
 
 
 def sides(text: Text) -> tuple[str, ...]:
@@ -23,9 +27,10 @@ def require_texts(texts: Sequence[Text], pairs: bool) -> None:
     if isinstance(texts, str):
         raise TypeError("texts is one string, expected a list of them")
     for i, text in enumerate(texts):
+        if isinstance(text, str) and not pairs:
+            continue
         two = isinstance(text, (tuple, list)) and len(text) == 2
-        pair = two and all(isinstance(side, str) for side in text)
-        if not (pair if pairs else isinstance(text, str)):
+        if not (pairs and two and all(isinstance(side, str) for side in text)):
             expected = "a pair of strings" if pairs else "a string"
             raise TypeError(f"text {i + 1} is {text!r:.60}, expected {expected}")
 
@@ -48,13 +53,14 @@ class Side(NamedTuple):
         return cls(torch.from_numpy(np.frombuffer(ids, np.int64)), bounds[:-1], bounds.diff())
 
     def select(self, texts: Tensor) -> "Side":
-        return Side(self.ids, self.starts[texts], self.lengths[texts])
+        return Side(self.ids, self.starts.take(texts), self.lengths.take(texts))
 
     def padded(self) -> Tensor:
         """[texts, n], with id 0 for padding."""
-        positions = torch.arange(int(self.lengths.max()))
-        real = positions < self.lengths[:, None]
-        return self.ids.take(torch.where(real, self.starts[:, None] + positions, -1))
+        ids, starts, lengths = (t.numpy() for t in self)
+        positions = np.arange(lengths.max())
+        real = positions < lengths[:, None]
+        return torch.from_numpy(ids[np.where(real, starts[:, None] + positions, -1)])
 
 
 Examples = Sequence[Side]  # one, or two for pairs
@@ -67,7 +73,8 @@ class Labelled(NamedTuple):
 
 def encode(vocabulary: Vocabulary, texts: Sequence[Text], pairs: bool) -> Examples:
     require_texts(texts, pairs)
-    return [Side.of(vocabulary, (sides(text)[i] for text in texts)) for i in range(1 + pairs)]
+    both: Any = ([text[0] for text in texts], [text[1] for text in texts]) if pairs else [texts]
+    return [Side.of(vocabulary, side) for side in both]
 
 
 def groups(examples: Examples, size: int, shuffle: bool) -> list[Tensor]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config
 
 from .._files import replacing, retry_while_open
 from . import _storage
@@ -125,7 +126,8 @@ class Checkpoints(ExitStack):
     def _save_state(self, path: Path, training: Training) -> None:
         state = {"format": FORMAT, "run": self._run, "identity": training.identity}
         try:
-            with replacing(path, locked=True) as file:
+            # torch.load never checks the CRC, which is most of the time of a save.
+            with replacing(path, locked=True) as file, config.patch("save.compute_crc32", False):
                 torch.save(state | {"training": training.state_dict()}, file)
         except (OSError, RuntimeError) as error:  # it is several times the model's size
             cause = error.__context__ if isinstance(error, RuntimeError) else error

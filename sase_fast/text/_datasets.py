@@ -23,19 +23,18 @@ class Record(NamedTuple):
     kept: list[str]
 
 
-def _parsed(row: Row, columns: Columns, labels: Labels) -> Record | None:
-    cells = dict(zip(columns, row.cells, strict=True))
-    label = labels.add(cells.pop("label"), row.line) if "label" in cells else ""
+def _parsed(row: Row, sides: int, labelled: bool, labels: Labels) -> Record | None:
+    cells = row.cells
+    label = labels.add(cells[sides], row.line) if labelled else ""
     if label is None:
         return None
-    sides = [cells.pop(role) for role in _SIDES if role in cells]
-    for side in sides:
+    for side in cells[:sides]:
         if len(side) > MAX_TOKENS:  # a token has at least one character
             try:
                 words(side)
             except ValueError as error:
                 raise ValueError(f"{error}; split it") from None
-    return Record((sides[0], sides[1]) if len(sides) > 1 else sides[0], label, [*cells.values()])
+    return Record((cells[0], cells[1]) if sides > 1 else cells[0], label, cells[sides + labelled :])
 
 
 def _warn_of_suspect_rows(table: Table, labels: Labels, last: Row) -> None:
@@ -58,10 +57,11 @@ def records(table: Table, columns: Columns, labels: Labels) -> Iterator[Record]:
     if len(set(names)) < len(names):
         raise ValueError("two of the text, pair and label columns are the same")
     empty = {i: role for i, role in enumerate(columns) if role in _SIDES}
+    sides, labelled = len(empty), "label" in columns
     last, broken, first_broken = None, 0, 0
     for row in _tables.read(table, columns):
         try:
-            record = _parsed(row, columns, labels)
+            record = _parsed(row, sides, labelled, labels)
         except ValueError as error:
             raise ValueError(f"{table}, line {row.line}: {error}") from None
         if row.lines > 1:
@@ -75,7 +75,7 @@ def records(table: Table, columns: Columns, labels: Labels) -> Iterator[Record]:
         raise ValueError(f"{table} has no rows but those that --skip-label leaves out")
     for role in empty.values():
         message = f"{table}: the {role} column is empty in every row; check --{role}-column"
-        if "label" in columns:
+        if labelled:
             raise ValueError(message)
         _warn(message)
     if broken:

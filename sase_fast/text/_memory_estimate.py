@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from .._memory import require_memory
-from ._batches import INFERENCE_BATCH
+from ._batches import inference_batch
 from ._model import TextModel
 
 _COPIES = 8  # of the weights: live, averaged, two of the best, gradient, two moments, a save's
@@ -24,7 +24,8 @@ def require_memory_to_train(
         raise ValueError(f"no memory can hold a model of these sizes; {_ADVICE}") from None
     encoder = model.network.encoder
     weights = sum(weight.numel() for weight in model.network.parameters())
-    grams = min(texts, max(model.settings.batch_size, INFERENCE_BATCH)) * encoder.rows**2  # A Aᵀ
+    batch = max(model.settings.batch_size, inference_batch(encoder.rows, encoder.width))
+    grams = min(texts, batch) * encoder.rows**2  # A Aᵀ
     states = longest * (_KEPT * encoder.width + encoder.rows)
     need = 4 * (_COPIES * weights + 2 * grams + states)
     what = f"training {weights:,} weights on texts of up to {longest:,} tokens"

@@ -145,9 +145,11 @@ class TextModel:
         self, examples: Examples, function: Callable[..., Sequence[Tensor]]
     ) -> Iterator[tuple[Tensor, list[Tensor]]]:
         device, training = self.network.encoder.embedding.weight.device, self.network.training
+        encoder = self.network.encoder
+        size = _batches.inference_batch(encoder.rows, encoder.width)
         self.network.eval()
         try:
-            for group in _batches.groups(examples, _batches.INFERENCE_BATCH, shuffle=False):
+            for group in _batches.groups(examples, size, shuffle=False):
                 with torch.no_grad():
                     results = function(*_batches.collate(examples, group, device))
                 if not results[0].isfinite().all():

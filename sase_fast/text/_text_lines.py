@@ -31,17 +31,17 @@ def _fields(columns: Columns, line: int) -> list[str]:
 
 
 def rows(lines: Iterable[str], columns: Columns, labelled: bool) -> Iterator[Row | BadRow]:
-    """In a file that is not `labelled`, a line has a label only if it starts with one."""
+    """A file that is not `labelled` gives texts alone, less any label at a line's start."""
     fields: list[str] = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         fields = fields or _fields(columns, number)
-        text, labels = line.rstrip("\n"), [""]
-        if labelled or text.startswith(_PREFIX):
-            text, labels = _LABEL.sub("", text).strip(), _LABEL.findall(text) or labels
-        if len(labels) > 1:
+        if not labelled and not line.startswith(_PREFIX):
+            yield Row(number, [line.rstrip("\n")])
+        elif len(labels := _LABEL.findall(line) or [""]) > 1:
             cause = f"the row has {len(labels)} labels, {short_list(labels)}; a text may have one"
             yield BadRow(number, cause)
         else:
+            text = _LABEL.sub("", line).strip()
             yield Row(number, [text if field == "text" else labels[0] for field in fields])

@@ -1,19 +1,39 @@
 """One epoch of gradient steps."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from . import _batches
 from ._batches import Labelled
+from ._lazy_adam import LazyAdam
 from ._model import Diverged
+from ._networks import Classifier, PairClassifier
 from ._settings import Settings
 
 
-def make_optimiser(network: nn.Module, s: Settings) -> torch.optim.Optimizer:
+class _Dropout(nn.Module):
+    """From 16 random bits for each value. torch's draws a float64, and takes ten times as long."""
+
+    def __init__(self, p: float, bits: np.random.BitGenerator) -> None:
+        super().__init__()
+        self.bits, self.dropped = bits, min(round(p * 2**16), 2**16 - 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.dropped:
+            return x
+        draws = self.bits.random_raw(-(-x.numel() // 4)).view(np.uint16)[: x.numel()]
+        factors = (draws >= self.dropped) * np.float32(2**16 / (2**16 - self.dropped))
+        return x * torch.from_numpy(factors).view(x.shape).to(x.dtype)
+
+
+def _make_optimiser(network: nn.Module, s: Settings) -> torch.optim.Optimizer:
     weights, rate, decay = network.parameters(), s.learning_rate, s.weight_decay
     if s.optimiser == "adam":
         return torch.optim.Adam(weights, rate, weight_decay=decay, fused=True)
@@ -24,10 +44,16 @@ def make_optimiser(network: nn.Module, s: Settings) -> torch.optim.Optimizer:
 class Trainer:
     """Trains a copy of the network, which the network follows as a moving average."""
 
-    def __init__(self, network: nn.Module, data: Labelled, s: Settings) -> None:
+    def __init__(self, network: Classifier | PairClassifier, data: Labelled, s: Settings) -> None:
         self.kept, self.data, self.s = network, data, s
         self.live = copy.deepcopy(network)
-        self.optimiser, self.steps = make_optimiser(self.live, s), 0
+        self.optimiser, self.steps = _make_optimiser(self.live, s), 0
+        self._weights, self._means = list(self.live.parameters()), list(network.parameters())
+        self._device, self._bits = self._weights[0].device, np.random.SFC64()
+        if self._device.type == "cpu":
+            for name, module in network.named_modules(remove_duplicate=False):
+                if isinstance(module, nn.Dropout):
+                    self.live.set_submodule(name, _Dropout(module.p, self._bits))
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: getattr(self, name).state_dict() for name in ("kept", "live", "optimiser")}
@@ -38,33 +64,53 @@ class Trainer:
             getattr(self, name).load_state_dict(state[name])
         self.steps = state["steps"]
 
-    def step(self, batch: list[Tensor], targets: Tensor) -> float:
-        network, optimiser, s = self.live, self.optimiser, self.s
-        for tokens in batch[::2]:
-            tokens.masked_fill_(torch.rand_like(tokens, dtype=torch.float32) < s.word_dropout, 0)
-        logits, penalty = network(*batch)
-        loss = nn.functional.cross_entropy(logits, targets) + s.penalty * penalty.mean()
-        if not loss.isfinite():
-            raise Diverged(f"the loss became {loss.item()}")
-        optimiser.zero_grad()
+    def step(self, batch: list[Tensor], targets: Tensor, share: float) -> float:
+        """The loss. The average moves `share` of the way to the new weights."""
+        logits, penalty = self.live(*batch)
+        loss = nn.functional.cross_entropy(logits, targets) + self.s.penalty * penalty.mean()
+        if not math.isfinite(value := loss.item()):
+            raise Diverged(f"the loss became {value}")
         loss.backward()
-        if s.clip:
-            nn.utils.clip_grad_norm_(network.parameters(), s.clip)
-        optimiser.step()
-        return float(loss.item())
+        if self.s.clip:  # as clip_grad_norm_, whose norms are slower and which always multiplies
+            grads = [weight.grad.ravel() for weight in self._weights if weight.grad is not None]
+            norm = torch.stack([grad.dot(grad) for grad in grads]).sum().sqrt()
+            if norm > self.s.clip:
+                nn.utils.clip_grads_with_norm_(self._weights, self.s.clip, norm)
+        self.optimiser.step()
+        with torch.no_grad():
+            for mean, weight in zip(self._means, self._weights, strict=True):
+                weight.grad = None
+                mean.lerp_(weight, share)
+        return float(value)
+
+    def _lazy_adam(self, steps: int) -> LazyAdam | None:
+        """Weight decay gives every row a gradient, and a GPU is quick over all of them."""
+        adam = self.optimiser
+        if (
+            not isinstance(adam, torch.optim.Adam)
+            or self.s.weight_decay
+            or self._device.type != "cpu"
+        ):
+            return None
+        tables = self.live.encoder.embedding.weight, self.kept.encoder.embedding.weight
+        return LazyAdam(adam, *tables, steps)
 
     def epoch(self, shown: Callable[[list[Tensor]], Iterable[Tensor]]) -> float:
-        """The mean loss."""
+        """The mean loss. Every random draw follows from torch's seed."""
         (examples, targets), s = self.data, self.s
         groups, total = _batches.groups(examples, s.batch_size, shuffle=True), 0.0
-        device = next(self.live.parameters()).device
+        self._bits.state = np.random.SFC64(int(torch.randint(2**62, ()))).state
+        lazy = self._lazy_adam(len(groups))
         for group in shown(groups):
-            loss = self.step(_batches.collate(examples, group, device), targets[group].to(device))
-            total += len(group) * loss
+            batch = _batches.collate(examples, group, self._device)
+            for ids in batch[::2]:
+                ids.masked_fill_(torch.rand_like(ids, dtype=torch.float32) < s.word_dropout, 0)
             self.steps += 1
             share = 1 / max(1, min(self.steps / 4, s.average * len(groups)))
-            for kept, new in zip(self.kept.parameters(), self.live.parameters(), strict=True):
-                kept.data.lerp_(new.data, share)
+            with lazy.step(batch[::2], share) if lazy else nullcontext():
+                total += len(group) * self.step(batch, targets[group].to(self._device), share)
+        if lazy:
+            lazy.finish()
         # No later loss would show what the last step did.
         if not all(weight.square().sum().isfinite() for weight in self.kept.state_dict().values()):
             raise Diverged("the weights overflowed")

@@ -1,6 +1,6 @@
 """Words and their ids."""
 
-import re
+import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -19,7 +19,7 @@ _TOKEN = regex.compile(
     r"|\p{Regional_Indicator}{2}(?=\p{Regional_Indicator})"  # \X counts all flags before this one
     r"|(?=\S)\X"
 )
-_ASCII_TOKEN = re.compile(r"\w+|\S", re.ASCII)  # the same on ASCII, and faster
+_NOT_MARKS = (string.ascii_letters + string.digits + "_" + string.whitespace).encode()
 
 
 def normalized(word: str) -> str:
@@ -32,8 +32,14 @@ def spans(text: str) -> list[tuple[int, int]]:
 
 
 def words(text: str) -> list[str]:
-    if text.isascii():
-        found = _ASCII_TOKEN.findall(text.lower())
+    # Most text is ASCII with no control character, where splitting at spaces is much faster.
+    if (
+        text.isascii()
+        and (marks := text.encode().translate(None, _NOT_MARKS).decode()).isprintable()
+    ):
+        for mark in set(marks):
+            text = text.replace(mark, f" {mark} ")
+        found = text.lower().split()
     else:
         found = list(map(normalized, _TOKEN.findall(text)))
     if len(found) > MAX_TOKENS:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from drawing import quick_and_slow
@@ -10,8 +11,10 @@ from torch.nn.utils import rnn
 from torch.testing import assert_close
 
 from sase_fast.text import PRESETS, Classifier, Encoder, _datasets, train
+from sase_fast.text._lazy_adam import LazyAdam
 from sase_fast.text._metrics import Metrics, _overlap
 from sase_fast.text._rows import Table
+from sase_fast.text._trainer import Trainer, _Dropout
 
 REVIEWS = _datasets.read(Table(SAMPLE), {"text": ["text"], "label": ["label"]})
 
@@ -48,6 +51,53 @@ def test_the_seed_and_the_penalty_count():
     assert torch.equal(first, same)
     assert not torch.equal(first, other)
     assert not torch.equal(first, penalised)
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_putting_steps_off_gives_adams_result(monkeypatch, pairs):
+    texts = list(zip(REVIEWS[0], reversed(REVIEWS[0]), strict=True)) if pairs else REVIEWS[0]
+    settings = replace(PRESETS["pairs" if pairs else "small"], batch_size=2, epochs=3)
+
+    def table(**changes):
+        model = train(texts, REVIEWS[1], replace(settings, **changes), progress=False)
+        return model.network.encoder.embedding.weight
+
+    lazy = table()
+    monkeypatch.setattr(Trainer, "_lazy_adam", lambda *_: None)
+    dense, start = table(), table(learning_rate=0.0)
+    assert (lazy - dense).norm() < 0.01 * (dense - start).norm()
+
+
+def test_lazy_adam_is_exact_where_epsilon_is_negligible():
+    weights = [torch.ones(9, 2, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    means = [torch.zeros(9, 2, dtype=torch.float64) for _ in range(2)]
+    adams = [torch.optim.Adam([weight], 0.01, eps=1e-18) for weight in weights]
+
+    def step(i, ids, share):
+        adams[i].zero_grad()
+        (weights[i][ids] * 3).sin().sum().backward()
+        adams[i].step()
+        means[i].lerp_(weights[i].data, share)
+
+    for _ in range(2):
+        lazy = LazyAdam(adams[1], weights[1], means[1], steps=40)
+        for t in range(40):
+            ids, share = torch.randint(1, 8, (2,)), 1 / min(t + 1, 10)
+            step(0, ids, share)
+            with lazy.step([ids], share):
+                step(1, ids, share)
+        lazy.finish()
+    assert_close(weights[1], weights[0], rtol=0, atol=1e-10)
+    assert_close(means[1], means[0], rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 0.9])
+def test_dropout_has_its_rate_and_keeps_the_mean(p):
+    x = torch.ones(999, 1001, requires_grad=True)
+    y = _Dropout(p, np.random.SFC64(0))(x)
+    assert (y == 0).float().mean().item() == pytest.approx(p, abs=0.002)
+    assert y.max().item() == pytest.approx(1 / (1 - p), rel=1e-4)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def scores_on_the_reviews(model):

@@ -1,5 +1,6 @@
 """Saved models depend on how text is split, so every short cut must give the plain result."""
 
+import string
 import unicodedata
 
 import pytest
@@ -11,6 +12,7 @@ from sase_fast.text._unicode import normalize
 from sase_fast.text._vocabulary import Vocabulary, spans, words
 
 AS_RELEASED = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]+|(?=\S)\X")
+ASCII = st.text(st.characters(max_codepoint=127))
 ACCENTS = "\u0301\u0323\u0344\u0f73\u3099\u0334"
 AWKWARD = "aΣİ !🇫🇷🇫🇷👍🏽\u200d\u0600か\u1100\u1161각ﬁ\uff9e" + ACCENTS
 
@@ -31,7 +33,7 @@ def test_tokens():
 
 
 @settings(max_examples=300, deadline=None)
-@given(st.text(st.characters(max_codepoint=127)) | st.text(AWKWARD) | st.text("🇫🇷\u0600\u0301"))
+@given(ASCII | st.text(string.printable) | st.text(AWKWARD) | st.text("🇫🇷\u0600\u0301"))
 def test_words_are_split_as_released(text):
     found = list(AS_RELEASED.finditer(text))
     assert spans(text) == [match.span() for match in found]
