@@ -157,6 +157,8 @@ def train(
         if resume:
             checkpoints.restore(training)
             err.print(f"going on after epoch {training.epoch}, from {checkpoints.own}")
+        elif others := checkpoints.with_a_state():
+            err.print(f"starting anew; --resume would go on with the run in {others[-1]}")
         try:
             checkpoints.finish(training.run(progress=True, after_epoch=keep))
         except BaseException as error:

@@ -49,7 +49,7 @@ class Side(NamedTuple):
             ids.fromlist(vocabulary.encode(text))
             ends.append(len(ids))
         ids.append(0)
-        bounds = torch.tensor(ends)
+        bounds = torch.tensor(ends, device="cpu")
         return cls(torch.from_numpy(np.frombuffer(ids, np.int64)), bounds[:-1], bounds.diff())
 
     def select(self, texts: Tensor) -> "Side":
@@ -81,9 +81,9 @@ def groups(examples: Examples, size: int, shuffle: bool) -> list[Tensor]:
     """The places of each batch's examples."""
     lengths = torch.stack([side.lengths for side in examples]).amax(0)
     # Noise on the lengths mixes the batches anew in each epoch.
-    order = (lengths * (1 + 0.3 * torch.rand(len(lengths))) if shuffle else lengths).argsort(
-        stable=True
-    )
+    order = (
+        lengths * (1 + 0.3 * torch.rand(len(lengths), device="cpu")) if shuffle else lengths
+    ).argsort(stable=True)
     sizes: list[int] = []
     longest = 0
     for length in lengths[order].tolist():

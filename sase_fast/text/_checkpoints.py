@@ -6,13 +6,13 @@ its state. While DIR holds no other model, it holds a copy of that best one too.
 
 import logging
 import uuid
+import zipfile
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.serialization import config
 
 from .._files import replacing, retry_while_open
 from . import _storage
@@ -25,10 +25,13 @@ _FOLDERS = "unfinished-[0-9]*"
 
 def _read(path: Path, mmap: bool) -> dict[str, Any]:
     try:
+        with zipfile.ZipFile(path) as archive:  # torch.load checks no CRC
+            if archive.testzip():
+                raise ValueError("its contents do not match their checksums")
         found: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=mmap)
         version = found["format"]
     except Exception as error:  # of many kinds
-        raise ValueError(f"{path} is damaged: {error!r:.100}") from None
+        raise ValueError(f"{path} is damaged: {error!s:.100}") from None
     if version != FORMAT:
         raise ValueError(f"{path} has format {version}; this sase-fast reads up to {FORMAT}")
     return found
@@ -53,7 +56,7 @@ class Checkpoints(ExitStack):
         _storage.require_saveable(folder)
         self.folder, self._run = folder, uuid.uuid4().hex
         self.own: Path | None = None
-        if resume and not self._with_a_state():
+        if resume and not self.with_a_state():
             raise ValueError(f"{folder} has no interrupted run with a finished epoch to resume")
 
     @property
@@ -68,14 +71,14 @@ class Checkpoints(ExitStack):
     def resumable(self) -> bool:
         return self.own is not None and (self.own / STATE).exists()
 
-    def _with_a_state(self) -> list[Path]:
+    def with_a_state(self) -> list[Path]:
         return sorted(path.parent for path in self.folder.glob(f"{_FOLDERS}/{STATE}"))
 
     def restore(self, training: Training) -> None:
         """From the stopped run of the same data and settings that came furthest."""
         epochs, obstacles = {}, []
         with _storage.locked(self.folder):
-            for folder in self._with_a_state():
+            for folder in self.with_a_state():
                 try:
                     with _storage.locked(folder, wait=False):
                         epochs[folder] = _resumable_epochs(folder, training)
@@ -97,9 +100,9 @@ class Checkpoints(ExitStack):
             for other in self.folder.glob(_FOLDERS):
                 with suppress(_storage.Busy, ValueError, OSError):
                     with _storage.locked(other, wait=False) as stopped:
-                        pass
+                        pass  # taking the lock has cleared them
                     if stopped:
-                        other.rmdir()  # if that has left it empty
+                        other.rmdir()  # if it is empty
             # Those who cannot read the folder's model cannot read its successor either.
             index = self.folder / "model.json"
             mode = 0o700 if index.exists() and not index.stat().st_mode & 0o004 else 0o777
@@ -126,8 +129,7 @@ class Checkpoints(ExitStack):
     def _save_state(self, path: Path, training: Training) -> None:
         state = {"format": FORMAT, "run": self._run, "identity": training.identity}
         try:
-            # torch.load never checks the CRC, which is most of the time of a save.
-            with replacing(path, locked=True) as file, config.patch("save.compute_crc32", False):
+            with replacing(path, locked=True) as file:
                 torch.save(state | {"training": training.state_dict()}, file)
         except (OSError, RuntimeError) as error:  # it is several times the model's size
             cause = error.__context__ if isinstance(error, RuntimeError) else error

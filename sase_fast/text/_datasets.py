@@ -73,6 +73,11 @@ def records(table: Table, columns: Columns, labels: Labels) -> Iterator[Record]:
             yield record
     if last is None:
         raise ValueError(f"{table} has no rows but those that --skip-label leaves out")
+    if labelled and not columns["label"] and labels.are_mostly_unique():
+        raise ValueError(
+            f"{table}: most rows have a label of their own, such as "
+            f"{short(last.cells[sides])}; --label-column says where the labels are"
+        )
     for role in empty.values():
         message = f"{table}: the {role} column is empty in every row; check --{role}-column"
         if labelled:

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ._rows import BadRow, Column, Columns, LineError, Row, find, key, missing
@@ -29,9 +29,9 @@ class Header(NamedTuple):
 class Shape(NamedTuple):
     """What every row must be like."""
 
-    source: str  # the row that says so
+    source: str  # what says so, as in "the header has"
     width: int  # any cell beyond is empty
-    cells: int  # in that row
+    cells: int  # with the empty ones
     delimiter: str
     quotes: bool
 
@@ -40,15 +40,21 @@ class Shape(NamedTuple):
         cut = self.width == 1 and len(row.cells) > self.cells
         if not (cut or len(row.cells) < self.width or _filled(row.cells[self.width :])):
             return None
+        fields = len(row.cells) if cut or len(row.cells) < self.width else last_filled(row)
         cause = (
-            f"{len(row.cells)} fields, where {self.source} has {self.width}; "
+            f"{fields} fields, where {self.source} {self.width}; "
             f"a text that holds {self.delimiter!r} or a line break needs quotes"
         )
         return BadRow(row.line, cause + ("" if self.quotes else ", and no --no-quotes"), row.lines)
 
 
+def last_filled(row: Row) -> int:
+    """The number of its last column that is not empty."""
+    return max((i for i, cell in enumerate(row.cells, 1) if cell.strip()), default=0)
+
+
 def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells) if cells else 0
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _reader(lines: Iterable[str], delimiter: str, quotes: bool = True, strict: bool = False) -> Any:
@@ -141,13 +147,10 @@ def records(
             yield Row(line, cells, len(spanned))
 
 
-def _place(titles: list[str], role: str, column: Column, line: int) -> int:
+def _place(header: Header, titles: list[str], role: str, column: Column, line: int) -> int:
     if (place := find(titles, column, line)) is None:
-        raise LineError(line, f"{missing(titles, role, column)}; {_NO_HEADER}")
-    numeric = [title.strip().isdecimal() for title in titles]
-    # A flag meant as a column's number has met a row's label. pandas counts its titles from 0.
-    if place == 0 and numeric[:2] == [True, False] and 1 <= float(titles[0]) <= len(titles):
-        raise LineError(line, f"a column's name is {titles[0].strip():.9}; {_NO_HEADER}")
+        advice = "" if header.matches([["text"], ["label"]]) else f"; {_NO_HEADER}"
+        raise LineError(line, missing(titles, role, column) + advice)
     return place
 
 
@@ -160,10 +163,20 @@ def rows(
     if isinstance(first, BadRow):
         raise LineError(first.line, first.cause)
     titles, keys = first.cells, list(map(key, first.cells))
-    places = [_place(titles, role, column, first.line) for role, column in columns.items()]
-    width = max((i + 1 for i, title in enumerate(titles) if title.strip()), default=1)
-    shape = Shape("the header", max(width, max(places) + 1), len(titles), header.delimiter, quotes)
-    for row in found:
+    places = [_place(header, titles, role, column, first.line) for role, column in columns.items()]
+    width, second = last_filled(first), list(islice(found, 1))
+    # A flag that was meant as a column's number may have met a row's label.
+    tops = [
+        row.cells[places[0]]
+        for row in (first, *second)
+        if isinstance(row, Row) and row.cells[places[0] :]
+    ]
+    if all(top.strip().isdecimal() for top in tops):
+        raise LineError(first.line, f"the text column's name and texts are numbers; {_NO_HEADER}")
+    shape = Shape(
+        "the header has", max(width, max(places) + 1), len(titles), header.delimiter, quotes
+    )
+    for row in chain(second, found):
         if isinstance(row, BadRow):
             yield row
         elif misfit := shape.misfit(row):

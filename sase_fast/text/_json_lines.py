@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ._rows import KEEP, BadRow, Columns, Json, Row, find, missing, short
+from ._rows import KEEP, BadRow, Columns, Json, LineError, Row, find, missing, short
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 _EXPECTED = "expected one JSON object on each line"
@@ -17,7 +17,15 @@ class _Members(list[tuple[str, Any]]):
 
 _NOT_STRINGS = {type(None): "null", list: "an array", _Members: "an object", float: "not a number"}
 # Numbers stay as they were written.
-_decode = json.JSONDecoder(object_pairs_hook=_Members, parse_int=str, parse_float=str).decode
+_decode = json.JSONDecoder(object_pairs_hook=_Members, parse_int=Json, parse_float=Json).decode
+
+
+def _encode(value: Any) -> str:
+    if isinstance(value, _Members):
+        return "{" + ", ".join([f"{json.dumps(name)}: {_encode(v)}" for name, v in value]) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join([_encode(item) for item in value]) + "]"
+    return value if isinstance(value, Json) else json.dumps(value)
 
 
 def _cells(line: str, number: int, columns: Columns) -> list[str]:
@@ -29,7 +37,7 @@ def _cells(line: str, number: int, columns: Columns) -> list[str]:
             raise ValueError(missing(names, role, column))
         name, value = members[place]
         if role.startswith(KEEP):
-            value = Json(json.dumps(json.loads(line)[name]))
+            value = Json(_encode(value))
         elif isinstance(value, bool):
             value = json.dumps(value)
         elif not isinstance(value, str):
@@ -44,6 +52,8 @@ def rows(lines: Iterable[str], columns: Columns) -> Iterator[Row | BadRow]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
+        if number == 1 and line.lstrip().startswith("["):
+            raise LineError(number, f"it starts an array; {_EXPECTED}")
         try:
             yield Row(number, _cells(line, number, columns))
         except json.JSONDecodeError as error:

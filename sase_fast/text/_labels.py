@@ -34,7 +34,8 @@ def _appearance(label: str) -> Decimal | str:
 
 
 def _skip_advice(label: str) -> str:
-    return f"--skip-label {shlex.quote(label):.40} leaves such rows out"
+    shown = shlex.quote(label) if len(label) <= 40 else "LABEL"
+    return f"--skip-label {shown} leaves such rows out"
 
 
 class Labels:
@@ -78,12 +79,17 @@ class Labels:
         self.counts[label] += 1
         return label
 
+    def are_mostly_unique(self) -> bool:
+        """As in a column of texts or ids."""
+        alone = list(self.counts.values()).count(1)
+        return self._known is None and alone > _FEW and alone >= self.counts.total() / 2
+
     def suspects(self) -> Iterator[tuple[int, str]]:
         """Lines of the training data, each with what is odd about its label."""
         if self._known is not None or not self.counts:
             return
         most_repeat = list(self.counts.values()).count(1) < self.counts.total() / 2
-        if not most_repeat and len(self.counts) > _FEW:
+        if self.are_mostly_unique():
             label, line = next(iter(self._lines.items()))
             yield line, f"like {short(label)}, most labels are on one row; check --label-column"
         looks: dict[Decimal | str, str] = {}

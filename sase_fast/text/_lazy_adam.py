@@ -13,12 +13,24 @@ skips those steps, and moves a rare word a tenth as far.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_NEGLIGIBLE = 1e-20  # factors below it count as 0, which keeps denormals out
+_NEGLIGIBLE = 1e-20  # the least factor, which keeps denormals out
+
+
+class _Missed(NamedTuple):
+    """What the steps that a row has missed come to: arrays or tensors, by row."""
+
+    on_m: Any  # the factors
+    on_v: Any
+    distance: Any  # that w has moved, in units of m / (√v + ε)
+    share: Any  # of the first w in the mean
+    mean_distance: Any
+    eps: Any  # beside that √v, which has no bias correction
 
 
 class LazyAdam:
@@ -35,10 +47,8 @@ class LazyAdam:
         self._tables = weight.data, state["exp_avg"], state["exp_avg_sq"], mean.data
         self._done = 0
         self._last = np.zeros(len(weight), np.int64)  # the step up to which each row is current
-        # For a row that is current up to each step, what the later ones come to: the factors on m
-        # and v, w's distance, and for the mean w's weight in it and its distance. And then ε.
-        self._missed = np.zeros((6, steps + 1))
-        self._missed[:2], self._missed[5] = 1, self._options["eps"]
+        none = _Missed(1, 1, 0, 0, 0, self._options["eps"])
+        self._missed = np.outer(none, np.ones(steps + 1))  # for each value of _last
 
     def _install(self, w: Tensor, m: Tensor, v: Tensor, mean: Tensor) -> None:
         self._weight.grad = None
@@ -46,27 +56,26 @@ class LazyAdam:
         self._state.update(exp_avg=m, exp_avg_sq=v)
 
     def _catch_up(self, tensors: Sequence[Tensor], last: np.ndarray) -> None:
-        (w, m, v, mean), missed = tensors, self._missed[:, last, None]
-        missed[missed < _NEGLIGIBLE] = 0
-        on_m, on_v, distance, share, mean_distance, eps = torch.from_numpy(missed).to(w.dtype)
-        direction = m / v.sqrt().add_(eps)
-        mean.lerp_(w, share).addcmul_(direction, mean_distance, value=-1)
-        w.addcmul_(direction, distance, value=-1)
-        m.mul_(on_m)
-        v.mul_(on_v)
+        (w, m, v, mean), numbers = tensors, self._missed[:, last, None]
+        missed = _Missed(*torch.from_numpy(numbers).to(w.dtype))
+        direction = m / v.sqrt().add_(missed.eps)
+        mean.lerp_(w, missed.share).addcmul_(direction, missed.mean_distance, value=-1)
+        w.addcmul_(direction, missed.distance, value=-1)
+        m.mul_(missed.on_m)
+        v.mul_(missed.on_v)
 
     def _count_step(self, share: float) -> None:
         (beta1, beta2), t = self._options["betas"], float(self._state["step"])
         self._done += 1
-        on_m, on_v, distance, shares, mean_distance, eps = self._missed[:, : self._done]
-        on_m *= beta1
-        on_m[on_m < _NEGLIGIBLE] = 0
-        on_v *= beta2
+        missed = _Missed(*self._missed[:, : self._done])
+        for factors, beta in ((missed.on_m, beta1), (missed.on_v, beta2)):
+            np.maximum(factors * beta, _NEGLIGIBLE, out=factors)
         unbias = (1 - beta2**t) ** 0.5
-        distance += self._options["lr"] * unbias / (1 - beta1**t) * on_m / np.sqrt(on_v)
-        shares += share * (1 - shares)
-        mean_distance += share * (distance - mean_distance)
-        eps[-1] *= unbias / beta2**0.5
+        rate = self._options["lr"] * unbias / (1 - beta1**t)
+        missed.distance[:] += rate * (missed.on_m - _NEGLIGIBLE) / np.sqrt(missed.on_v)
+        missed.share[:] += share * (1 - missed.share)
+        missed.mean_distance[:] += share * (missed.distance - missed.mean_distance)
+        missed.eps[-1] *= unbias / beta2**0.5
 
     @contextmanager
     def step(self, tokens: Sequence[Tensor], share: float) -> Iterator[None]:

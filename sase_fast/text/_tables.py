@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from .._file_kinds import START, wrong_kind
 from . import _delimited, _json_lines, _text_lines
 from ._delimited import Header
-from ._headerless import Headerless
+from ._headerless import Headerless, has_usual_order
 from ._json_lines import SURROGATE
-from ._rows import STANDARD_INPUT, BadRow, Columns, LineError, Row, Table, key, short
+from ._rows import STANDARD_INPUT, BadRow, Columns, LineError, Row, Table, short
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t", ".txt": "\t,;|"}
 _JSON = ".jsonl", ".ndjson", ".json"
@@ -24,12 +24,11 @@ _warn = logging.getLogger("sase_fast").warning
 
 @contextmanager
 def _opened(table: Table) -> Iterator[BinaryIO]:
-    if table.path == STANDARD_INPUT:
-        if sys.stdin is None:
-            raise ValueError("standard input is closed")
-        yield sys.stdin.buffer
-        return
-    with table.path.open("rb") as file:
+    piped = table.path == STANDARD_INPUT
+    if piped and (sys.stdin is None or sys.stdin.closed):
+        raise ValueError("standard input is closed, or has been read already")
+    stream: Any = sys.stdin.buffer if piped else table.path.open("rb", buffering=0)
+    with io.BufferedReader(stream) as file:
         if kind := wrong_kind(file.peek(START)):
             raise ValueError(f"{table} is {kind}")
         yield file
@@ -73,40 +72,51 @@ def _is_a_header(header: Header, head: list[str], columns: Columns) -> bool:
     has_rows_below = _delimited.has_rows_below(header, head)
     if header.titled:
         return labelled and has_rows_below
-    if labelled or (header.delimiter == "\t" and len(header.titles) > 1):
+    if header.delimiter == "\t" and len(header.titles) > 1:
         return True
-    if has_rows_below and len(words := head[header.start].split()) > 1:  # as prose has
+    # Prose has a space after its commas, and several words between them.
+    first, *rest = [line.strip() for line in head[header.start :] if line.strip()]
+    spaced, *below = [
+        line.partition(header.delimiter)[2].startswith(" ") and not line.startswith('"')
+        for line in (first, *rest)
+    ]
+    wordy = any(len(title.split()) > 1 for title in header.titles)
+    prose = spaced and wordy if labelled else spaced or wordy or all(below)
+    if prose and has_rows_below:
         raise LineError(
             header.start + 1,
-            f"{short(' '.join(words))} could be a header or a text; pass --no-header to read "
-            "whole lines, or --text-column to read a column",
+            f"{short(first)} could be a header or a text; pass --no-header to read whole lines, "
+            "or --text-column to read a column",
         )
-    return has_rows_below
+    return has_rows_below or (labelled and not prose)
 
 
-def _point_out_rows(table: Table, head: list[str], columns: Columns) -> None:
+def _point_out_rows(table: Table, head: list[str], header: Header, columns: Columns) -> None:
     """Of a file that is read as a list of texts."""
     first, *rest = [line.rstrip("\n") for line in head if line.strip()]
     tabbed = {line.count("\t") for line in rest} == {first.count("\t")} != {0}
     if Headerless(table, head, _DELIMITERS[".txt"], txt=True).has_labels({"text": []}):
         _warn(f"{table}: whole lines are read; if they start with labels, pass --no-header")
-    elif tabbed or key(first) in map(key, columns["text"]):
+    elif first.startswith('{"'):
+        _warn(f"{table}: whole lines are read; JSON Lines need .jsonl, or --text-column if piped")
+    elif tabbed or (header.matches(columns.values()) and not header.titled):
         _warn(f"{table}: {short(first)} is read as a text; if it is a header, pass --text-column")
 
 
 def _rows(table: Table, lines: Iterator[str], columns: Columns) -> Iterable[Row | BadRow]:
     piped = table.path == STANDARD_INPUT
     suffix = ".txt" if piped else table.path.suffix.lower()
-    if suffix in _JSON:
-        if not table.header and any(column[0].isdecimal() for column in columns.values() if column):
-            raise ValueError(f"{table} has names for its columns, not numbers")
-        return _json_lines.rows(lines, {role: names or [role] for role, names in columns.items()})
     if not (head := _head(lines)):
         return []
+    first, whole = next(line for line in head if line.strip()), chain(head, lines)
     txt = suffix == ".txt" or suffix not in _DELIMITERS
-    delimiters, whole = _DELIMITERS[".txt" if txt else suffix], chain(head, lines)
-    first = next(line for line in head if line.strip())
-    if _text_lines.is_fasttext(first, "" if txt else delimiters):
+    may_be_a_list = txt and not table.named and len(columns) == 1
+    if suffix in _JSON or (piped and not may_be_a_list and first.startswith('{"')):
+        if not table.header and any(column[0].isdecimal() for column in columns.values() if column):
+            raise ValueError(f"{table} has names for its columns, not numbers")
+        return _json_lines.rows(whole, {role: names or [role] for role, names in columns.items()})
+    delimiters = _DELIMITERS[".txt" if txt else suffix]
+    if _text_lines.is_fasttext(first) and (table.header or has_usual_order(columns)):
         return _text_lines.rows(whole, columns, labelled=True)
     if not table.header:
         return Headerless(table, head, delimiters, txt).rows(whole, columns)
@@ -116,9 +126,8 @@ def _rows(table: Table, lines: Iterator[str], columns: Columns) -> Iterable[Row 
             "--no-header reads it as a .txt that has no header"
         )
     header = _delimited.find_header(head, delimiters, columns)
-    may_be_a_list = txt and not table.named and len(columns) == 1
     if may_be_a_list and (piped or not _is_a_header(header, head, columns)):
-        _point_out_rows(table, head, columns)
+        _point_out_rows(table, head, header, columns)
         return _text_lines.rows(whole, columns, labelled=False)
     if header.titled:
         _warn(f"{table}: the header is on line {header.start + 1}; what is above is left out")

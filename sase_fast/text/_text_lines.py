@@ -7,16 +7,15 @@ from ._rows import KEEP, BadRow, Columns, LineError, Row, key, short, short_list
 
 _PREFIX = "__label__"
 _LABEL = re.compile(rf"(?<!\S){_PREFIX}(\S*)")
+_DELIMITER = re.compile('[,;|"]')
 _NUMBERS = {"1": "label", "2": "text"}
 
 
-def is_fasttext(line: str, delimiters: str) -> bool:
-    """Whether it starts or ends with a label, and not with a table's cell that looks like one."""
+def is_fasttext(line: str) -> bool:
+    """Whether it starts or ends with a label, and is not a table's row that has one in a cell."""
     words = line.split()
-    return any(
-        word.startswith(_PREFIX) and not any(mark in word for mark in delimiters)
-        for word in words[:1] + words[-1:]
-    )
+    ends = (word for word in words[:1] + words[-1:] if not _DELIMITER.search(word))
+    return line.strip().count("\t") < 2 and any(word.startswith(_PREFIX) for word in ends)
 
 
 def _fields(columns: Columns, line: int) -> list[str]:
@@ -42,6 +41,9 @@ def rows(lines: Iterable[str], columns: Columns, labelled: bool) -> Iterator[Row
         elif len(labels := _LABEL.findall(line) or [""]) > 1:
             cause = f"the row has {len(labels)} labels, {short_list(labels)}; a text may have one"
             yield BadRow(number, cause)
+        elif mark := _DELIMITER.search(labels[0]):
+            cause = f"the label {short(labels[0])} holds {mark[0]!r}"
+            yield BadRow(number, f"{cause}; if that separates columns, pass --no-header")
         else:
             text = _LABEL.sub("", line).strip()
             yield Row(number, [text if field == "text" else labels[0] for field in fields])

@@ -86,11 +86,8 @@ class Trainer:
     def _lazy_adam(self, steps: int) -> LazyAdam | None:
         """Weight decay gives every row a gradient, and a GPU is quick over all of them."""
         adam = self.optimiser
-        if (
-            not isinstance(adam, torch.optim.Adam)
-            or self.s.weight_decay
-            or self._device.type != "cpu"
-        ):
+        in_numpy = self._device.type == "cpu" and self._weights[0].itemsize >= 4
+        if not isinstance(adam, torch.optim.Adam) or self.s.weight_decay or not in_numpy:
             return None
         tables = self.live.encoder.embedding.weight, self.kept.encoder.embedding.weight
         return LazyAdam(adam, *tables, steps)

@@ -105,7 +105,7 @@ class Training:
         targets = _targets("the training data", texts, labels, known)
         pairs = isinstance(texts[0], (tuple, list))
         _require_words(texts, pairs)
-        self._seed, self._device, self._has_dev = seed, device, bool(dev)
+        self._seed, self._device, self._has_dev = int(seed), device, bool(dev)
         self.epoch, self._best = 0, _Best(0.0, 0, {})
 
         s = settings or PRESETS["pairs" if pairs else "small"]

@@ -16,7 +16,7 @@ from ._vocabulary import Vocabulary, normalized
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\d{1,18})[ \t]+([1-9]\d{0,5})[ \t]*(?:\r\n?|\n)")
 _DECIMAL = re.compile(rb"[-+]?(\d+\.\d+|\d+(\.\d+)?[eE][-+]?\d+)")
-_NUMBERS_AS_TEXT = re.compile(rb"[ -~\t]{3,}[\r\n]|[ -~\t\r\n]*\Z")
+_NUMBER, _NOT_TEXT = re.compile(rb"[-+.\deE]+"), re.compile(rb"[^ -~\s]")
 _BUFFER = 1 << 20  # bytes, in which the header and the first vector lie
 _warn = logging.getLogger("sase_fast").warning
 
@@ -31,20 +31,22 @@ class _BadEntry(Exception):
     """A place and a cause."""
 
 
-def _text_entries(file: BinaryIO, width: int, skip: int) -> Iterator[_Entry]:
+def _text_entries(file: BinaryIO, width: int, skip: int, newline: str) -> Iterator[_Entry]:
     """Some of GloVe's words hold spaces, and some files' word is one."""
-    # Latin-1 keeps the bytes as they are, while any kind of line end counts.
-    with io.TextIOWrapper(file, "latin-1") as lines:
+    source = 1  # the line that gives the width
+    with io.TextIOWrapper(file, "latin-1", newline=newline) as lines:  # which keeps the bytes
         for number, text in enumerate(lines, 1):
             line, place = text.encode("latin-1").removeprefix(codecs.BOM_UTF8), f"line {number}"
             if number <= skip or not (parts := line.split()):
                 continue
-            if b"\0" in line:
+            if b"\0" in parts[-1]:
                 raise _BadEntry(place, "it is not UTF-8 text")
-            width = width or max(1, len(parts) - 1)
+            if not width:
+                width, source = max(1, len(parts) - 1), number
             words = len(parts) - width
             if words < (0 if line[:1].isspace() else 1):
-                raise _BadEntry(place, f"it has {len(parts) - 1} numbers, expected {width}")
+                cause = f"it has {len(parts) - 1} numbers, expected {width} from line {source}"
+                raise _BadEntry(place, cause)
             if words > 1 and _DECIMAL.fullmatch(parts[words - 1]):
                 raise _BadEntry(place, f"it has more than the {width} numbers of earlier lines")
             yield _Entry(place, b" ".join(parts[:words]), parts[words:])
@@ -65,19 +67,26 @@ def _binary_entries(file: BinaryIO, width: int) -> Iterator[_Entry]:
         raise _BadEntry(f"entry {number + 1}", "the file is cut short or damaged")
 
 
+def _is_binary(first: bytes, width: int, newline: bytes) -> bool:
+    """The first entry is no line of numbers, and has other bytes than text where they would be."""
+    numbers = first.partition(newline)[0].split()[1:][-width:]
+    if len(numbers) == width and all(map(_NUMBER.fullmatch, numbers)):
+        return False
+    return _NOT_TEXT.search(first.partition(b" ")[2][: 4 * width]) is not None
+
+
 def _entries(file: io.BufferedReader) -> tuple[int, Iterator[_Entry]]:
     """With the number of them that word2vec's header states, or 0."""
     start = file.peek(_BUFFER)
     if kind := wrong_kind(start):
         raise ValueError(f"{file.name} is {kind}")
     if not (header := _HEADER.match(start)):
-        return 0, _text_entries(file, 0, 0)
-    count, width = map(int, header.groups())
-    word = re.compile(rb"\s*\S*[ \t]?").match(start, header.end())
-    if word and not _NUMBERS_AS_TEXT.match(start[word.end() :][: 4 * width]):
+        return 0, _text_entries(file, 0, 0, "\n" if b"\n" in start else "\r")
+    (count, width), newline = map(int, header.groups()), header[0][-1:]
+    if _is_binary(start[header.end() :].lstrip(), width, newline):
         file.read(header.end())
         return count, _binary_entries(file, width)
-    return count, _text_entries(file, width, len(header[0].splitlines()))
+    return count, _text_entries(file, width, header[0].count(newline), newline.decode())
 
 
 def _vector(entry: _Entry) -> np.ndarray:

@@ -206,23 +206,49 @@ FILMS = ["a warm, funny film", "dull, cold"], ["1", "0"]
         ("a.txt", '1,"a warm, funny film"\n0,"dull, cold"', {}),
         ("a.txt", "a warm, funny film;1\ndull, cold;0", {"text": ["1"]}),
         ("a.train", "1 a warm, funny film\n0 dull, cold", {}),
+        (
+            "a.csv",
+            '1,"a warm, funny film",\n0,"dull, cold",x\n-,y,z',
+            {"label": ["1"], "text": ["2"]},
+        ),
     ],
 )
 def test_no_header(tmp_path, name, content, columns):
-    assert read(tmp_path, name, content, NUMBERED | columns, header=False) == FILMS
+    columns, labels = NUMBERED | columns, Labels(skip=["-"])
+    assert read(tmp_path, name, content, columns, labels, header=False) == FILMS
+
+
+def test_labels_of_several_words_and_fasttexts_in_a_table(tmp_path):
+    found = read(tmp_path, "a.txt", "Very Good,a\nVery Bad,b c", NUMBERED, header=False)
+    assert found == (["a", "b c"], ["Very Good", "Very Bad"])
+    columns = {"text": ["2"], "label": ["3"]}
+    found = read(tmp_path, "a.tsv", "id1\ta b\t__label__1", columns, header=False)
+    assert found == (["a b"], ["__label__1"])
+    with pytest.raises(ValueError, match="the label '1,great' holds ','"):
+        read(tmp_path, "a.txt", "__label__1,great", TEXTS)
+
+
+def test_a_column_may_be_named_by_a_number(tmp_path):
+    assert read(tmp_path, "a.csv", "1,name\nwarm,x", {"text": ["1"]})[0] == ["warm"]
 
 
 @pytest.mark.parametrize(
     ("content", "columns", "message"),
     [
-        ("3,title,story", {}, "line 1: it has 3 columns; choose with --label-column N and --text"),
-        ("3,story", {"text": ["3"]}, "it has 2 columns, and --text-column is 3"),
+        (
+            "3,title,story",
+            {},
+            "line 1: rows have 3 columns; choose with --label-column N and --text",
+        ),
+        ("3,story", {"text": ["3"]}, "rows have 2 columns, and text would be column 3"),
         ("3,story", {"text": ["0"]}, "--text-column is '0'; with --no-header, expected a number"),
         ("3,story", {"text": ["text"]}, "expected a number from 1"),
         ("3,a,b", {"text": ["1,2"], "label": ["1"]}, "columns are the same"),
         ("label,text\n3,story", {}, "line 1: it looks like a header"),
-        ("3,a\n4,b,c", {}, "line 2: 3 fields, where the first row has 2"),
-        ("3,a,,\n4,b,c,", {"label": ["1"], "text": ["2"]}, "line 2: 4 fields"),
+        ("3,a\n4,b,c", {}, "line 2: 3 fields, where most rows have 2"),
+        ("3,a,b\n4,b\n3,c", {}, "line 1: 3 fields, where most rows have 2"),
+        ("".join(f"text {i},a\n" for i in range(20)), {}, "most rows have a label of their own"),
+        ("3,a,,\n4,b,c,", {"label": ["1"], "text": ["2"]}, "line 2: 3 fields"),
     ],
 )
 def test_doubts_with_no_header(tmp_path, content, columns, message):
@@ -254,7 +280,7 @@ def test_a_first_word_is_left_out_only_if_it_is_a_label(tmp_path, caplog):
     assert texts("so warm\nso, cold\n1 star") == ["so warm", "so, cold", "1 star"]
     with pytest.raises(ValueError, match="line 3: most rows have one of the model's labels"):
         texts("1 warm\n0 cold\nso so")
-    with pytest.raises(ValueError, match="it has 2 columns; choose with --text-column"):
+    with pytest.raises(ValueError, match="rows have 2 columns; choose with --text-column"):
         texts("warm, yes\ncold, no", name="a.csv")
     assert not caplog.text
     assert texts("1 warm\n0 cold", header=True) == ["1 warm", "0 cold"]
@@ -287,9 +313,11 @@ def test_a_list_may_mention_a_label_or_gain_one(tmp_path):
     assert read(tmp_path, "a.txt", content, TEXTS)[0] == ["what __label__x means", "so"]
 
 
-def test_prose_that_could_be_a_header(tmp_path):
-    content = "Text, me maybe\nwarm, funny\ndull, cold"
-    with pytest.raises(ValueError, match="line 1: 'Text, me maybe' could be a header or a text"):
+@pytest.mark.parametrize("first", ["Text, me maybe", "Text,me", "Text, label, as you like"])
+def test_prose_that_could_be_a_header(tmp_path, first):
+    more = ", so" * (first.count(",") - 1)
+    content = f"{first}\nwarm, funny{more}\ndull, cold{more}"
+    with pytest.raises(ValueError, match=f"line 1: '{first}' could be a header or a text"):
         read(tmp_path, "a.txt", content, TEXTS)
     assert read(tmp_path, "a.txt", content, {"text": []}, header=False)[0] == content.split("\n")
     assert read(tmp_path, "a.txt", content, TEXTS, named=True)[0] == ["warm", "dull"]

@@ -46,7 +46,7 @@ def test_the_pruned_head_has_the_papers_size():
 
 def test_the_seed_and_the_penalty_count():
     first, same, other, penalised = (
-        m.embed(["a b c"]) for m in (tiny(), tiny(), tiny(1), tiny(penalty=50.0))
+        m.embed(["a b c"]) for m in (tiny(), tiny(np.int64(0)), tiny(1), tiny(penalty=50.0))
     )
     assert torch.equal(first, same)
     assert not torch.equal(first, other)

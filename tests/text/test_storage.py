@@ -247,8 +247,10 @@ def test_only_the_same_run_is_resumed(monkeypatch):
     ):
         assert cause in fails(*resume, *change)
     assert stored("m/unfinished-1") == before
-    Path("m/unfinished-1/resume.pt").write_bytes(before["resume.pt"][:999])
-    assert "resume.pt is damaged" in fails(*resume, SAMPLE)
+    state = before["resume.pt"]
+    for damaged in (state[:999], state[:100_000] + bytes(999) + state[100_999:]):
+        Path("m/unfinished-1/resume.pt").write_bytes(damaged)
+        assert "resume.pt is damaged" in fails(*resume, SAMPLE)
 
     Path("m/unfinished-1/resume.pt").write_bytes(before["resume.pt"])
     succeeds(*resume, SAMPLE, "--epochs", 7)

@@ -102,6 +102,9 @@ def test_standard_input_has_a_text_on_each_line(folder):
     assert [row["text"] for row in predictions(folder, "-", stdin=piped.encode())] == texts
     succeeds("embed", folder, "-", "--out", "m.npy", stdin=piped.encode())
     assert_close(torch.from_numpy(np.load("m.npy")), TextModel.load(folder).embed(texts))
+    assert "if it is a header" in says("predict", folder, "-", stdin="label,text\n1,a")
+    for table in ("label,text\n1,a", '{"text": "a"}'):
+        assert predictions(folder, "-", "--text-column", "text", stdin=table)[0]["text"] == "a"
     assert "standard input has no rows" in fails("predict", folder, "-", stdin="")
     assert "standard input, line 2" in fails("predict", folder, "-", stdin=b"a\n\xe9\n")
 
@@ -115,6 +118,10 @@ def test_kept_columns(folder):
     ids = [7, "7", None, 2**70, {"a": [1.5]}]
     Path("a.jsonl").write_text("\n".join(json.dumps({"text": "a", "id": i}) for i in ids))
     assert [row["id"] for row in predictions(folder, "a.jsonl", "--keep-column", "id")] == ids
+    Path("a.jsonl").write_text('{"text": 1.50, "id": [1.10, 1e400]}')
+    printed = succeeds("predict", folder, "a.jsonl", "--keep-column", "id")
+    assert printed.startswith('{"id": [1.10, 1e400], ')
+    assert printed.endswith('"text": "1.50"}\n')
 
     (row,) = predictions(folder, "-", "--no-header", "--keep-column", "1", stdin="x9\tso, so")
     assert (row["1"], row["text"]) == ("x9", "so, so")

@@ -29,6 +29,8 @@ def vectors(tmp_path, content):
         b"a  1  2\nb 3   -0.4\n",
         b"a\t1\t2\t\nb 3 -0.4\t\n",
         b"a 1 2\rb 3 -0.4\r",
+        b"x\0 0 0\nx\ry 0 0\na 1 2\nb 3 -0.4",
+        "3 2\nnew yörk 0 0\na 1 2\nb 3 -0.4".encode(),
         b"2 2\ra 1 2\rb 3 -0.4\r",
         b"3 2\n\xc3\xa9 0 0\n\na 1 2\nb 3 -0.4",
         binary((b"</s>", 0.1, 0.2), (b"a", 1, 2), (b"b", 3, -0.4)),
