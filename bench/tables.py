@@ -34,10 +34,6 @@ def gain(ratio):
     return f"{ratio:.2f}×" if ratio >= 1 else f"**{ratio:.2f}×**"
 
 
-def span(values, form):
-    return f"{min(values):{form}} to {max(values):{form}}"
-
-
 def mean_against(peer, runs):
     each = [ratios(run).get(peer) for run in runs]
     return "" if None in each else gain(geometric_mean(each))
@@ -286,7 +282,6 @@ def blocks():
     short, scaling, runs = read("cpu-short"), read("cpu-scaling"), forward["runs"] + train["runs"]
     bfloat16 = read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")
     tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
-    lost = [losses(some) / len(some) for _, _, some in by_mode(bfloat16[1:])]
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
     text = read("cpu-text")
     return recurrent_blocks() | {
@@ -302,7 +297,6 @@ def blocks():
         "bfloat16": timings(dense(native[0]["runs"] + native[1]["runs"]), with_mean=True),
         "bfloat16-setting": setting(native[0]),
         "bfloat16-headline": bfloat16_headline(native),
-        "amx-losses": span(lost, ".0%"),
         "short": short_calls(short),
         "short-cpu": short["cpu"],
         "scaling": table([["", scaling["cpu"]], *scaling["rows"].items()]),

@@ -9,6 +9,9 @@ import pytest
 import torch
 import ways
 
+from sase_fast._core.extension import AMX_DTYPES
+from sase_fast._core.plan_cache import PLANS
+
 # Each has a make target. They need a process without the interpreter, other libraries, and a wheel.
 collect_ignore = ["on_stand_in", "libraries", "install"]
 
@@ -74,6 +77,16 @@ def _fresh_torch():
     yield
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(False)  # threads that poison memory at once can leave it on
+
+
+@pytest.fixture(autouse=True)
+def amx():
+    """The dtypes for which routes take this CPU to have AMX: none, until a test adds one."""
+    AMX_DTYPES.clear()
+    yield AMX_DTYPES
+    if AMX_DTYPES:
+        AMX_DTYPES.clear()
+        PLANS.clear()
 
 
 @pytest.fixture

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from .._ops.pool import routes
 from .._ops.pool.function import attention_pool
-from .._ops.pool.types import NO_LAYERS, Inputs
+from .._ops.pool.types import NO_LAYERS, Inputs, Request
 from .timing import Step
 from .workloads import Problem, Workload
 
 
 def route_of(p: Problem, backend: str, precision: str) -> routes.Route:
     given = Inputs(h=p.h, mask=p.mask, **p.weights)
-    return routes.choose(backend, given, NO_LAYERS, tf32=precision == "tf32")
+    route = routes.choose(backend, given, NO_LAYERS, tf32=precision == "tf32")
+    faster = routes.amx_is_faster(route, given, Request(backend), NO_LAYERS)
+    return routes.PLAIN_16 if faster else route
 
 
 def errors(p: Problem, step: Step) -> dict[str, float]:

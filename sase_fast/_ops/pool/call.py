@@ -13,7 +13,7 @@ from ..._core.dropout import draw_seeds
 from ..._core.plan_cache import PLANS, Signature, require_allocated, signature
 from . import padding, routes, shapes
 from .launchers import self_check
-from .plan import Plan, Run, check_call, check_options, make_plan, specialised_run
+from .plan import Plan, Run, check_call, check_options, for_size, make_plan, specialised_run
 from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
 
 _weights_of = attrgetter(*WEIGHTS)
@@ -72,7 +72,7 @@ def look_up(
     if casting:
         given = _autocast(given)
     if needs_dispatcher or given.h is None or (described := signature(given)) is None:
-        plan = make_plan(given, request, layers)
+        plan = for_size(make_plan(given, request, layers), given, request, layers)
         return (
             _kernel_inputs(given, plan.options, direct=False, checked=False),
             plan,
@@ -100,6 +100,7 @@ def look_up(
 
     any_size = "any size", _any_size(given, described), key[1:]
     plan = PLANS.get(any_size) or PLANS.keep(any_size, make_plan(given, request, layers))
+    plan = for_size(plan, given, request, layers)
     x = _kernel_inputs(given, plan.options, direct=True, checked=False)
     run = specialised_run(plan, given, x, layers)
     PLANS.keep(key, (plan, run, x is given))
@@ -112,7 +113,7 @@ def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
     check_call(x, request, layers)
     route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
     _kernel_inputs(x, Options(route.backend), direct=True, checked=False)
-    return route
+    return routes.PLAIN_16 if routes.amx_is_faster(route, x, request, layers) else route
 
 
 def _any_size(x: Inputs, described: Signature) -> Signature:

@@ -65,7 +65,7 @@ def real_tokens(x: Inputs) -> Tensor | None:
     return torch.arange(x.h.shape[1], device=x.h.device) < x.lengths[:, None]
 
 
-def _zeroed(t: Tensor, mask: Tensor | None) -> Tensor:
+def zeroed(t: Tensor, mask: Tensor | None) -> Tensor:
     """Padding may hold NaN, which a product with 0 would keep, in a weight's gradient too."""
     return t if mask is None else torch.where(mask[:, :, None], t, 0)
 
@@ -99,7 +99,7 @@ def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
 
 def split(x: Inputs, options: Options, layers: Layers, zero_padding: bool = True) -> Inputs:
     """The kernel does not read padding. A NaN there reaches only a weight's gradient or a layer."""
-    h = _zeroed(x.h, real_tokens(x)) if zero_padding and x.padded else x.h
+    h = zeroed(x.h, real_tokens(x)) if zero_padding and x.padded else x.h
     return with_projection(x, *_project(h, x, options, layers))
 
 
@@ -152,7 +152,7 @@ def _returned(
 
 
 def _values(x: Inputs, mask: Tensor | None) -> Tensor:
-    return _zeroed(x.pooled.to(torch.promote_types(x.h.dtype, torch.float32)), mask)
+    return zeroed(x.pooled.to(torch.promote_types(x.h.dtype, torch.float32)), mask)
 
 
 def _from_scores(
@@ -167,7 +167,7 @@ def _from_scores(
     places = None
     if cu_seqlens is not None:
         places = _padded_places(s.shape[2], cu_seqlens)
-        values = _zeroed(values[0, places.rows], places.mask)
+        values = zeroed(values[0, places.rows], places.mask)
 
     parts, attention = reference.softmax(_by_sequence(s, places, -torch.inf), maximum), None
     if flags.attention or through is not None:
@@ -203,10 +203,10 @@ def pool(
     later outputs depend on those very tensors.
     """
     wide, mask = torch.promote_types(x.h.dtype, torch.float32), real_tokens(x)
-    h = _zeroed(x.h.to(wide), mask)
+    h = zeroed(x.h.to(wide), mask)
     values = h if x.values is None else _values(x, mask)
     if x.w1 is None and layers.ws1 is None:
-        z, gate = h, None if x.gate is None else _zeroed(x.gate.to(wide), mask)
+        z, gate = h, None if x.gate is None else zeroed(x.gate.to(wide), mask)
     else:
         z, gate = _project(h, x, options, layers)
 

@@ -10,7 +10,7 @@ from ..._core.activations import ACTIVATIONS
 from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.padding import COPY
 from ..._core.saving import with_views
-from . import autograd, chain, flops, kernel, launchers, padding, plain, routes, shapes
+from . import autograd, chain, flops, kernel, launchers, padding, plain, plain16, routes, shapes
 from .types import NO_LAYERS, WEIGHTS, Inputs, Layers, Options, OutputFlags, Outputs, Request
 
 # Gives the outputs that were asked for. Once cast to h's dtype, they may be changed in place.
@@ -51,6 +51,8 @@ class Plan(NamedTuple):
 
     def run_generic(self, x: Inputs, layers: Layers) -> Outputs:
         """The Run that assumes nothing of the inputs, the layers or who observes the call."""
+        if self.route is routes.PLAIN_16:
+            return plain16.pool(x, self.options, self.flags, self.axes)
         if self.route.name == routes.PLAIN:
             return plain.pool(x, self.options, self.flags, layers, callers_axes=self.axes)
         if self.route.name == routes.SPLIT:
@@ -93,6 +95,12 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
         dtype=x.h.dtype,
         one_sequence=x.h.dim() == 2 and x.cu_seqlens is None,  # a packed h is a batch
     )
+
+
+def for_size(plan: Plan, x: Inputs, request: Request, layers: Layers) -> Plan:
+    """The plan for x's own B and n."""
+    faster = routes.amx_is_faster(plan.route, x, request, layers)
+    return plan._replace(route=routes.PLAIN_16) if faster else plan
 
 
 def specialised_run(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run:

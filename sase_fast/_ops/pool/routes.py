@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 
 from ..._core import torch_private, warnings
+from ..._core.extension import AMX_DTYPES
 from . import launchers
-from .types import Inputs, Layers
+from .types import NO_LAYERS, Inputs, Layers, Request
 
 FUSED, SPLIT, PLAIN = NAMES = ("fused", "split", "plain")
 
@@ -121,3 +122,30 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False, warn: bo
     if forced is None and (faster := launchers.KERNELS[kernel].why_split(x, tf32)) is not None:
         return Route(SPLIT, kernel, faster)
     return Route(FUSED, kernel, "the kernel can do all of it")
+
+
+PLAIN_16 = Route(PLAIN, "reference", "PyTorch multiplies with this CPU's AMX")
+
+
+def amx_is_faster(route: Route, x: Inputs, request: Request, layers: Layers) -> bool:
+    """Whether PLAIN_16 replaces the route that `choose` gave. Only this rule depends on B and n.
+
+    The limits are fitted to bench/results/cpu-drawn-amx.json.
+    """
+    if x.h.dtype not in AMX_DTYPES or route.backend != "cpp" or x.w1 is None or not x.h.is_cpu:
+        return False
+    if request.backend != "auto" or forced is not None or layers != NO_LAYERS:
+        return False
+    if request.partial or request.recompute or request.input_dropout or request.hidden_dropout:
+        return False
+    if x.cu_seqlens is not None or x.shift is not None:
+        return False
+    if torch_private.needs_dispatcher(or_profiles=False):  # it looks at the tokens' values
+        return False
+    tokens, (da, d) = x.h.shape[:-1].numel(), x.w1.shape
+    projection, rest = d * da * (1 + x.gated), x.r * (d + da)  # multiply-adds for each token
+    # A small call is mostly overhead. In a huge one, S or the hidden layer may not fit in memory.
+    if tokens * (projection + rest) < 1 << 26 or tokens * max(x.r, da) > 1 << 27:
+        return False
+    splits_badly = x.h.stride(-1) != 1 or x.needs_gradients()
+    return rest >= 1 << 13 or (splits_badly and launchers.cpp.has_large_projection(x))

@@ -8,7 +8,6 @@ from sase_fast._ops.linear import call, kernel
 def launches(monkeypatch):
     """The names of the kernel's passes, as they run on any size. What they leave out holds NaN."""
     monkeypatch.setattr(call, "MIN_WORK", (0, 0))
-    monkeypatch.setattr(call, "AMX_DTYPES", set())
     return ways.recorded_passes(kernel, monkeypatch)
 
 

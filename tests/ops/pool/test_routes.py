@@ -13,7 +13,6 @@ from ways import Backend
 
 from sase_fast import StreamingPool, StructuredSelfAttention, attention_pool, get_route
 from sase_fast._core.plan_cache import PLANS
-from sase_fast._ops.pool.launchers import cpp
 
 ALL = {"return_attention": True, "return_penalty": True}
 
@@ -213,15 +212,14 @@ def test_asking_for_the_route_takes_no_step_of_spectral_norm(norm):
     assert all(module.training for module in pool.modules())
 
 
-def test_large_bfloat16_projections_are_fused_without_amx(monkeypatch):
-    monkeypatch.setattr(cpp, "AMX_DTYPES", set())
+def test_large_bfloat16_projections_are_fused_without_amx():
     large, h = StructuredSelfAttention(512, 256, 2).bfloat16(), torch.randn(2, 9, 512).bfloat16()
     assert get_route(large, h).name == "fused"
     oracle.check(Case(d=512, da=256, dtype=torch.bfloat16), Backend("auto", "cpu", None))
 
 
-def test_amx_takes_large_projections_of_its_dtype(monkeypatch):
-    monkeypatch.setattr(cpp, "AMX_DTYPES", {torch.bfloat16})
+def test_amx_takes_large_projections_of_its_dtype(amx):
+    amx.add(torch.bfloat16)
     pool, h = StructuredSelfAttention(256, 128, 500).bfloat16(), torch.randn(2, 9, 256).bfloat16()
     assert get_route(pool, h, lengths=[9, 1]).name == "split"
     assert get_route(pool, h.mT.contiguous().mT).name == "fused"

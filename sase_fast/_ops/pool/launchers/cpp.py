@@ -55,13 +55,17 @@ def obstacle(device: torch.device) -> Obstacle | None:
     return _missing
 
 
+def has_large_projection(x: Inputs) -> bool:
+    """For AMX. Measured in bfloat16, where it repays a mask's copy."""
+    return x.w1 is not None and x.w1.numel() * (1 + x.gated) >= 1 << 15
+
+
 def why_split(x: Inputs, tf32: bool) -> str | None:
-    if x.w1 is None or x.h.dtype not in AMX_DTYPES:
+    if x.h.dtype not in AMX_DTYPES:
         return None
     if x.h.stride(-1) != 1:  # PyTorch copies such tokens, or multiplies sequence by sequence
         return None
-    large = x.w1.numel() >= 1 << 15  # measured in bfloat16, where it repays a mask's copy
-    return "PyTorch multiplies with this CPU's AMX" if large else None
+    return "PyTorch multiplies with this CPU's AMX" if has_large_projection(x) else None
 
 
 def why_plain(x: Inputs) -> str | None:
