@@ -39,7 +39,7 @@ def check_call(x: Inputs, request: Request, layers: Layers) -> None:
 
 
 class Plan(NamedTuple):
-    """All that holds for any B and n."""
+    """All that holds for any B and n, until `for_size` has seen it."""
 
     route: routes.Route
     options: Options
