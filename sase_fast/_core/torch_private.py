@@ -56,6 +56,11 @@ PLAIN_TYPES = (
     _find("torch._subclasses.functional_tensor:FunctionalTensor", Tensor),
 )
 
+# Those of the innermost saved_tensors_hooks, as in a checkpoint, or None.
+saved_tensor_hooks: Callable[[bool], Any] = _find(
+    "torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None
+)
+
 # Autograd gives some gradients of zero as a tensor with no memory behind it.
 is_lazy_zero: Callable[[Tensor], bool] = _find(
     "torch:Tensor._is_zerotensor", lambda _: False, needed=True

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from .._ops.pool.routes import FUSED, PLAIN, PLAIN_16, Route
+from .._ops.pool.routes import FUSED, PLAIN, Route
 from .._ops.recurrent import routes
 from .._ops.recurrent.module import GRU, LSTM
 from . import runtimes
@@ -163,8 +163,6 @@ def applicable(p: RecurrentProblem) -> list[str]:
 def route_of(p: RecurrentProblem, *_: object) -> Route:
     if (reason := routes.why_no_kernel(p.layer, p.h, ())) is not None:
         return Route(PLAIN, "reference", reason)
-    if routes.amx_is_faster(p.layer, p.h, len(p.h), p.lengths is not None, p.train):
-        return PLAIN_16
     return Route(FUSED, "cpp", "the kernel can do all of it")
 
 

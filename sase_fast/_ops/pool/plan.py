@@ -127,10 +127,24 @@ def _kernel_options(plan: Plan) -> Options:
 
 def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> Run:
     """Without the dispatcher, whose Python wrappers take as long as a sentence's arithmetic."""
-    flags, axes = plan.flags, plan.axes
     if not training:
-        final_m = not flags.statistics
+        flags, final_m = plan.flags, not plan.flags.statistics
         return lambda x, _: kernel.forward(prepared, x, flags, final_m)
+    direct = _train_directly(plan, prepared)
+    if plan.dtype == torch.float32:
+        return direct
+
+    # In 16 bits a direct call saves narrower tensors than the op does. A checkpoint's second pass
+    # must save what its first did, though a profiler may have started in between.
+    def train(x: Inputs, layers: Layers) -> Outputs:
+        hooked = torch_private.saved_tensor_hooks(False)
+        return _through_ops(plan, x, training=True) if hooked else direct(x, layers)
+
+    return train
+
+
+def _train_directly(plan: Plan, prepared: kernel.PreparedKernel) -> Run:
+    flags, axes = plan.flags, plan.axes
     saved_flags = flags.for_backward(hidden=not plan.recompute)
     if axes is None:
         return lambda x, _: Outputs._make(

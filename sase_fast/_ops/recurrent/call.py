@@ -124,9 +124,8 @@ def _packed(module: nn.RNNBase, packed: PackedSequence, hx: Any) -> Any:
     if torch_private.exporting() or x.is_meta:  # the op's shapes would rest on batch_sizes' values
         return builtin.forward(module, packed, hx)
     shapes.check_batch_sizes(sizes, len(x))
-    batch = int(sizes[0])
-    initial = () if hx is None else _initial_states(module, hx, x, (batch,))
-    if (layer := routes.choose(module, x, (*initial, *weights), batch, lengths=False)) is None:
+    initial = () if hx is None else _initial_states(module, hx, x, (int(sizes[0]),))
+    if (layer := routes.choose(module, x, (*initial, *weights), lengths=False)) is None:
         return builtin.forward(module, packed, hx)
     initial = () if hx is None else _as_states(module.permute_hidden(_as_returned(initial), order))
     output, last = _stack(module, layer, weights, x.unsqueeze(1), initial, None, sizes)
@@ -156,7 +155,7 @@ def call_recurrent(module: nn.RNNBase, input: Any, hx: Any, lengths: Bounds | No
         initial = tuple(state.unsqueeze(1) for state in initial)
     bounds = None if lengths is None else _lengths(lengths, batch)
 
-    layer = routes.choose(module, x, (*initial, *weights), x.shape[1], lengths=bounds is not None)
+    layer = routes.choose(module, x, (*initial, *weights), lengths=bounds is not None)
     if layer is not None:
         if bounds is not None:
             bounds = bounds.cpu() if x.is_cpu else bounds

@@ -326,3 +326,19 @@ def test_second_derivatives_under_saved_tensor_hooks(kernel):
 def test_the_result_of_vmap_may_be_changed_in_place(kernel):
     pool, h = kernel.module(6, 5, 4), batch(kernel)[0]
     assert_close(*(torch.autograd.grad(f(h).mul_(2).sum(), h) for f in (torch.vmap(pool), pool)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("attention", [False, True])
+def test_a_profiler_may_start_between_a_checkpoints_passes(dtype, attention):
+    pool = StructuredSelfAttention(32, 32, 4, dtype=dtype)
+    h = torch.randn(2, 9, 32, dtype=dtype, requires_grad=True)
+
+    def loss(h):
+        out = pool(h, return_attention=attention)
+        return (out[0] if attention else out).sum()
+
+    checkpointed = checkpoint(loss, h, use_reentrant=False)
+    with torch.profiler.profile():
+        got = torch.autograd.grad(checkpointed, h)
+    assert_close(got, torch.autograd.grad(loss(h), h), rtol=0.02, atol=0.02)

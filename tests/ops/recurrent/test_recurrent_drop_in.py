@@ -304,26 +304,3 @@ def test_the_batch_sizes_that_it_returns_serve_as_any(cell):
     assert_close(layers[1](output), layers[2](output))
     pool = sase_fast.StructuredSelfAttention(8, 4, 2)
     assert_close(pool(output), pool(output._replace(batch_sizes=given.batch_sizes)))
-
-
-@pytest.mark.parametrize("casts", [False, True])
-def test_amx_takes_large_calls_of_its_dtype(cell, launches, amx, casts):
-    dtype = torch.float32 if casts else torch.bfloat16
-    layer = getattr(sase_fast, cell)(128, 128, batch_first=True, dtype=dtype)
-
-    def runs_the_kernel(batch, trains=False, **lengths):
-        x = torch.randn(batch, 3, 128, dtype=dtype)
-        with torch.set_grad_enabled(trains), torch.autocast("cpu", enabled=casts):
-            amx.clear()
-            expected = layer(x, **lengths)
-            amx.add(torch.bfloat16)
-            launches.clear()
-            assert_close(layer(x, **lengths), expected, rtol=0, atol=0.02)
-        return bool(launches)
-
-    ragged = {"lengths": [3, 0, 1, 2] * 8}
-    assert runs_the_kernel(1)
-    assert runs_the_kernel(2) == (cell == "GRU")
-    assert not runs_the_kernel(32, trains=True)
-    assert not runs_the_kernel(32, **ragged)
-    assert runs_the_kernel(32, trains=True, **ragged)
