@@ -85,12 +85,14 @@ class Rewrite:
     def _refuse_the_plain_route(self) -> None:
         """Our plain PyTorch would be no faster than the model's own."""
         match = self.match
-        sizes = [sympy.Mul(*(axis.size for axis in axes)) for axes in (match.r, match.da)]
-        known = all(size.is_number for size in sizes)
-        w2 = torch.empty([int(size) for size in sizes], device="meta") if known else None
+        sizes = [sympy.Mul(*(axis.size for axis in axes)) for axes in (match.r, match.da, match.d)]
+        r, da, d = (int(size) if size.is_number else 0 for size in sizes)
+        w2 = torch.empty(r, da, device="meta") if r and da else None
         x = Inputs(h=match.h.value.tensor.to(match.dtype), w2=w2)
         if (route := routes.choose("auto", x, NO_LAYERS)).name == routes.PLAIN:
             raise NoMatch(route.reason)
+        if routes.many_hops_for_amx(x.h, r, d, da):
+            raise NoMatch(routes.PLAIN_16.reason)
 
     def _refuse_sizes_from_data(self) -> None:
         tensors = *self.operands.values(), *self.region.results.values()

@@ -127,12 +127,21 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False, warn: bo
 PLAIN_16 = Route(PLAIN, "reference", "PyTorch multiplies with this CPU's AMX")
 
 
+def _has_amx_for(h: torch.Tensor) -> bool:
+    """Not for float16, whose scores and gradients would overflow where the kernel's do not."""
+    return h.dtype == torch.bfloat16 and h.dtype in AMX_DTYPES and h.is_cpu
+
+
+def many_hops_for_amx(h: torch.Tensor, r: int, d: int, da: int) -> bool:
+    return _has_amx_for(h) and r * (d + da) >= 1 << 13
+
+
 def amx_is_faster(route: Route, x: Inputs, request: Request, layers: Layers) -> bool:
     """Whether PLAIN_16 replaces the route that `choose` gave. Only this rule depends on B and n.
 
     The limits are fitted to bench/results/cpu-drawn-amx.json.
     """
-    if x.h.dtype not in AMX_DTYPES or route.backend != "cpp" or x.w1 is None or not x.h.is_cpu:
+    if not _has_amx_for(x.h) or route.backend != "cpp" or x.w1 is None:
         return False
     if request.backend != "auto" or forced is not None or layers != NO_LAYERS:
         return False
@@ -140,12 +149,15 @@ def amx_is_faster(route: Route, x: Inputs, request: Request, layers: Layers) -> 
         return False
     if x.cu_seqlens is not None or x.shift is not None:
         return False
-    if torch_private.needs_dispatcher(or_profiles=False):  # it looks at the tokens' values
+    if torch_private.needs_dispatcher(or_profiles=False):  # a graph would drop its own node
         return False
     tokens, (da, d) = x.h.shape[:-1].numel(), x.w1.shape
     projection, rest = d * da * (1 + x.gated), x.r * (d + da)  # multiply-adds for each token
     # A small call is mostly overhead. In a huge one, S or the hidden layer may not fit in memory.
     if tokens * (projection + rest) < 1 << 26 or tokens * max(x.r, da) > 1 << 27:
         return False
+    if x.padded:  # which the kernel skips, and PyTorch has to zero
+        return x.r >= 64 and rest >= 1 << 15
     splits_badly = x.h.stride(-1) != 1 or x.needs_gradients()
-    return rest >= 1 << 13 or (splits_badly and launchers.cpp.has_large_projection(x))
+    large = splits_badly and launchers.cpp.has_large_projection(x)
+    return large or many_hops_for_amx(x.h, x.r, d, da)

@@ -1,4 +1,4 @@
-"""On a CPU with AMX some 16-bit calls run in PyTorch, and keep every promise of the kernel's."""
+"""On a CPU with AMX some bfloat16 calls run in PyTorch, and keep every promise of the kernel's."""
 
 import random
 from dataclasses import replace
@@ -10,7 +10,7 @@ from oracle import Case
 from torch.testing import assert_close
 from ways import Backend
 
-from sase_fast import StructuredSelfAttention, attention_pool, get_route
+from sase_fast import StructuredSelfAttention, attention_pool, find_poolers, get_route
 from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool import plain16, routes
 
@@ -29,18 +29,18 @@ def ran(monkeypatch, amx):
 
 @pytest.fixture
 def _at_any_size(monkeypatch, ran):
-    monkeypatch.setattr(routes, "amx_is_faster", lambda _, x, *rest: x.h.dtype.itemsize == 2)
+    monkeypatch.setattr(routes, "amx_is_faster", lambda _, x, *rest: x.h.dtype == BF16)
     yield
     assert ran
 
 
 def test_which_calls_take_it(ran):
-    def route(d, da, r, n=6000, trains=False, h=None, **options):
-        pool = StructuredSelfAttention(d, da, r, dtype=BF16, **options).requires_grad_(trains)
-        h = torch.zeros(d, dtype=BF16).expand(n, d) if h is None else h
-        name, _ = get_route(pool, h).name, ran.clear()
+    def route(d, da, r, n=6000, trains=False, h=None, lengths=None, dtype=BF16, **options):
+        pool = StructuredSelfAttention(d, da, r, dtype=dtype, **options).requires_grad_(trains)
+        h = torch.zeros(d, dtype=dtype).expand(1, n, d) if h is None else h
+        name, _ = get_route(pool, h, lengths=lengths).name, ran.clear()
         if n < 10_000:
-            pool(h)
+            pool(h, lengths=lengths)
             assert bool(ran) == (name == "plain")
         return name
 
@@ -49,6 +49,9 @@ def test_which_calls_take_it(ran):
     assert route(256, 128, 1) == "split"
     assert route(256, 128, 1, trains=True) == "plain"
     assert route(256, 128, 1, h=torch.zeros(256, 6000, dtype=BF16).mT) == "plain"
+    assert route(64, 64, 64, lengths=[9]) == "fused"
+    assert route(64, 64, 256, lengths=[9]) == "plain"
+    assert route(64, 64, 256, dtype=torch.float16) == "fused"
     for options in ({"backend": "cpp"}, {"recompute": True}, {"hidden_dropout": 0.5}):
         assert route(64, 64, 64, **options) == "fused"
 
@@ -56,7 +59,7 @@ def test_which_calls_take_it(ran):
 def test_a_compiled_call_has_no_break(ran):
     pool, h = StructuredSelfAttention(64, 64, 64, dtype=BF16), torch.randn(2, 3000, 64, dtype=BF16)
     compiled = torch.compile(pool, backend="eager", fullgraph=True)
-    assert_close(compiled(h, lengths=[40, 3]), pool(h, lengths=[40, 3]), atol=0.02, rtol=0.02)
+    assert_close(compiled(h), pool(h), atol=0.02, rtol=0.02)
     assert len(ran) == 1
 
 
@@ -66,7 +69,30 @@ def test_the_accuracy_rule(seed):
     case = oracle.drawn_case(random.Random(seed).choice)
     padding = "mask" if case.padding == "packed" else case.padding
     case = replace(case, padding=padding, input_dropout=0, hidden_dropout=0)
-    oracle.check(replace(case, dtype=oracle.DTYPES[1 + seed % 2]), Backend("auto", "cpu", None))
+    oracle.check(replace(case, dtype=BF16), Backend("auto", "cpu", None))
+
+
+def test_optimize_leaves_many_hops_to_the_models_own_operations(ran, amx):
+    w1, w2, h = (torch.randn(shape, dtype=BF16) for shape in ((64, 64), (64, 64), (2, 9, 64)))
+
+    def model(h):
+        return ((h @ w1.T).tanh() @ w2.T).mT.softmax(-1) @ h
+
+    (pooler,) = find_poolers(model, h)
+    assert "AMX" in pooler.reason
+    amx.clear()
+    assert find_poolers(model, h)[0].fused
+
+
+@pytest.mark.usefixtures("_at_any_size")
+def test_a_large_b2_and_a_small_diagonal_lose_nothing():
+    h, w1, w2 = inputs(1, 4000)
+    b2 = torch.full((3,), 64.0, dtype=BF16, requires_grad=True)
+    m, penalty = attention_pool(h, w1, w2 / 9, b2=b2, return_penalty=True)
+    assert torch.equal(m, attention_pool(h, w1, w2 / 9))
+    assert not torch.autograd.grad(m.sum(), b2)[0].any()
+    exact = attention_pool(h.float(), w1.float(), w2.float() / 9, return_penalty=True)[1]
+    assert_close(3 - penalty, 3 - exact, rtol=0.02, atol=0)
 
 
 @pytest.mark.usefixtures("_at_any_size")
