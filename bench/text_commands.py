@@ -6,6 +6,7 @@ with default settings, and the two releases take turns.
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -17,6 +18,8 @@ from pathlib import Path
 from statistics import median
 
 from text_study import DATA, read
+
+import sase_fast
 
 SENTENCES = 50_000
 
@@ -96,6 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--json", type=Path)
     given = parser.parse_args()
+    compileall.compile_dir(sase_fast.__path__[0], quiet=1)  # as pip has done for the other
     with tempfile.TemporaryDirectory() as scratch:
         runs = measure(given.folder.resolve(), given.other.resolve(), given.seeds, Path(scratch))
     print("\n".join(" | ".join(row) for row in rows(runs)))
