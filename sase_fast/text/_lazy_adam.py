@@ -1,4 +1,4 @@
-"""Adam and the moving average on an embedding table, in time that does not grow with the table.
+"""Adam and the moving average on an embedding table, without a pass over all of it in each step.
 
 A step has gradients for its own words' rows only, yet Adam moves every row, by its momentum. Here a
 row's steps without a gradient are put off until it is next read, and then taken all at once:
