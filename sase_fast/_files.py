@@ -15,8 +15,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-import psutil
-
 _DESCRIPTORS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # the shell may point at a file
 _IN_USE = "another program has it open, or you may not replace it"
 _PATIENCE = 3.0  # seconds
@@ -46,7 +44,9 @@ def _draft_of(target: Path) -> Path:
 
 def _remove_dead_drafts(target: Path) -> None:
     """Those that killed processes have left."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, ImportError):  # `make gpu-check` runs without psutil
+        import psutil
+
         for draft in target.parent.glob(f".????????-{_tag(target)}-*.tmp"):
             if not psutil.pid_exists(int(draft.stem.rpartition("-")[2])):
                 draft.unlink()
