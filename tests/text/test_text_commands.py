@@ -110,7 +110,7 @@ def test_standard_input_has_a_text_on_each_line(folder):
 
 
 def test_kept_columns(folder):
-    Path("a.csv").write_text('{id},text,label\n007,fine,"é ""x"""\n')
+    Path("a.csv").write_text('{id},text,label\n007,fine,"é ""x"""\n', "utf-8")
     (row,) = predictions(folder, "a.csv", "--keep-column", "{id}", "--keep-column", "label")
     assert row == {"{id}": "007", "input_label": 'é "x"'} | predictions(folder, "a.csv")[0]
     assert "--keep-column chooses another" in fails("predict", folder, "a.csv", "--keep-column=id")
