@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.pool import routes
+from .._ops.pool import call, routes
 from .._ops.pool.function import attention_pool
 from .._ops.pool.types import NO_LAYERS, Inputs, Request
 from .timing import Step
@@ -14,9 +14,7 @@ from .workloads import Problem, Workload
 
 def route_of(p: Problem, backend: str, precision: str) -> routes.Route:
     given = Inputs(h=p.h, mask=p.mask, **p.weights)
-    route = routes.choose(backend, given, NO_LAYERS, tf32=precision == "tf32")
-    faster = routes.amx_is_faster(route, given, Request(backend), NO_LAYERS)
-    return routes.PLAIN_16 if faster else route
+    return call.route_of(given, Request(backend, precision=precision), NO_LAYERS)
 
 
 def errors(p: Problem, step: Step) -> dict[str, float]:
