@@ -17,7 +17,7 @@ def _member(name: str, value: str) -> str:
 
 
 def json_lines(model: TextModel, chunk: Chunk, kept: Sequence[str]) -> str:
-    """From one template, which takes a third of the time of json.dumps on each row."""
+    """From one template, so that no row needs a dict or an encoder of its own."""
     taken, members = {*_OWN, *kept}, []
     for name in kept:
         if name in _OWN:

@@ -19,7 +19,7 @@ from ._settings import Settings
 
 
 class _Dropout(nn.Module):
-    """From 16 random bits for each value. torch's draws a float64, and takes ten times as long."""
+    """From 16 random bits for each value. torch's own draws would lead an epoch's time."""
 
     def __init__(self, p: float, bits: np.random.BitGenerator) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """The plain route in bfloat16, so that PyTorch can multiply with AMX.
 
 plain.py widens to float32 and serves every call. This has the operations that a user would write,
-and little more, so that it is as fast as they are. routes.py says which calls it takes.
+and little more, so that it is nearly as fast. routes.py says which calls it takes.
 """
 
 from typing import Any
