@@ -112,12 +112,10 @@ template <class Dot, class Epilogue>
 SASE_INLINE void run_tile(MicroKernelArgs args, const TileRange& tile, Prefetch* prefetch, Matrix c,
                           Index k, const Epilogue& epilogue) {
   const bool finishes = kHasEpilogue<Epilogue> && tile.depth.end == k;
-  if constexpr (Epilogue::kInMicroKernel) {
-    if (finishes && size(tile.rows) == kMr && size(tile.columns) == kNr && is_contiguous(args)) {
-      take_lines(args, prefetch);
-      args.last_lanes = kLanes;
-      return micro_kernel<Dot, kMr, kNrVectors, true>(args, epilogue);
-    }
+  if (finishes && size(tile.rows) == kMr && size(tile.columns) == kNr && is_contiguous(args)) {
+    take_lines(args, prefetch);
+    args.last_lanes = kLanes;
+    return micro_kernel<Dot, kMr, kNrVectors, true>(args, epilogue);
   }
   run_tile<Dot>(args, tile, prefetch);
   if (finishes) apply_epilogue(c, tile.rows, tile.columns, epilogue);

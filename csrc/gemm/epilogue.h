@@ -5,8 +5,6 @@
 // `values` is one row of the register tile: N vectors of C from [row, column] on. Every element of
 // C is seen once. Lanes beyond C's last column hold anything, and are dropped. If its
 // kStoresC is false, it stores the result elsewhere itself, and C may be left with anything.
-// One that is too long to share the registers with the sums sets kInMicroKernel to false. It then
-// gets each register tile right after that is stored, from L1.
 #pragma once
 
 #include "gemm/views.h"
@@ -16,7 +14,7 @@ namespace sase {
 namespace {
 
 struct NoEpilogue {
-  static constexpr bool kStoresC = true, kInMicroKernel = true;
+  static constexpr bool kStoresC = true;
   template <int N>
   SASE_INLINE void operator()(Vec (&)[N], Index, Index) const {}
 };
@@ -53,7 +51,7 @@ SASE_INLINE void with_result_dtype(Dtype dtype, Arithmetic arithmetic, Body body
 
 // An epilogue that writes the result to a row-major matrix of any dtype, with `n` columns.
 struct WriteTo {
-  static constexpr bool kStoresC = false, kInMicroKernel = true;
+  static constexpr bool kStoresC = false;
   TypedPointer matrix;
   Index n, stride;
   Arithmetic arithmetic;

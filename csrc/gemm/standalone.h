@@ -9,7 +9,7 @@ namespace sase {
 namespace {
 
 struct BiasRelu {
-  static constexpr bool kStoresC = true, kInMicroKernel = true;
+  static constexpr bool kStoresC = true;
   const float *by_row, *by_column;
   Index n;
 

@@ -115,5 +115,19 @@ SASE_INLINE void gelu(Vec (&x)[N], Vec (&slope)[N]) {
   }
 }
 
+// x Φ(x) alone, with no division, for a result that will be rounded to 16 bits.
+template <int N>
+SASE_INLINE void gelu_for_16_bits(Vec (&x)[N]) {
+  // log Φ(-a): a minimax fit, good to 4e-6 up to a = 6. From there on it falls too fast.
+  constexpr float kSeries[] = {-1.24330852e-06f, 4.20915003e-05f, -0.000639900269f, 0.00587569703f,
+                               -0.0373543532f,   -0.317836796f,   -0.797961f,       -0.693147181f};
+  Vec tail[N];
+  SASE_EACH(i) tail[i] = splat(kSeries[0]);
+  SASE_UNROLL
+  for (int k = 1; k < 8; ++k) SASE_EACH(i) tail[i] = tail[i] * magnitude(x[i]) + kSeries[k];
+  exp(tail);
+  SASE_EACH(i) x[i] *= x[i] < 0.f ? tail[i] : 1.f - tail[i];
+}
+
 }  // namespace
 }  // namespace sase

@@ -33,12 +33,13 @@ struct Task {
   PackedB weight;  // room for such a block. With no words, the weight is read in place.
   float* a;        // a tile of x in forward, and of dz in backward
   float* operand;  // for prepare_a
-  float* c;        // [kRows, padded_stride(block)], for sums that are not finished
+  float* c;        // [kRows, padded_stride(block)], for a product before its epilogue
   float* bias;     // forward's; repeated for kRows rows, if they are flattened
 
-  // Backward's. Tasks with the same tokens share the sums, each with its own columns.
-  PackedB x;          // room for kDepth tokens of the widest block
-  float* transposed;  // [kRows, padded_stride(kDepth)]
+  // Backward's. Tasks with the same tokens share the sums, each with its own part of dW and db.
+  Range outputs, features;  // that part's rows and columns
+  PackedB x;                // room for kDepth tokens of the widest block
+  float* transposed;        // [kRows, padded_stride(kDepth)]
   float *dweight, *dbias;
   bool rounds_dweight;  // it has all the tokens, and writes the finished sums in 16 bits
 };

@@ -161,6 +161,32 @@ def test_any_grid_of_tasks_and_any_gradients(isa, parts, frozen, override):
 
 
 @pytest.mark.parametrize("parts", [(1, 3), (2, 2)], ids=str)
+@pytest.mark.parametrize(("n", "frozen"), [(11, ()), (11, ("x",)), (400, ("x",))], ids=str)
+@pytest.mark.parametrize("precision", ["auto", "tf32", "bfloat16"])
+def test_tasks_that_take_rows_of_the_weights_gradient(isa, parts, n, frozen, precision, override):
+    grid = {"token_parts": parts[0], "column_parts": parts[1]}
+    override(always_int16=precision == "tf32", always_bfloat16=precision == "bfloat16", **grid)
+    case = Case(3, n, 150, 205, frozen=frozen)
+    changes = {"dtype": torch.bfloat16} if precision == "bfloat16" else {"precision": precision}
+    check(replace(case, **changes))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_gelu_of_every_16_bit_number(isa, dtype):
+    """Its series is shorter than float32's, and must still round like the exact one."""
+    z = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    z = z[z != -torch.inf]  # which gives NaN, in torch too
+    layer = FusedLinear(1, 1, bias=False, activation="gelu", dtype=dtype).requires_grad_(False)
+    layer.weight.fill_(1)
+    exact = z.double() * torch.special.ndtr(z.double())
+    half_unit = torch.finfo(dtype).eps / 2
+    floor = max(1e-11, torch.finfo(dtype).smallest_normal * half_unit)
+    torch.testing.assert_close(
+        layer(z[:, None])[:, 0].double(), exact, rtol=1.02 * half_unit, atol=floor, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("parts", [(1, 3), (2, 2)], ids=str)
 @pytest.mark.parametrize("tokens", [33, 600])
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.bfloat16, "auto"), (torch.float16, "tf32")], ids=str

@@ -118,7 +118,7 @@ void run_backward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
     task.dweight = dweight, task.dbias = dbias;
     const Index tile = min(kDepth, size(task.tokens));
     if (call.grad.x) task.weight = take_weight(workspace, fastest, call, task, n);
-    const Index widest = min(kMaxBlock, size(task.columns));
+    const Index widest = min(kMaxBlock, size(task.features));
     if (dweight) task.x = take_packed(workspace, fastest, call, n, tile, widest);
     task.a = workspace.take(round_up(tile, kMaxLanes) * padded_stride(n));  // in whole squares
     task.operand = workspace.take(prepared_a_floats(kRows, max(n, tile)));

@@ -40,6 +40,13 @@ Grid choose_grid(Product p, Index threads) {
   return best;
 }
 
+// Each task then writes one piece of memory, and packs all of x in place of all of dz. With dx to
+// make, several tiles of tokens go by its columns.
+bool cuts_dweight_by_rows(const Call& call, Product p, Grid grid) {
+  if (!p.sums_over_tokens || (call.grad.x && p.tokens > grid.token_parts * kDepth)) return false;
+  return min(p.depth, p.columns) >= grid.column_parts * kNrMultiple;
+}
+
 }  // namespace
 
 bool repays_packing(FastestArithmetic fastest, const Call& call, Index tokens) {
@@ -53,12 +60,16 @@ std::vector<Task> plan_tasks(const Call& call, Product p, Index threads) {
       call.token_parts ? Grid{call.token_parts, call.column_parts} : choose_grid(p, threads);
   const Index floats = p.tokens <= grid.token_parts * kDepth ? kShortBlockFloats : kMaxBlockFloats;
   const Index block = min(kMaxBlock, max(1, floats / p.depth / kNrMultiple) * kNrMultiple);
+  const bool by_rows = cuts_dweight_by_rows(call, p, grid);
   std::vector<Task> tasks;
   for (Index i = 0; i < grid.token_parts; ++i) {
     for (Index j = 0; j < grid.column_parts; ++j) {
       Task task{};
       task.tokens = range_of({i, grid.token_parts}, p.tokens, 1);
       task.columns = range_of({j, grid.column_parts}, p.columns, kMaxLanes);
+      task.outputs =
+          by_rows ? range_of({j, grid.column_parts}, p.depth, kMaxLanes) : Range{0, p.depth};
+      task.features = by_rows ? Range{0, p.columns} : task.columns;
       task.block = min(block, size(task.columns));
       if (size(task.tokens) && size(task.columns)) tasks.push_back(task);
     }

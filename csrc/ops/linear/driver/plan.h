@@ -13,7 +13,7 @@ struct Product {
   bool sums_over_tokens;  // each further part of the tokens then needs a copy of the sums
 };
 
-// Their tokens, columns and block. Tasks with the same tokens are neighbours.
+// Their tokens, columns, block and part of dW. Tasks with the same tokens are neighbours.
 std::vector<Task> plan_tasks(const Call& call, Product product, Index threads);
 
 // Whether so many tokens repay packing the weight.

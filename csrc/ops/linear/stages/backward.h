@@ -30,11 +30,12 @@ SASE_INLINE void times_slope(Vec (&g)[N], Activation activation, const void* sav
   SASE_EACH(j) g[j] *= slope[j];
 }
 
-// Into the task's buffer, with a row for each token.
+// Into the task's buffer, with a row for each token. Only dx needs all the outputs.
 inline Matrix through_activation(const Call& call, const Task& task, Range tokens) {
   const bool flat = flattens_rows(call);
   const Index n = call.out_features;
-  const Index rows = flat ? 1 : size(tokens), width = flat ? size(tokens) * n : n;
+  const Index rows = flat ? 1 : size(tokens);
+  const Range wanted = flat ? Range{0, size(tokens) * n} : call.grad.x ? Range{0, n} : task.outputs;
   const Matrix dz = row_major(task.a, flat ? n : padded_stride(n));
   const DropoutHash dropout(call.drop, call.in.seeds);
   const Activation activation = call.activation;
@@ -54,9 +55,9 @@ inline Matrix through_activation(const Call& call, const Task& task, Range token
         times_slope(g, activation, saved, row * n + first, count);
         SASE_EACH(j) store(to + first + j * kLanes, g[j]);
       };
-      Index j = 0;
-      for (; j + kNr <= width; j += kNr) vectors(Constant<kNrVectors>{}, j, kNr);
-      for (; j < width; j += kLanes) vectors(Constant<1>{}, j, width - j);
+      Index j = wanted.begin;
+      for (; j + kNr <= wanted.end; j += kNr) vectors(Constant<kNrVectors>{}, j, kNr);
+      for (; j < wanted.end; j += kLanes) vectors(Constant<1>{}, j, wanted.end - j);
     }
   });
   return dz;
@@ -70,12 +71,12 @@ inline void input_gradient(const Call& call, const Task& task, const PackedB& w,
     const Epilogue dx = {call,          call.grad.x, w.arithmetic, call.in_features, some.begin,
                          columns.begin, nullptr,     kIdentity,    nullptr,          {0, nullptr}};
     if (w.words) {
-      return gemm(c, kOverwrite, prepare_a(a, size(some), w, task.operand, kFinite), w, {0, w.n},
-                  nullptr, dx);
+      gemm(c, kOverwrite, prepare_a(a, size(some), w, task.operand, kFinite), w, {0, w.n});
+    } else {
+      std::memset(c.data, 0, size(some) * c.row_stride * sizeof(float));
+      few_rows_by_rows(c.data, c.row_stride, a.floats(), call.in.weight + columns.begin,
+                       call.in_features, {size(some), w.n, w.k});
     }
-    std::memset(c.data, 0, size(some) * c.row_stride * sizeof(float));
-    few_rows_by_rows(c.data, c.row_stride, a.floats(), call.in.weight + columns.begin,
-                     call.in_features, {size(some), w.n, w.k});
     finish_stored(dx, c, size(some), w.n);
   });
 }
@@ -96,7 +97,7 @@ inline void parameter_gradients(const Call& call, const Task& task, Matrix dz, R
       bytes_after(call, call.grad_out.y, call.out_features, tokens, task.tokens.end),
       task.dweight ? bytes_after(call, call.in.x, k, tokens, task.tokens.end) : ByteRange{}};
   Prefetch prefetch = {next, next + 2};
-  each_part({0, call.out_features}, kRows, kNrMultiple, [&](Range rows) {
+  each_part(task.outputs, kRows, kNrMultiple, [&](Range rows) {
     const Matrix from = row_major(dz.data + rows.begin, dz.row_stride);
     if (task.dbias && columns.begin == 0) {
       add_column_sums(task.dbias + rows.begin, first, from, size(tokens), size(rows));
@@ -135,13 +136,14 @@ inline void backward_of_one_tile(const Call& call, const Task& task) {
       input_gradient(call, task, pack_weight(call, task, columns), dz, task.tokens, columns);
     });
   }
-  each_part(task.columns, kMaxBlock, kNrMultiple,
+  each_part(task.features, kMaxBlock, kNrMultiple,
             [&](Range columns) { parameter_gradients(call, task, dz, task.tokens, columns); });
 }
 
 inline void backward(const Call& call, const Task& task) {
   if (size(task.tokens) <= kDepth) return backward_of_one_tile(call, task);
-  each_part(task.columns, task.block, kNrMultiple, [&](Range columns) {
+  const Index block = call.grad.x ? task.block : kMaxBlock;
+  each_part(task.features, block, kNrMultiple, [&](Range columns) {
     const PackedB w = pack_weight(call, task, columns);
     each_part(task.tokens, kDepth, kMaxLanes, [&](Range tokens) {
       const Matrix dz = through_activation(call, task, tokens);

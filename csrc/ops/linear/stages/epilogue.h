@@ -15,7 +15,7 @@ SASE_INLINE Index row_of(const Call& call, Index token) {
 
 // Row i and column j of the product are `first_token + i` and `first_column + j` of `to`.
 struct Epilogue {
-  static constexpr bool kStoresC = false, kInMicroKernel = false;
+  static constexpr bool kStoresC = false;
   const Call& call;
   TypedPointer to;
   Arithmetic arithmetic;
@@ -30,9 +30,10 @@ struct Epilogue {
   SASE_INLINE void operator()(Vec (&z)[N], Index i, Index column) const;
 };
 
-// Replaces z by its activation.
+// Replaces z by its activation, which will be rounded to `dtype`.
 template <int N>
-SASE_INLINE void activate(Activation activation, Vec (&z)[N], void* saved, Index at, Index left) {
+SASE_INLINE void activate(Activation activation, Dtype dtype, Vec (&z)[N], void* saved, Index at,
+                          Index left) {
   if (activation == kIdentity) return;
   if (activation == kRelu) {
     if (auto* flags = static_cast<std::uint8_t*>(saved)) {
@@ -43,8 +44,9 @@ SASE_INLINE void activate(Activation activation, Vec (&z)[N], void* saved, Index
   if (auto* floats = static_cast<float*>(saved)) {
     SASE_EACH(j) write_lanes<Float32>(floats + at + j * kLanes, z[j], left - j * kLanes);
   }
+  if (activation != kGelu) return tanh(z);
   Vec slope[N];
-  activation == kGelu ? gelu(z, slope) : tanh(z);
+  dtype == kFloat32 ? gelu(z, slope) : gelu_for_16_bits(z);
 }
 
 template <int N>
@@ -52,7 +54,7 @@ SASE_INLINE void Epilogue::operator()(Vec (&z)[N], Index i, Index column) const 
   const Index row = row_of(call, first_token + i), first = first_column + column;
   const Index at = row * width + first, left = width - first;
   if (bias) SASE_EACH(j) z[j] += load(bias + column + j * kLanes);
-  activate(activation, z, saved, at, left);
+  activate(activation, to.dtype, z, saved, at, left);
   if (dropout.active()) {
     const std::uint32_t key = dropout.key(row);
     SASE_EACH(j) z[j] *= dropout.along_row(key, first + j * kLanes);
@@ -65,9 +67,19 @@ SASE_INLINE void Epilogue::operator()(Vec (&z)[N], Index i, Index column) const 
   });
 }
 
-// For a product that was made without one.
+// On a stored product, and not in the micro-kernel: an activation is a long chain of steps, and
+// needs twice a register tile's vectors to hide their latency.
 inline void finish_stored(const Epilogue& epilogue, Matrix c, Index rows, Index columns) {
-  for (Index j = 0; j < columns; j += kNr) {
+  constexpr int N = 2 * kNrVectors;
+  const Index whole = columns / (N * kLanes) * (N * kLanes);
+  for (Index i = 0; i < rows; ++i) {
+    for (Index first = 0; first < whole; first += N * kLanes) {
+      Vec z[N];
+      SASE_EACH(j) z[j] = load(c.data + i * c.row_stride + first + j * kLanes);
+      epilogue(z, i, first);
+    }
+  }
+  for (Index j = whole; j < columns; j += kNr) {
     apply_epilogue(c, {0, rows}, {j, min(j + kNr, columns)}, epilogue);
   }
 }

@@ -71,15 +71,15 @@ inline void forward(const Call& call, const Task& task) {
                     call.activation,
                     call.out.saved,
                     {call.drop, call.in.seeds}};
-      if (!b.words) {
+      if (b.words) {
+        ByteRange next = bytes_after(call, call.in.x, k, tokens, task.tokens.end);
+        Prefetch prefetch = {&next, &next + 1};
+        gemm(c, kOverwrite, prepare_a(x, size(tokens), b, task.operand, kUniform), b, {0, b.n},
+             &prefetch);
+      } else {
         few_rows_by_columns(c.data, c.row_stride, x.floats(), weight, k, {size(tokens), b.n, k});
-        return finish_stored(y, c, size(tokens), b.n);
       }
-      ByteRange next = bytes_after(call, call.in.x, k, tokens, task.tokens.end);
-      Prefetch prefetch = {&next, &next + 1};
-      const PreparedA a = prepare_a(x, size(tokens), b, task.operand, kUniform);
-      if (!flat) return gemm(c, kOverwrite, a, b, {0, b.n}, &prefetch, y);
-      gemm(c, kOverwrite, a, b, {0, n}, &prefetch);
+      if (!flat) return finish_stored(y, c, size(tokens), b.n);
       y.first_token = 0, y.first_column = tokens.begin * n, y.width = tokens.end * n;
       finish_stored(y, c, 1, size(tokens) * n);
     });
