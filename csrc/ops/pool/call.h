@@ -33,7 +33,7 @@ struct Call : KernelSettings {
   Index units;                // rows of the hidden layer: da, or 2 da with a gate
   const Span* spans;          // [B]
   float* delta;               // [B, r]
-  float* q;                   // [B, r, r], when a gradient arrives on G or P
+  TypedPointer q;             // [B, r, r], when a gradient arrives on G or P
   Arithmetic arithmetic;      // of the projection and of backward's two large products
   Arithmetic hop_arithmetic;  // of the products that have r as a size
   Int16Weights int16;

@@ -57,7 +57,7 @@ static constexpr Arithmetic value_arithmetic(const Call& call) {
   return stays_bfloat16(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
 }
 
-constexpr Index kGroup = kMaxLanes;       // tasks start at multiples of this many tokens
+constexpr Index kGroup = kMaxLanes;       // tokens that are saved together, and fill whole vectors
 constexpr Index kTile = 2 * kNrMultiple;  // tokens that go through the weights together
 constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd number of cache lines
 constexpr Index kHopBlock = kTile;  // rows of dM packed at a time

@@ -76,7 +76,10 @@ void add_up(const Kernel& kernel, const Call& call, const std::vector<WeightGrad
 void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
   const Index hops = call.sequences * call.r;
   call.delta = workspace.take(hops);
-  if (call.grad_out.dgram || call.grad_out.dpenalty) call.q = workspace.take(hops * call.r);
+  if (call.grad_out.dgram || call.grad_out.dpenalty) {
+    const Dtype dtype = is_bfloat16(call.hop_arithmetic) ? kBFloat16 : kFloat32;
+    call.q = {workspace.take(ceil_div(hops * call.r * element_bytes(dtype), sizeof(float))), dtype};
+  }
   const Index tokens_each = call.batch * call.n / call.sequences;
   const Index floats = (reads_m(call) ? call.dv : 1) + (call.q ? 2 * call.r : 0) +
                        (call.grad_out.dattention ? 4 * tokens_each : 0);

@@ -87,7 +87,7 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
   }
   if (call.out.scores) padding.fill_by_hop(call.out.scores, kMinusInfinity, threads);
   if (call.out.hidden && call.hidden_is_seen) {
-    const Index used = round_up(padding.tokens, kGroup);
+    const Index used = padding.tokens / kGroup * kGroup;  // the last tokens fill a group in part
     const Index width = saved_per_token(call), all = round_up(call.batch * call.n, kGroup);
     const TypedPointer unused = call.out.hidden + used * width;
     parallel_ranges(all - used, width, threads, [&](Index begin, Index end) {
@@ -143,6 +143,7 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
   const Index tokens = call.batch * call.n;
   prefer_huge_pages(call.out.m.data,
                     call.sequences * call.r * call.dv * element_bytes(call.out.m.dtype));
+  prefer_huge_pages(call.out.gram, call.sequences * call.r * call.r * sizeof(float));
   prefer_huge_pages(call.out.scores, tokens * call.r * sizeof(float));
   prefer_huge_pages(call.out.attention, tokens * call.r * element_bytes(call.dtype));
   prefer_huge_pages(call.out.hidden.data,

@@ -1,6 +1,7 @@
 #include "ops/pool/driver/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace sase::pool {
 namespace {
@@ -19,6 +20,10 @@ constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 // Cutting by hops makes every thread pack all the tokens. With fewer hops, that costs too much.
 constexpr Index kManyHops = 256;
 
+// What cutting a sequence in two costs for each number of its M, in multiply-adds.
+constexpr Index kMergeWork = 128;  // between tasks: a second partial result, and the merge
+constexpr Index kPassWork = 24;    // between tiles: another pass over M or dM
+
 // The position just after `count` real tokens from `position` on.
 Index skip(const Call& call, Index batch, Index position, Index count) {
   if (!call.in.mask) return position + count;
@@ -28,21 +33,36 @@ Index skip(const Call& call, Index batch, Index position, Index count) {
   return position;
 }
 
-// Equal ranges of tokens.
+// The end of a sequence that is nearest to `token`, if that is within `reach`. Or else `token`.
+Index nearest_end(Index token, Index begin, Index end, Index reach) {
+  const Index nearest = token - begin <= end - token ? begin : end;
+  return std::abs(nearest - token) <= reach ? nearest : token;
+}
+
+// Equal ranges of tokens. To keep a sequence whole, each may end up to `reach` tokens off, but by
+// less than half its length.
 ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Index threads,
-                     Index tasks) {
+                     Index tasks, Index reach = 0) {
   ThreadPlan plan{by, threads, {}, {}};
   // A narrow last panel is slow, so tasks that are long enough end with whole ones.
   const Index group = padding.tokens >= 4 * kTile * tasks ? kNrMultiple : kGroup;
   const Index groups = ceil_div(padding.tokens, group);
   tasks = std::min(tasks, groups);
+  reach = std::min(reach, (groups / std::max<Index>(tasks, 1) * group - 1) / 2);
+  const Index pass = kPassWork * call.r * call.dv;
+  const Index slack =
+      by == Partition::kByTokens ? std::min(kTile / 2, pass / projection_work(call)) : 0;
   // Every chunk ends at the end of a sequence, of a task or of kMaxChunk tokens.
   plan.chunks.reserve(call.sequences + tasks + padding.tokens / kMaxChunk);
 
-  Index sequence = -1, left = 0, position = 0, token = 0;
+  Index sequence = -1, left = 0, position = 0, token = 0, passed = 0;
+  Range across = {0, 0};  // the tokens of the sequence in which an even share ends
   for (Index task = 1; task <= tasks; ++task) {
-    const Index end = std::min(padding.tokens, groups * task / tasks * group);
-    plan.tasks.push_back({plan.chunks.data() + plan.chunks.size(), token, end - token});
+    const Index even = std::min(padding.tokens, groups * task / tasks * group);
+    while (across.end < even) across = {across.end, across.end + padding.real[passed++].count};
+    const Index end = nearest_end(even, across.begin, across.end, reach);
+    if (end <= token) continue;
+    plan.tasks.push_back({plan.chunks.data() + plan.chunks.size(), token, end - token, slack});
     while (token < end) {
       while (left == 0) {
         left = padding.real[++sequence].count;
@@ -98,7 +118,9 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   threads = std::min(threads, 2 + kCopiedFloats / own);
   const Index most = std::min(padding.tokens / (4 * kTile), kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
-  return partition(call, padding, Partition::kByTokens, threads, threads * each);
+  // A task that starts within a group wastes half of one, on average.
+  const Index reach = kMergeWork * partial / (projection_work(call) + hops) - kGroup / 2;
+  return partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
 }
 
 ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads) {

@@ -12,6 +12,7 @@ namespace sase::pool {
 struct Task {
   const Chunk* chunks;
   Index first, count;
+  Index tile_slack;  // a tile may be short by this many tokens, to end with a sequence
 };
 
 enum class Partition {

@@ -4,9 +4,17 @@
 
 namespace sase::pool {
 
+Index TileIterator::next_count() const {
+  const Index left = task_.first + task_.count - token_;
+  if (left <= kTile) return left;
+  Index whole = -taken_;  // the tokens up to the last end of a chunk
+  for (const Chunk* chunk = chunk_; whole + chunk->count <= kTile; ++chunk) whole += chunk->count;
+  return whole >= kTile - task_.tile_slack ? whole : kTile;
+}
+
 bool TileIterator::next(Tile& tile) {
   tile.first = token_;
-  tile.count = std::min(kTile, task_.first + task_.count - token_);
+  tile.count = next_count();
   tile.lanes = round_up(tile.count, kGroup);
   tile.opens_task = token_ == task_.first;
   tile.segment_count = 0;

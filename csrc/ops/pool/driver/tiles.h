@@ -14,6 +14,8 @@ class TileIterator {
   bool next(Tile& tile);
 
  private:
+  Index next_count() const;
+
   const Call& call_;
   const Task& task_;
   const Chunk* chunk_;

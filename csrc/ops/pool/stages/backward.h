@@ -106,7 +106,7 @@ inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
          {value_arithmetic(call), work.scratch->gemm});
   }
   if (!call.q) return;
-  gemm(to, kAccumulate, {call.q + hop * r, r, 1}, tile_rows(tile.buffers.a),
+  gemm(to, kAccumulate, row_major_a(call.q + hop * r, r), tile_rows(tile.buffers.a),
        {size(hops), right, r, left}, for_hops(call, work));
 }
 

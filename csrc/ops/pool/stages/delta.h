@@ -6,12 +6,6 @@
 namespace sase::pool {
 namespace {
 
-SASE_INLINE float dot(const float* a, const float* b, Index count) {
-  return sum_over(count, [&](Index j) {
-    return read_lanes<Float32>(a + j, 1, count - j) * read_lanes<Float32>(b + j, 1, count - j);
-  });
-}
-
 // rowsum(dM M) for one hop, with dM as the product dM h^T takes it: the two have to cancel.
 inline float dm_dot_m(const Call& call, Index number) {
   const Index dv = call.dv;
@@ -45,23 +39,28 @@ inline float da_dot_a(TypedPointer dattention, const Hop& at) {
   return sum;
 }
 
-// One row of Q = dG + dG^T + 4 dP (G - I).
-inline void write_q(const Call& call, const Hop& at, Index number) {
+// Writes one row of Q = dG + dG^T + 4 dP (G - I), in the dtype that the product Q A takes. Returns
+// rowsum(G Q) with Q so rounded, since the two have to cancel.
+inline float write_q(const Call& call, const Hop& at, Index number) {
   const Index r = call.r;
-  float* q = call.q + number * r;
-  const float* dp = call.grad_out.dpenalty;
-  for (Index j = 0; j < r; j += kLanes) {
-    const Vec centred = centred_gram(call.out.gram + number * r, at.hop, j, r);
-    write_lanes<Float32>(q + j, dp ? 4.f * dp[at.sequence] * centred : Vec{}, r - j);
-  }
-  if (call.grad_out.dgram) {
-    const float* dg = call.grad_out.dgram + at.sequence * r * r;
-    for (Index j = 0; j < r; ++j) q[j] += dg[at.hop * r + j] + dg[j * r + at.hop];
-  }
-  // As the product Q A takes it, since that and rowsum(G Q) have to cancel.
-  for (Index j = 0; is_bfloat16(call.hop_arithmetic) && j < r; j += kLanes) {
-    write_lanes<Float32>(q + j, BFloat16::round(read_lanes<Float32>(q + j, 1, r - j)), r - j);
-  }
+  const float *gram = call.out.gram + number * r, *dp = call.grad_out.dpenalty;
+  const float* dg = call.grad_out.dgram ? call.grad_out.dgram + at.sequence * r * r : nullptr;
+  const float factor = dp ? 4.f * dp[at.sequence] : 0.f;
+  float sum = 0.f;
+  with_result_dtype(call.q.dtype, call.hop_arithmetic, [&](auto type) {
+    using Type = decltype(type);
+    auto* row = static_cast<typename Type::Element*>(call.q.data) + number * r;
+    sum = sum_over(r, [&](Index j) SASE_INLINED {
+      Vec q = dp ? factor * centred_gram(gram, at.hop, j, r) : Vec{};
+      if (dg) {
+        q += read_lanes<Float32>(dg + at.hop * r + j, 1, r - j) +
+             read_lanes<Float32>(dg + j * r + at.hop, r, r - j);
+      }
+      write_lanes<Type>(row + j, q, r - j);
+      return Type::widen(Type::narrow(q)) * read_lanes<Float32>(gram + j, 1, r - j);
+    });
+  });
+  return sum;
 }
 
 // delta = rowsum(dM M) + rowsum(G Q) + rowsum(dA A) - sum dsum
@@ -70,10 +69,7 @@ inline void start_backward(const Call& call, Range hops) {
   for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
     float delta = reads_m(call) ? dm_dot_m(call, number) : 0.f;
-    if (call.q) {
-      write_q(call, at, number);
-      delta += dot(call.out.gram + number * call.r, call.q + number * call.r, call.r);
-    }
+    if (call.q) delta += write_q(call, at, number);
     if (grad_out.dattention) delta += da_dot_a(grad_out.dattention, at);
     if (grad_out.dsum) delta -= call.out.sum[number] * grad_out.dsum[number];
     call.delta[number] = delta;

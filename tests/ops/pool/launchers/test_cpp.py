@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import oracle
 import pytest
@@ -10,6 +11,8 @@ import ways
 from oracle import Case
 
 from sase_fast import StructuredSelfAttention
+from sase_fast._core.plan_cache import PLANS
+from sase_fast._ops.pool.launchers import cpp
 
 pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 
@@ -53,6 +56,25 @@ def test_short_calls_and_many_hops(backend, threads, case):
     torch.set_num_threads(threads)
     first, second = oracle.check(case, backend), oracle.run(case, backend)
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+# M is large, so tasks and tiles end with sequences, and start within a group of saved tokens.
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=23, n=29, d=90, da=16, r=8, gated=True, hidden_dropout=0.25),
+        Case(batch=9, n=99, d=70, da=11, r=45, outputs="MP", padding="mask", bias=True),
+        Case(batch=40, n=7, d=8, da=9, r=50, dv=300, padding="packed", layout="channels-first"),
+    ],
+    ids=["three-to-a-tile", "longer-than-a-tile", "shorter-than-a-group"],
+)
+def test_sequences_that_are_kept_whole(backend, threads, dtype, case, monkeypatch):
+    monkeypatch.setattr(cpp, "always_bfloat16", True)
+    monkeypatch.setattr(PLANS, "keep", lambda _, plan: plan)  # a launch would keep that setting
+    torch.set_num_threads(threads)
+    oracle.check(replace(case, dtype=dtype), backend)
 
 
 def test_many_hops_over_more_than_one_piece(backend):
