@@ -12,7 +12,7 @@ namespace sase::recurrent {
   X(bool, lstm)             /* or else a GRU */                                                  \
   X(Index, sequences)       /* B */                                                              \
   X(Index, n)               /* the padded length, or the length of batch_sizes */                \
-  X(Index, features)                                                                             \
+  X(Index, features)        /* 0 if x is the projection already, and there is no w_ih */         \
   X(Index, units)                                                                                \
   X(Index, directions)                                                                           \
   X(Dtype, input_dtype)     /* of x and its gradient */                                          \
@@ -25,7 +25,7 @@ namespace sase::recurrent {
   X(Index, unit_parts)
 
 #define SASE_RECURRENT_INPUTS(X)                                                                 \
-  X(Tokens, x)                  /* [n, B, features] */                                           \
+  X(Tokens, x)                  /* [n, B, features], or [n, B, D G units] */                     \
   X(TypedPointer, h0)           /* [D, B, units], or null for zeros */                           \
   X(TypedPointer, c0)                                                                            \
   X(TypedPointer, w_ih)         /* [G units, features] */                                        \

@@ -47,6 +47,12 @@ struct Call : Settings {
 };
 
 static constexpr Index gates(const Settings& s) { return s.lstm ? 4 : 3; }
+static constexpr bool is_projected(const Settings& s) { return s.features == 0; }
+// The columns of x that a direction reads. The last direction's end with x.
+static constexpr Range input_columns(const Settings& s, Index direction) {
+  const Index width = gates(s) * s.units;
+  return is_projected(s) ? Range{direction * width, (direction + 1) * width} : Range{0, s.features};
+}
 static constexpr Index padded_units(const Settings& s) { return round_up(s.units, kGroup); }
 static constexpr Index state_stride(const Settings& s) { return padded_stride(s.units); }
 static constexpr Index gate_stride(const Settings& s) {

@@ -66,7 +66,7 @@ def _check_and_prepare(x: Inputs, options: Options, sequences: int) -> PreparedK
         lstm=options.lstm,
         sequences=sequences,
         n=len(x.x if x.batch_sizes is None else x.batch_sizes),
-        features=x.x.shape[2],
+        features=0 if x.w_ih is None else x.x.shape[2],
         units=x.units,
         directions=x.directions,
         input_dtype=extension.DTYPES[str(x.x.dtype)],

@@ -10,6 +10,8 @@ _LSTM_GATES, _GRU_GATES = (0, 3, 1, 2), (1, 0, 2)
 
 
 def layer(x: Inputs, options: Options) -> Outputs:
+    assert x.w_ih is not None  # only the split route has none
+
     def both(forward: Tensor, reverse: Tensor | None) -> Tensor:
         gates = torch.stack([forward] if reverse is None else [forward, reverse])
         chunks = gates.unflatten(1, (options.gates, x.units)).unbind(1)

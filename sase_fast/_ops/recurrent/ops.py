@@ -13,7 +13,7 @@ from . import kernel, shapes
 from .types import DIFFERENTIABLE, Inputs, Options, Outputs
 
 _ARGUMENTS = (
-    "Tensor x, Tensor? h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, "
+    "Tensor x, Tensor? h0, Tensor? c0, Tensor? w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, "
     "Tensor? w_ih_reverse, Tensor? w_hh_reverse, Tensor? b_ih_reverse, Tensor? b_hh_reverse, "
     "Tensor? lengths, Tensor? batch_sizes, bool lstm, ScalarType dtype, bool bfloat16, bool tf32"
 )
@@ -72,7 +72,7 @@ RECURRENT_BACKWARD.register(_backward, _backward_fake)
 
 def _flops(x: Inputs, with_w_ih: int, with_w_hh: int) -> int:
     """Padding included, as torch counts a GRU. Each weight takes part in so many products."""
-    by_token = with_w_ih * x.w_ih.numel() + with_w_hh * x.w_hh.numel()
+    by_token = with_w_ih * (0 if x.w_ih is None else x.w_ih.numel()) + with_w_hh * x.w_hh.numel()
     return 2 * x.x.shape[0] * x.x.shape[1] * x.directions * by_token
 
 

@@ -27,7 +27,11 @@ def _direction(x: Inputs, lstm: bool, real: Tensor | None, reverse: int) -> tupl
     zeros = x.x.new_zeros(x.x.shape[1], x.units)
     h, c = (zeros if state is None else state[reverse] for state in (x.h0, x.c0))
     cell, outputs = _lstm_cell if lstm else _gru_cell, []
-    steps = list(enumerate(linear(x.x, w_ih, b_ih).unbind()))
+    if w_ih is None:
+        projection = x.x.chunk(x.directions, 2)[reverse] + (0 if b_ih is None else b_ih)
+    else:
+        projection = linear(x.x, w_ih, b_ih)
+    steps = list(enumerate(projection.unbind()))
     for t, from_x in steps[::-1] if reverse else steps:
         after = cell(from_x, linear(h, w_hh, b_hh), h, c)
         h, c = after if real is None else (after[0].where(real[t], h), after[1].where(real[t], c))

@@ -15,7 +15,7 @@ class Inputs(NamedTuple):
     x: Tensor  # [n, B, features]; or with batch_sizes, packed as [tokens, 1, features]
     h0: Tensor | None  # [D, B, units]; None stands for zeros
     c0: Tensor | None
-    w_ih: Tensor  # [G units, features]
+    w_ih: Tensor | None  # [G units, features]; or None if x is the projection, [.., D G units]
     w_hh: Tensor  # [G units, units]
     b_ih: Tensor | None  # [G units]
     b_hh: Tensor | None
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
 
     @property
     def directions(self) -> int:
-        return 1 if self.w_ih_reverse is None else 2
+        return 1 if self.w_hh_reverse is None else 2
 
     @property
     def units(self) -> int:

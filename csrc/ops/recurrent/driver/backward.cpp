@@ -72,8 +72,8 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   take_window(pass.workspace, call, capacity);
   const std::vector<GradientTask> workers = take_gradient_tasks(pass, fastest, call, shares);
   prepare_weight_gradients(call);
-  if (call.grad.x.data)
-    prepare_to_write(call, call.grad.x, call.input_dtype, call.features, threads);
+  const Index width = input_columns(call, call.directions - 1).end;
+  if (call.grad.x.data) prepare_to_write(call, call.grad.x, call.input_dtype, width, threads);
 
   pass.read_states(call.grad_out.hn, call.grad_out.cn);
   const Index* offsets = call.schedule.offsets;

@@ -45,7 +45,7 @@ void Pass::prepare_weights(FastestArithmetic fastest) {
   for (Index reverse = 0; reverse < call.directions; ++reverse) {
     Direction& d = call.direction[reverse];
     d.w_ih = weight(reverse ? call.in.w_ih_reverse : call.in.w_ih, call.features,
-                    kind_ == kForward || call.grad.x.data);
+                    !is_projected(call) && (kind_ == kForward || call.grad.x.data));
     d.w_hh = weight(
         reverse ? call.in.w_hh_reverse : call.in.w_hh, call.units,
         kind_ == kForward ? steps_repay_packing(call) : call.grad.h0 || call.schedule.steps > 1);

@@ -6,27 +6,48 @@
 namespace sase::recurrent {
 namespace {
 
+// A task's units of one token's projection, from torch's order of gates into forward's.
+inline void read_projection(float* to, const Call& call, const Task& task, TypedPointer token) {
+  const Index count = gates(call), units = call.units;
+  with_dtype(token.dtype, [&](auto type) SASE_INLINED {
+    using Type = decltype(type);
+    const auto* from = static_cast<const typename Type::Element*>(token.data);
+    for (Index gate = 0; gate < count; ++gate, from += units) {
+      for (Index unit = task.units.begin; unit < task.units.end; unit += kLanes) {
+        write_lanes<Float32>(to + interleaved(unit, gate, count, group_width(call, unit)),
+                             read_lanes<Type>(from + unit, 1, units - unit), units - unit);
+      }
+    }
+  });
+}
+
 // x W_ihᵀ for a task's rows from `top` on, and for as many later steps as fit. A small batch then
 // reads that weight once for many steps.
 inline void project(const Call& call, Task& task, Index step, Index top) {
   const Index stride = padded_stride(call.features);
+  const Range own = input_columns(call, task.direction);
   Index count = 0;
   for (; step < call.schedule.steps; ++step, top = 0) {
     const Index rows = min(rows_at(call, task, step) - top, kMaxRows);
     if (rows == 0 || count + rows > kMaxRows) break;
-    for (Index row = top; row < top + rows; ++row) {
-      if (row + 2 < top + rows) {
-        prefetch(token_of(call, call.in.x, call.input_dtype, task.direction, step,
-                          rank_of(call, task, row + 2)),
-                 call.features);
+    const auto token = [&](Index row) SASE_INLINED {
+      const Index rank = rank_of(call, task, row);
+      return token_of(call, call.in.x, call.input_dtype, task.direction, step, rank) + own.begin;
+    };
+    for (Index row = top; row < top + rows; ++row, ++count) {
+      if (row + 2 < top + rows) prefetch(token(row + 2), size(own));
+      if (is_projected(call)) {
+        read_projection(task.input_gates + count * gate_stride(call), call, task, token(row));
+      } else {
+        read_input(task.x + count * stride, call, task.direction, step, rank_of(call, task, row));
       }
-      read_input(task.x + count++ * stride, call, task.direction, step, rank_of(call, task, row));
     }
   }
+  task.projected = {0, count};
+  if (is_projected(call)) return;
   bool downwards = true;
   times_transposed(call, task, task.input_gates, {task.x, stride, 1}, count,
                    call.direction[task.direction].w_ih, downwards);
-  task.projected = {0, count};
 }
 
 template <class Cell, bool Saves>

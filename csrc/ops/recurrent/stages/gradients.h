@@ -112,7 +112,7 @@ inline void input_gradient(const Call& call, const GradientTask& task, Range win
 }
 
 inline void window_gradients(const Call& call, const GradientTask& task, Range window) {
-  if (call.grad.x.data) input_gradient(call, task, window);
+  if (call.grad.x.data && !is_projected(call)) input_gradient(call, task, window);
   weight_gradients(call, task, window);
 }
 
@@ -122,10 +122,16 @@ inline void write_input_gradient(const Call& call, Range window, ThreadShare sha
   for (Index direction = 0; direction < call.directions; ++direction) {
     for (Index step = window.begin; step < window.end; ++step) {
       for (Index rank = share.part; rank < running(call.schedule, step); rank += share.parts) {
-        float* from = call.direction[direction].dx +
-                      window_row(call, window, step, rank) * padded_stride(width);
+        const Direction& d = call.direction[direction];
+        const Index row = window_row(call, window, step, rank);
         const TypedPointer to =
             token_of(call, call.grad.x, call.input_dtype, direction, step, rank);
+        if (is_projected(call)) {  // each direction has its own columns, which get dG
+          const Range own = input_columns(call, direction);
+          convert(to + own.begin, {d.d_input_gates + row * gate_stride(call), kFloat32}, size(own));
+          continue;
+        }
+        float* from = d.dx + row * padded_stride(width);
         const Index others_step = call.schedule.lengths[rank] - 1 - step;
         if (call.directions == 2 && others_step >= (direction ? window.begin : window.end)) {
           each_vector(to, 1, width,
