@@ -142,6 +142,7 @@ inline void backward_of_one_tile(const Call& call, const Task& task) {
 
 inline void backward(const Call& call, const Task& task) {
   if (size(task.tokens) <= kDepth) return backward_of_one_tile(call, task);
+  // With dx, `features` are the task's own columns here: see cuts_dweight_by_rows.
   const Index block = call.grad.x ? task.block : kMaxBlock;
   each_part(task.features, block, kNrMultiple, [&](Range columns) {
     const PackedB w = pack_weight(call, task, columns);

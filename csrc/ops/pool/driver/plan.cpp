@@ -39,8 +39,13 @@ Index nearest_end(Index token, Index begin, Index end, Index reach) {
   return std::abs(nearest - token) <= reach ? nearest : token;
 }
 
+// By how many tokens a tile may end early, to end with a sequence.
+Index tile_slack(const Call& call) {
+  return std::min(kTile / 2, kPassWork * call.r * call.dv / projection_work(call));
+}
+
 // Equal ranges of tokens. To keep a sequence whole, each may end up to `reach` tokens off, but by
-// less than half its length.
+// less than half a range.
 ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Index threads,
                      Index tasks, Index reach = 0) {
   ThreadPlan plan{by, threads, {}, {}};
@@ -49,9 +54,9 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   const Index groups = ceil_div(padding.tokens, group);
   tasks = std::min(tasks, groups);
   reach = std::min(reach, (groups / std::max<Index>(tasks, 1) * group - 1) / 2);
-  const Index pass = kPassWork * call.r * call.dv;
-  const Index slack =
-      by == Partition::kByTokens ? std::min(kTile / 2, pass / projection_work(call)) : 0;
+  Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
+  // int16 falls back for a vector of tokens at a time, which must be the same in every partition.
+  if (is_int16(call.arithmetic)) reach = slack = 0;
   // Every chunk ends at the end of a sequence, of a task or of kMaxChunk tokens.
   plan.chunks.reserve(call.sequences + tasks + padding.tokens / kMaxChunk);
 

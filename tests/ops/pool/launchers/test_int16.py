@@ -148,6 +148,17 @@ def test_backward_recomputes_the_very_scores_of_forward(backend, layout, d, int1
     assert int16_share() > 0.5
 
 
+def test_recomputing_changes_nothing_where_tiles_could_end_with_sequences(backend, int16_share):
+    torch.set_num_threads(3)
+    pool, h, grads = backend.module(512, 256, 64, precision="tf32"), torch.randn(21, 43, 512), []
+    h[:, ::29] *= 100
+    pool.ws2.weight.data *= 15
+    for pool.recompute in (False, True):
+        grads += torch.autograd.grad(pool(h.requires_grad_()).square().sum(), h)
+    torch.testing.assert_close(*grads, rtol=0, atol=1e-6 * grads[0].abs().max().item())
+    assert 0 < int16_share() < 1
+
+
 @pytest.mark.parametrize("d", [7, 200, 531])
 def test_scores_do_not_depend_on_the_layout(backend, d, int16_share):
     """One is transposed as it is quantised. Outliers and fallbacks need its floats as well."""
