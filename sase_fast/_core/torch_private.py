@@ -118,6 +118,14 @@ def needs_dispatcher(or_profiles: bool = True) -> bool:
     )
 
 
+def tracing() -> bool:
+    """Whether the calls made now go into a graph or a transform, and are not merely watched.
+
+    A route may depend on this alone: a checkpoint must save the same tensors when it recomputes.
+    """
+    return is_compiling() or fx_tracing() or transforming() or in_jit_trace()
+
+
 # A default device is a function mode, which takes each attribute of a tensor through Python.
 _device_mode = _find("torch.utils._device:DeviceContext")
 _mode_at = _find("torch:_C._get_function_stack_at")

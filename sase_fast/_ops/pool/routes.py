@@ -149,7 +149,7 @@ def amx_is_faster(route: Route, x: Inputs, request: Request, layers: Layers) -> 
         return False
     if x.cu_seqlens is not None or x.shift is not None:
         return False
-    if torch_private.needs_dispatcher(or_profiles=False):  # a graph would drop its own node
+    if torch_private.tracing():  # a graph would drop its own node
         return False
     tokens, (da, d) = x.h.shape[:-1].numel(), x.w1.shape
     projection, rest = d * da * (1 + x.gated), x.r * (d + da)  # multiply-adds for each token

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from ..._core import torch_private
-from ..._core.extension import KERNEL_DTYPES, warn_if_unusable
-from . import kernel, onnx, reference, split
+from ..._core.extension import AMX_DTYPES, KERNEL_DTYPES, warn_if_unusable
+from . import autograd, kernel, onnx, reference, split
 from .types import Inputs, Options, Outputs
 
 Layer = Callable[[Inputs, Options], Outputs]
@@ -39,6 +39,7 @@ def choose(
     if transformed and not module.proj_size:
         return reference.layer
     if why_no_kernel(module, x, others) is None:
-        return split.layer
+        # A graph serves every size and CPU.
+        return split.layer if AMX_DTYPES and not torch_private.tracing() else autograd.layer
     # Packing reads the lengths, which an exported program does not know.
     return reference.layer if exporting and lengths and not module.proj_size else None

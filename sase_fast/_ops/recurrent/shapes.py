@@ -38,8 +38,8 @@ def check_inputs(x: Inputs, options: Options, sequences: int) -> None:
         raise RuntimeError(f"{found}, expected [n, B, features] and [gates × units, units]")
     if x.batch_sizes is not None and (x.lengths is not None or x.x.shape[1] != 1):
         raise RuntimeError("got batch_sizes, expected x as [tokens, 1, features] and no lengths")
-    if (x.w_ih_reverse is None) != (x.w_ih is None or x.w_hh_reverse is None):
-        raise RuntimeError("got one weight of the reverse direction, expected both or neither")
+    if (x.w_ih_reverse is not None) != (x.w_ih is not None and x.directions == 2):
+        raise RuntimeError("expected the reverse direction to have the other's weights, or none")
     if options.dtype not in KERNEL_DTYPES or (x.c0 is not None and not options.lstm):
         raise RuntimeError("expected outputs in float32 or 16 bits, and c0 for an LSTM alone")
     rows, state = options.gates * x.units, (x.directions, sequences, x.units)

@@ -1,4 +1,4 @@
-"""The split route: PyTorch makes `x W_ihᵀ + b_ih`, the projection, with AMX. The kernel steps.
+"""The split route: PyTorch makes the projection `x W_ihᵀ` with AMX, and the kernel runs the steps.
 
 The state stays in float32, which it would not in torch's own layers.
 """
@@ -7,51 +7,68 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..._core import torch_private
 from ..._core.autocast import without_autocast
 from ..._core.extension import AMX_DTYPES
 from . import autograd, kernel, shapes
 from .types import Inputs, Options, Outputs
 
+# Within these limits it gains even if PyTorch's rate is only twice the kernel's.
+_MIN_FEATURES, _MIN_TOKENS, _MIN_MULTIPLY_ADDS = 128, 256, 1 << 26
+_MAX_PADDING = 1 / 8  # which PyTorch multiplies too
 _MAX_VALUES = 1 << 27  # of the projection, which the kernel would never hold whole
 
 
-def _dtype(options: Options) -> torch.dtype:
-    return torch.bfloat16 if options.bfloat16 else options.dtype
+def _dtype(x: Inputs, options: Options) -> torch.dtype | None:
+    """Of the product. Nothing is cast to float16, which overflows where the kernel does not."""
+    if options.bfloat16:
+        return torch.bfloat16
+    return x.x.dtype if x.w_ih is not None and x.w_ih.dtype == x.x.dtype else None
 
 
 def _gains(x: Inputs, options: Options) -> bool:
-    """The limits are where it gains even if PyTorch's rate is only twice the kernel's."""
     n, batch, features = x.x.shape
     values, real = n * batch * x.directions * options.gates * x.units, shapes.real_tokens(x)
-    if values > _MAX_VALUES or 8 * real < 7 * n * batch:  # PyTorch multiplies the padding too
-        return False
-    return features >= max(128, x.units) and real >= 256 and values * features >= 1 << 26
+    return (
+        features >= max(_MIN_FEATURES, x.units)
+        and real >= max(_MIN_TOKENS, (1 - _MAX_PADDING) * n * batch)
+        and values * features >= _MIN_MULTIPLY_ADDS
+        and values <= _MAX_VALUES
+    )
 
 
-def _projection(x: Inputs, dtype: torch.dtype) -> Tensor:
-    """[n, B, D G units]. The bias is added before it is rounded, as the two may cancel."""
+def _shift(b_ih: Tensor, b_hh: Tensor, lstm: bool, dtype: torch.dtype) -> Tensor:
+    """About what each gate adds to its projection. A GRU's last gate multiplies b_hh first."""
+    shift, added = b_ih.detach().to(torch.float32, copy=True), len(b_hh) * (3 if lstm else 2) // 3
+    shift[:added] += b_hh.detach()[:added]
+    return shift.to(dtype).nan_to_num(0, 0, 0)
 
-    def both(forward: Tensor | None, reverse: Tensor | None) -> Tensor:
-        given, no_bias = (forward, reverse)[: x.directions], x.w_hh.new_zeros(len(x.w_hh))
-        return torch.cat([(no_bias if t is None else t).to(dtype) for t in given])
 
-    tokens, weight = x.x.contiguous().to(dtype), both(x.w_ih, x.w_ih_reverse)
+def _projected(x: Inputs, lstm: bool, dtype: torch.dtype) -> Inputs:
+    """With [n, B, D G units] as x.
+
+    Features far from 0 and a bias may cancel. So the projection is shifted by about that bias
+    before it is rounded, and the kernel takes the shift back in float32.
+    """
+    tokens = x.x.contiguous().to(dtype)
+    weight = torch.cat([w.to(dtype) for w in (x.w_ih, x.w_ih_reverse) if w is not None])
     if x.lengths is not None and weight.requires_grad:  # a NaN in padding would reach its gradient
         real = torch.arange(len(tokens), device=tokens.device)[:, None] < x.lengths
         tokens = tokens.where(real[:, :, None], 0)
+    shifts, rest = weight.new_zeros(x.directions, len(x.w_hh)), [x.b_ih, x.b_ih_reverse]
+    for i, (b_ih, b_hh) in enumerate([(x.b_ih, x.b_hh), (x.b_ih_reverse, x.b_hh_reverse)]):
+        if b_ih is not None and b_hh is not None:
+            shifts[i] = shift = _shift(b_ih, b_hh, lstm, dtype)
+            rest[i] = b_ih.float() - shift
     with without_autocast(tokens):
-        return linear(tokens, weight, both(x.b_ih, x.b_ih_reverse))
+        projection = linear(tokens, weight, shifts.flatten())
+    return x._replace(
+        x=projection, w_ih=None, w_ih_reverse=None, b_ih=rest[0], b_ih_reverse=rest[1]
+    )
 
 
 def layer(x: Inputs, options: Options) -> Outputs:
-    """The kernel, which takes the split route where that is faster."""
-    if (
-        _dtype(options) in AMX_DTYPES
-        and not torch_private.needs_dispatcher(or_profiles=False)  # a graph serves every CPU
-        and kernel.prepare(x, options) is not None  # which checks the inputs
-        and _gains(x, options)
-    ):
-        projection = _projection(x, _dtype(options))
-        x = x._replace(x=projection, w_ih=None, b_ih=None, w_ih_reverse=None, b_ih_reverse=None)
+    """The split route where it is faster, and otherwise the kernel alone."""
+    dtype = _dtype(x, options)
+    if dtype in AMX_DTYPES and kernel.prepare(x, options) and _gains(x, options):  # checked first
+        x = _projected(x, options.lstm, dtype)
     return autograd.layer(x, options)

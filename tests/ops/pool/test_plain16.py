@@ -7,10 +7,12 @@ import oracle
 import pytest
 import torch
 from oracle import Case
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from ways import Backend
 
-from sase_fast import StructuredSelfAttention, attention_pool, find_poolers, get_route
+from sase_fast import StructuredSelfAttention, attention_pool, find_poolers, get_route, optimize
 from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool import plain16, routes
 
@@ -54,6 +56,25 @@ def test_which_calls_take_it(ran):
     assert route(64, 64, 256, dtype=torch.float16) == "fused"
     for options in ({"backend": "cpp"}, {"recompute": True}, {"hidden_dropout": 0.5}):
         assert route(64, 64, 64, **options) == "fused"
+
+
+@pytest.mark.parametrize("sizes", [(64, 64, 64), (256, 128, 1)], ids=str)
+def test_a_checkpoint_takes_it_twice_whoever_watches(ran, sizes):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pool = StructuredSelfAttention(*sizes, dtype=BF16)
+
+        def forward(self, h):
+            return checkpoint(self.pool, h, use_reentrant=False).sum()
+
+    model, h = Model(), torch.randn(2, 3000, sizes[0], dtype=BF16)
+    with BaseTorchFunctionMode():
+        total = model(h)
+    total.backward()
+    for _ in range(3):
+        optimize(model)(h).backward()
+    assert len(ran) == 8
 
 
 def test_a_compiled_call_has_no_break(ran):

@@ -1,13 +1,16 @@
 """The split route, for which any CPU can be taken to have AMX."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from oracle import DTYPES, LAYOUTS
 from recurrent_oracle import Case, check
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import sase_fast
 from sase_fast._ops.recurrent import split
@@ -28,8 +31,8 @@ SIZES = {
 def projections(amx, monkeypatch):
     """Those that PyTorch makes."""
     amx.update(DTYPES[1:])
-    made, project = [], split._projection
-    monkeypatch.setattr(split, "_projection", lambda *x: made.append(project(*x)) or made[-1])
+    made, project = [], split._projected
+    monkeypatch.setattr(split, "_projected", lambda *x: made.append(project(*x)) or made[-1])
     return made
 
 
@@ -95,6 +98,25 @@ def test_large_biases(cell, change):
 
 
 @always
+def test_either_bias_may_cancel_the_projection_or_be_infinite():
+    layer = sase_fast.LSTM(256, 16, dtype=torch.bfloat16).requires_grad_(False)
+    x = torch.randn(20, 3, 256, dtype=torch.bfloat16) + 30
+    layer.bias_hh_l0 -= 30 * layer.weight_ih_l0.sum(1)
+    layer.bias_ih_l0[0] = torch.inf
+    got = layer(x)[0].double()
+    torch.testing.assert_close(got, layer.double()(x.double())[0], rtol=0, atol=0.02)
+
+
+def test_autocast_to_float16_overflows_nowhere(projections):
+    layer, x = sase_fast.LSTM(256, 128), torch.randn(50, 16, 256)
+    x[3, 0, :2] = 1e5
+    with torch.autocast("cpu", torch.float16):
+        output = layer(x)[0]
+    (output.float().sum() * 256).backward()
+    assert all(t.isfinite().all() for t in (output, *[p.grad for p in layer.parameters()]))
+
+
+@always
 def test_autocast_and_second_derivatives(cell, amx):
     layer, x = getattr(sase_fast, cell)(9, 20, bidirectional=True), torch.randn(7, 3, 9)
     free = x.requires_grad_(), *layer.parameters()
@@ -112,13 +134,15 @@ def test_autocast_and_second_derivatives(cell, amx):
 
 
 @always
-def test_a_profiler_may_start_before_backward(cell):
+@pytest.mark.parametrize("watcher", [profile, partial(FlopCounterMode, display=False)])
+def test_a_checkpoint_may_be_watched_in_backward_alone(cell, watcher):
     layer = getattr(sase_fast, cell)(9, 20, bidirectional=True, dtype=torch.bfloat16)
     x = torch.randn(7, 3, 9, dtype=torch.bfloat16, requires_grad=True)
     expected = torch.autograd.grad(layer(x)[0].sum(), x)[0]
     total = checkpoint(lambda x: layer(x)[0], x, use_reentrant=False).sum()
-    with profile():
-        assert torch.equal(torch.autograd.grad(total, x)[0], expected)
+    with watcher():
+        total.backward()
+    assert torch.equal(x.grad, expected)
 
 
 @pytest.mark.parametrize(
@@ -136,3 +160,10 @@ def test_which_calls_are_split(projections, n, features, length, dtype, splits):
     layer = sase_fast.LSTM(features, 128, dtype=dtype)
     layer(torch.randn(n, 8, features, dtype=dtype), lengths=[length] * 8)
     assert bool(projections) == splits
+
+
+def test_a_traced_call_is_not_split(projections):
+    layer = sase_fast.LSTM(128, 128, dtype=torch.bfloat16)
+    x, lengths = torch.randn(200, 8, 128, dtype=torch.bfloat16), torch.full((8,), 200)
+    make_fx(lambda x, lengths: layer(x, lengths=lengths))(x, lengths)
+    assert not projections
