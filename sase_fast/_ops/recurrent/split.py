@@ -12,7 +12,7 @@ from ..._core.extension import AMX_DTYPES
 from . import autograd, kernel, shapes
 from .types import Inputs, Options, Outputs
 
-# Within these limits it gains even if PyTorch's rate is only twice the kernel's.
+# At these limits it about breaks even where PyTorch's rate is only twice the kernel's.
 _MIN_FEATURES, _MIN_TOKENS, _MIN_MULTIPLY_ADDS = 128, 256, 1 << 26
 _MAX_PADDING = 1 / 8  # which PyTorch multiplies too
 _MAX_VALUES = 1 << 27  # of the projection, which the kernel would never hold whole
