@@ -121,7 +121,8 @@ def needs_dispatcher(or_profiles: bool = True) -> bool:
 def tracing() -> bool:
     """Whether the calls made now go into a graph or a transform, and are not merely watched.
 
-    A route may depend on this alone: a checkpoint must save the same tensors when it recomputes.
+    Routes ask this, not `needs_dispatcher`: a checkpoint must recompute by forward's route,
+    even if a mode watched only one of the two.
     """
     return is_compiling() or fx_tracing() or transforming() or in_jit_trace()
 

@@ -48,7 +48,7 @@ struct Call : Settings {
 
 static constexpr Index gates(const Settings& s) { return s.lstm ? 4 : 3; }
 static constexpr bool is_projected(const Settings& s) { return s.features == 0; }
-// The columns of x that a direction reads. The last direction's end with x.
+// The columns of x that a direction reads. The last direction's range ends at x's width.
 static constexpr Range input_columns(const Settings& s, Index direction) {
   const Index width = gates(s) * s.units;
   return is_projected(s) ? Range{direction * width, (direction + 1) * width} : Range{0, s.features};

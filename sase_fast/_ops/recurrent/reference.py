@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 
 from ..._core.autocast import without_autocast
 from ..._core.padding import unpack
+from .shapes import real_mask
 from .types import WEIGHTS, Inputs, Options, Outputs
 
 
@@ -48,8 +49,7 @@ def layer(x: Inputs, options: Options) -> Outputs:
         tokens, mask = unpack(torch.nn.utils.rnn.PackedSequence(x.x.squeeze(1), x.batch_sizes))
         x, real = x._replace(x=tokens.transpose(0, 1)), mask.t()[:, :, None]
     elif x.lengths is not None:
-        steps = torch.arange(x.x.shape[0], device=x.x.device)
-        real = (steps[:, None] < x.lengths.to(steps.device))[:, :, None]
+        real = real_mask(x.x, x.lengths)
     if real is not None:
         x = x._replace(x=x.x.where(real, 0))
     with without_autocast(x.x):

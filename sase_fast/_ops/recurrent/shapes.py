@@ -39,7 +39,9 @@ def check_inputs(x: Inputs, options: Options, sequences: int) -> None:
     if x.batch_sizes is not None and (x.lengths is not None or x.x.shape[1] != 1):
         raise RuntimeError("got batch_sizes, expected x as [tokens, 1, features] and no lengths")
     if (x.w_ih_reverse is not None) != (x.w_ih is not None and x.directions == 2):
-        raise RuntimeError("expected the reverse direction to have the other's weights, or none")
+        raise RuntimeError(
+            "got weights that differ between the directions, expected the same kinds"
+        )
     if options.dtype not in KERNEL_DTYPES or (x.c0 is not None and not options.lstm):
         raise RuntimeError("expected outputs in float32 or 16 bits, and c0 for an LSTM alone")
     rows, state = options.gates * x.units, (x.directions, sequences, x.units)
@@ -68,6 +70,12 @@ def saved_shape(x: Inputs, options: Options, tokens: int) -> Shape:
 def real_tokens(x: Inputs) -> int:
     n, batch, _ = x.x.shape
     return n * batch if x.lengths is None else int(x.lengths.clamp(0, n).sum())
+
+
+def real_mask(x: Tensor, lengths: Tensor) -> Tensor:
+    """[n, B, 1], and false on the padding of a time-major x."""
+    steps = torch.arange(x.shape[0], device=x.device)
+    return (steps[:, None] < lengths.to(x.device))[:, :, None]
 
 
 def check_backward(x: Inputs, options: Options, saved: Tensor, grad_outputs: Outputs) -> None:

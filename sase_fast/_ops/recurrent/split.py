@@ -12,7 +12,7 @@ from ..._core.extension import AMX_DTYPES
 from . import autograd, kernel, shapes
 from .types import Inputs, Options, Outputs
 
-# At these limits it about breaks even where PyTorch's rate is only twice the kernel's.
+# docs/recurrent.md says how these limits were fitted.
 _MIN_FEATURES, _MIN_TOKENS, _MIN_MULTIPLY_ADDS = 128, 256, 1 << 26
 _MAX_PADDING = 1 / 8  # which PyTorch multiplies too
 _MAX_VALUES = 1 << 27  # of the projection, which the kernel would never hold whole
@@ -27,9 +27,13 @@ def _dtype(x: Inputs, options: Options) -> torch.dtype | None:
 
 def _gains(x: Inputs, options: Options) -> bool:
     n, batch, features = x.x.shape
+    if features < _MIN_FEATURES or n * batch < _MIN_TOKENS:  # spares a small call the rest
+        return False
+    if kernel.prepare(x, options) is None:  # it checks the inputs, and that lengths can be read
+        return False
     values, real = n * batch * x.directions * options.gates * x.units, shapes.real_tokens(x)
     return (
-        features >= max(_MIN_FEATURES, x.units)
+        features >= x.units
         and real >= max(_MIN_TOKENS, (1 - _MAX_PADDING) * n * batch)
         and values * features >= _MIN_MULTIPLY_ADDS
         and values <= _MAX_VALUES
@@ -37,9 +41,10 @@ def _gains(x: Inputs, options: Options) -> bool:
 
 
 def _shift(b_ih: Tensor, b_hh: Tensor, lstm: bool, dtype: torch.dtype) -> Tensor:
-    """About what each gate adds to its projection. A GRU's last gate multiplies b_hh first."""
-    shift, added = b_ih.detach().to(torch.float32, copy=True), len(b_hh) * (3 if lstm else 2) // 3
-    shift[:added] += b_hh.detach()[:added]
+    """b_ih + b_hh, rounded. A GRU's third gate multiplies its b_hh by r, so that is left out."""
+    rows = len(b_hh) if lstm else len(b_hh) // 3 * 2
+    shift = b_ih.detach().to(torch.float32, copy=True)
+    shift[:rows] += b_hh.detach()[:rows]
     return shift.to(dtype).nan_to_num(0, 0, 0)
 
 
@@ -52,8 +57,7 @@ def _projected(x: Inputs, lstm: bool, dtype: torch.dtype) -> Inputs:
     tokens = x.x.contiguous().to(dtype)
     weight = torch.cat([w.to(dtype) for w in (x.w_ih, x.w_ih_reverse) if w is not None])
     if x.lengths is not None and weight.requires_grad:  # a NaN in padding would reach its gradient
-        real = torch.arange(len(tokens), device=tokens.device)[:, None] < x.lengths
-        tokens = tokens.where(real[:, :, None], 0)
+        tokens = tokens.where(shapes.real_mask(tokens, x.lengths), 0)
     shifts, rest = weight.new_zeros(x.directions, len(x.w_hh)), [x.b_ih, x.b_ih_reverse]
     for i, (b_ih, b_hh) in enumerate([(x.b_ih, x.b_hh), (x.b_ih_reverse, x.b_hh_reverse)]):
         if b_ih is not None and b_hh is not None:
@@ -69,6 +73,6 @@ def _projected(x: Inputs, lstm: bool, dtype: torch.dtype) -> Inputs:
 def layer(x: Inputs, options: Options) -> Outputs:
     """The split route where it is faster, and otherwise the kernel alone."""
     dtype = _dtype(x, options)
-    if dtype in AMX_DTYPES and kernel.prepare(x, options) and _gains(x, options):  # checked first
+    if dtype in AMX_DTYPES and _gains(x, options):
         x = _projected(x, options.lstm, dtype)
     return autograd.layer(x, options)
