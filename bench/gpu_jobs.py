@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 if os.environ.get("TRITON_INTERPRET") == "1":  # the rehearsal fails if it imports one of these
-    sys.modules |= dict.fromkeys(("platformdirs", "psutil", "rich", "typer"))
+    sys.modules |= dict.fromkeys(("platformdirs", "psutil", "rich", "typer", "sase_fast._C"))
 
 import pytest
 import torch

@@ -26,8 +26,12 @@ def pytest_addoption(parser):
 
 
 def _backend_of(item, fixtures=("backend", "kernel")):
+    if "cuda" in item.fixturenames:
+        return "triton"
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return next((params[name] for name in fixtures if params.get(name)), "").partition("-")[0]
+    # Without the extension there is no instruction set, and pytest passes a placeholder for one.
+    chosen = (params[name] for name in fixtures if isinstance(params.get(name), str))
+    return next(chosen, "").partition("-")[0]
 
 
 def pytest_itemcollected(item):
@@ -52,7 +56,7 @@ def pytest_ignore_collect(collection_path, config):
     """A run for some backends must not need what the other files import."""
     if config.getoption("--backends") and collection_path.name.startswith("test_"):
         source = collection_path.read_text("utf-8")
-        return not re.search(r"def \w+\(\s*(request, )?(backend|kernel|isa)\b", source) or None
+        return not re.search(r"def \w+\(\s*(request, )?(backend|kernel|isa|cuda)\b", source) or None
     return None
 
 
