@@ -102,13 +102,15 @@ def is_jagged(t: object) -> bool:
     return isinstance(t, Tensor) and t.layout == torch.jagged
 
 
-def jagged_as_packed(name: str, nested: Tensor) -> tuple[Tensor, Tensor]:
+def jagged_as_packed(name: str, nested: Tensor, trim: bool) -> tuple[Tensor, Tensor]:
+    """`trim` if a result has a column for each token, so that none may be spare."""
     if nested.dim() != 3 or torch_private.ragged_axis(nested) != 1:
         raise ValueError(f"{name} is jagged with shape {list(nested.shape)}, expected [B, j, d]")
     tokens, offsets, lengths = torch_private.parts_of_jagged(nested)
     if lengths is None:
-        # Offsets may leave tokens out at either end. On a GPU the op skips those by itself.
-        if offsets.is_cpu and not torch.compiler.is_compiling():
+        # Offsets may leave tokens out at either end. The op skips those by itself, which spares a
+        # wait for the GPU. A graph's shapes cannot depend on the offsets.
+        if (trim or offsets.is_cpu) and not torch.compiler.is_compiling():
             first, last = int(offsets[0]), int(offsets[-1])
             if (first, last) != (0, len(tokens)):
                 return tokens[first:last], offsets - first

@@ -161,7 +161,7 @@ def attention_pool(
         cu_seqlens=None if cu_seqlens is None else as_tensor("cu_seqlens", cu_seqlens),
     )
     if type(h) is not Tensor and is_jagged(h):
-        x = padding.flattened(x)
+        x = padding.flattened(x, trim=return_attention or return_scores)
     request = new_request(
         backend=backend,
         activation=activation,

@@ -181,7 +181,10 @@ class StructuredSelfAttention(nn.Module):
                 return tracing.between_graphs(StructuredSelfAttention.forward, dict(locals()))
         elif torch_private.fx_tracing() and (node := self._recorded(dict(locals()))) is not None:
             return node
-        x, wrapped = self._inputs(h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values)
+        trim = return_attention or return_scores
+        x, wrapped = self._inputs(
+            h, mask, lengths=lengths, cu_seqlens=cu_seqlens, values=values, trim=trim
+        )
         request = self._request(
             attention=return_attention, penalty=return_penalty, scores=return_scores
         )
@@ -216,6 +219,7 @@ class StructuredSelfAttention(nn.Module):
         lengths: Bounds | None = None,
         cu_seqlens: Bounds | None = None,
         values: Tensor | PackedSequence | None = None,
+        trim: bool = False,
     ) -> tuple[Inputs, Layers]:
         """The caller's tensors with this module's weights, and the layers to call instead."""
         if isinstance(h, PackedSequence):
@@ -230,7 +234,7 @@ class StructuredSelfAttention(nn.Module):
             raise TypeError("values is a PackedSequence, expected a tensor, since h is one")
         elif type(h) is not Tensor and is_jagged(h):
             given = Inputs(h, values=values, mask=mask, lengths=lengths, cu_seqlens=cu_seqlens)  # type: ignore[arg-type]
-            flat = padding.flattened(given)
+            flat = padding.flattened(given, trim)
             h, values, cu_seqlens = flat.h, flat.values, flat.cu_seqlens
 
         hooked = ws2_hooked = torch_private.has_global_hooks()

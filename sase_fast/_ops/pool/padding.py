@@ -68,16 +68,16 @@ def with_copies(
     return Inputs(*tensors)  # type: ignore[arg-type]
 
 
-def flattened(x: Inputs) -> Inputs:
+def flattened(x: Inputs, trim: bool) -> Inputs:
     """For a jagged h. Nothing is copied unless it has holes."""
     if x.padded:
         raise ValueError("h is a jagged tensor, expected no mask, lengths or cu_seqlens")
-    h, cu_seqlens = jagged_as_packed("h", x.h)
+    h, cu_seqlens = jagged_as_packed("h", x.h, trim)
     if x.values is None:
         return x._replace(h=h, cu_seqlens=cu_seqlens)
     if not is_jagged(x.values):
         raise TypeError("values is not a jagged tensor, expected one, since h is")
-    values, own = jagged_as_packed("values", x.values)
+    values, own = jagged_as_packed("values", x.values, trim)
     alike = x.values.shape[1] == x.h.shape[1]  # they share their offsets, which need not be read
     if not alike and not torch.equal(own, cu_seqlens):
         raise ValueError("values is jagged with other lengths, expected those of h")
