@@ -46,7 +46,8 @@ class Trainer:
 
     def __init__(self, network: Classifier | PairClassifier, data: Labelled, s: Settings) -> None:
         self.kept, self.data, self.s = network, data, s
-        self.live = copy.deepcopy(network)
+        # Moving it puts a copied LSTM's weights back into the one block that cuDNN reads.
+        self.live = copy.deepcopy(network).to(next(network.parameters()).device)
         self.optimiser, self.steps = _make_optimiser(self.live, s), 0
         self._weights, self._means = list(self.live.parameters()), list(network.parameters())
         self._device, self._bits = self._weights[0].device, np.random.SFC64()
