@@ -31,6 +31,7 @@ class Step:
     sizes: list[int]  # the numbers that each of those holds, not counting an expanded axis
     size: int  # of its first result
     dtype: torch.dtype | None  # likewise
+    on_cpu: bool  # likewise
     work: int  # multiply-adds, if it is a product
     frames: list[Frame]  # outermost first, as are the modules
     modules: list[nn.Module]
@@ -114,6 +115,7 @@ class EagerTrace(torch_private.TorchDispatchMode):
             sizes=[_held(t) for t in given],
             size=size,
             dtype=made[0].dtype if made else None,
+            on_cpu=not made or made[0].is_cpu,
             work=_work(op, given, size),
             frames=[],
             modules=[],

@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 from .._fuser.eager_detect import PER_CHANNEL
-from .._fuser.eager_parts import POOLING, Key, Part, parts_of
+from .._fuser.eager_parts import INPUT_LAYER, POOLING, Key, Part, parts_of
 from .._fuser.eager_trace import Step
 from . import watch
 
 # The multiply-adds, for each thread, that repay a captured call's guards and Python.
 MIN_WORK = 1 << 24
+MIN_GPU_WORK = 1 << 36  # likewise, for a whole GPU: a few milliseconds of an H100
 MIN_SHARE = 0.02  # of the captured module's multiply-adds
 MAX_CALLS = 500  # of torch's functions in that module. Dynamo would unroll a loop over the tokens.
 
@@ -73,7 +74,10 @@ def _judge(root: nn.Module, steps: list[Step], part: Part) -> Verdict:
         return Verdict(part, owner, math.inf, unmatched)
     if not part.first_layers:
         return Verdict(part, owner, math.inf, "its activation does not follow a linear layer")
-    growth = MIN_WORK * torch.get_num_threads() / max(part.work, 1)
+    on_cpu = part.first_layers[0].on_cpu
+    if part.kind == INPUT_LAYER and not on_cpu:
+        return Verdict(part, owner, math.inf, "its kernel is for CPUs")
+    growth = (MIN_WORK * torch.get_num_threads() if on_cpu else MIN_GPU_WORK) / max(part.work, 1)
     if growth > 1:
         return Verdict(
             part, owner, growth, "it is too small to repay the capture, at this input size"
