@@ -1,10 +1,10 @@
-"""Estimates each workload's time on each route, and eager's. Run it as `make gpu-model`.
+"""Estimates where one route overtakes another, for cards that were not timed.
 
-Nothing here is measured. The real code runs on the stand-in GPU, and each launch that it makes is
-priced by its bytes and FLOPs. The assumptions below favour cuBLAS and torch's own kernels.
+Run it as `make gpu-model`. Nothing here is measured. The real code runs on the stand-in GPU,
+and each launch that it makes is priced by its bytes and FLOPs. The assumptions below favour cuBLAS
+and torch's own kernels.
 """
 
-import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 from unittest.mock import patch
@@ -20,7 +20,7 @@ from sase_fast._core import torch_private
 from sase_fast._ops.pool import launchers, routes
 from sase_fast._ops.pool.types import NO_LAYERS, Inputs
 from sase_fast._profiler import peers, tuner
-from sase_fast._profiler.workloads import WORKLOADS, Problem, Workload
+from sase_fast._profiler.workloads import Problem, Workload
 
 
 class Card(NamedTuple):
@@ -113,7 +113,7 @@ class CostModel(TorchDispatchMode):
         moved += sum(t.nbytes for t in read if t is not None)
         rate = card.half * (OUR_POOL_KERNEL if kernel == "pool" and a["t"] is None else OUR_MATMULS)
         if a["h"].dtype == torch.float32:
-            rate = OUR_FLOAT32 * (card.tf32 / 3 if a["PRECISION"] == "tf32x3" else card.float32)
+            rate = OUR_FLOAT32 * (card.tf32 / 3 if a["PRECISION"] != "scalar" else card.float32)
         busy = min(1, programs / stand_in.CHIPS[card.capability].processors)
         # A few programs can draw more than their share of the bandwidth.
         bandwidth = OUR_BANDWIDTH * card.bandwidth * min(1, 3 * busy)
@@ -162,10 +162,9 @@ def _like(t: torch.Tensor, device: str) -> torch.Tensor:
 class Estimate(NamedTuple):
     launches: int
     seconds: float
-    host_bound: bool
 
 
-def _problem(w: Workload, dtype: torch.dtype, train: bool) -> Problem:
+def problem(w: Workload, dtype: torch.dtype, train: bool) -> Problem:
     """Its tensors are never touched, and so take no memory."""
     shapes = {"w1": (w.da, w.d), "w2": (w.r, w.da)} | ({"b1": w.da, "b2": w.r} if w.bias else {})
     shapes |= {"gate_weight": shapes["w1"]} if w.gated else {}
@@ -192,7 +191,7 @@ def estimate(card: Card, p: Problem, route: str) -> Estimate:
         step()
     count = len(costs.launches)
     host, device = HOST * count, GAP * count + sum(costs.launches)
-    return Estimate(count, max(host, device), host_bound=host > device)
+    return Estimate(count, max(host, device))
 
 
 def chosen_route(card: Card, p: Problem) -> str:
@@ -203,50 +202,13 @@ def chosen_route(card: Card, p: Problem) -> str:
 
 def thresholds(card: Card) -> tiles.Thresholds:
     def gain(w: Workload, dtype: torch.dtype, train: bool, first: str, second: str) -> float:
-        p = _problem(w, dtype, train)
+        p = problem(w, dtype, train)
         return estimate(card, p, first).seconds / estimate(card, p, second).seconds
 
     return tuner.thresholds(gain, log=lambda _: None)
 
 
-class Row(NamedTuple):
-    title: str
-    train: bool
-    chosen: str
-    estimates: dict[str, Estimate]  # by route, and for eager
-
-
-def rows(card: Card) -> list[Row]:
-    found = []
-    for dtype in (torch.bfloat16, torch.float32):
-        names = [*(routes.NAMES if dtype == torch.bfloat16 else routes.NAMES[1:]), "eager"]
-        for train in (False, True):
-            for w in WORKLOADS.values():
-                p = _problem(w, dtype, train)
-                mode = "training" if train else "forward"
-                title = f"{w.name:8}{str(dtype).removeprefix('torch.'):10}{mode:10}"
-                estimates = {name: estimate(card, p, name) for name in names}
-                found.append(Row(title, train, chosen_route(card, p), estimates))
-    return found
-
-
-def main() -> int:
-    card, slower = CARDS["sm_90"], 0
-    print(f"Estimates for an {card.name}, in µs and launches. None of this is measured.\n")
-    print(f"{'':28}", *(f"{name:>12}" for name in (*routes.NAMES, "eager")), "  auto takes")
-    for row in rows(card):
-        found = (row.estimates.get(name) for name in (*routes.NAMES, "eager"))
-        cells = [f"{1e6 * e.seconds:8,.0f} {e.launches:3}" if e else " " * 12 for e in found]
-        ratio = row.estimates["eager"].seconds / row.estimates[row.chosen].seconds
-        slower += ratio < 1
-        mark = " *" if row.estimates[row.chosen].host_bound else ""
-        print(row.title, *cells, f"  {row.chosen}, {ratio:.2f}× eager{mark}")
-    print("\n* Bound by the host, so the ratios of `make gpu-host` matter more than this one.")
-    print(f"{slower} estimates are slower than eager's. Thresholds for kernels/tiles.py:")
+if __name__ == "__main__":
+    print("Estimated thresholds for kernels/tiles.py:")
     for family, each in CARDS.items():
         print(f'    "{family}": {thresholds(each)},  # {each.name}')
-    return int(slower > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -49,8 +49,10 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
         if INTERPRETED:  # it cannot multiply bfloat16
             a, b = a.to(tl.float32), b.to(tl.float32)
         if PRECISION == "tf32":
-            a, b = _as_tf32(a), _as_tf32(b)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+            # Added apart, so that each step waits for its product: see COMPUTED_STAGES.
+            total = tl.fma(tl.dot(_as_tf32(a), _as_tf32(b), input_precision="tf32"), 1.0, total)
+        else:
+            total = tl.dot(a, b, total, input_precision="ieee" if INTERPRETED else PRECISION)
     return total
 
 

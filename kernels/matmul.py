@@ -62,6 +62,7 @@ def product_kernel(
         divisors = tl.load(x_divisors + sequence * X_WIDTH + right, right < X_WIDTH, 1.0)
         product /= nonzero(divisors)[None, :]
     if part_product is not None:
+        product = round_to(product, part_product.dtype.element_ty)
         store_rows(part_product + own * X_WIDTH, left < Y_WIDTH, right, X_WIDTH, product)
     if part_sums is not None and tl.program_id(0) % X_BLOCKS == 0:
         if ADDS:

@@ -6,7 +6,7 @@ With w_c the share of part c in a hop's softmax sum, M = Σ w_c M_c and G = Σ (
 import triton
 import triton.language as tl
 
-from .maths import MINUS_INF, nonzero, rescale
+from .maths import MINUS_INF, nonzero, rescale, round_to
 from .tokens import first_part, jit_any_size, load_rows
 
 
@@ -43,7 +43,8 @@ def _weights(
     hops: tl.tensor, peak: tl.tensor, whole: tl.tensor, R: tl.constexpr, PARTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     maxima, sums = _load(part_max, part_sum, first, last, hops, R, PARTS)
-    return rescale(maxima, sums, peak[None, :]) / nonzero(whole)[None, :]
+    share, divisor = rescale(maxima, sums, peak[None, :]), nonzero(whole)[None, :]
+    return tl.where(share == divisor, 1.0, share / divisor)  # a GPU's x / x may not be 1
 
 
 @jit_any_size
@@ -60,7 +61,7 @@ def merge_kernel(
     sequence, hop = row // R, row % R + tl.arange(0, 1)
     first = first_part(sequence, offsets, sequences, n, chunk)
     last = tl.minimum(first_part(sequence + 1, offsets, sequences, n, chunk), parts)
-    peak, whole = _statistics(part_max, part_sum, first, last, hop, R, 256)
+    peak, whole = _statistics(part_max, part_sum, first, last, hop, R, 8 * PARTS)
 
     if part_m is not None:
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
@@ -70,7 +71,8 @@ def merge_kernel(
             w = _weights(part_max, part_sum, at, last, hop, peak, whole, R, PARTS)
             terms += w * load_rows(part_m + (ids * R + hop) * DV, ids < last, columns, DV)
             at += PARTS
-        tl.store(m + row * DV + columns, tl.sum(terms, 0), columns < DV)
+        merged = round_to(tl.sum(terms, 0), m.dtype.element_ty)
+        tl.store(m + row * DV + columns, merged, columns < DV)
 
     if (block == 0) & (statistics != 0):
         tl.store(maximum + sequence * R + hop, peak)

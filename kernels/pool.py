@@ -57,6 +57,7 @@ def pool_kernel(
                 tokens = token_pointers(h, h_batch, h_token, batch, positions, D)
                 for unit in tl.range(0, DA, UNITS, num_stages=COMPUTED_STAGES):
                     units = unit + tl.arange(0, UNITS)
+                    w = load_rows(w2 + hops * DA, hops < R, units, DA)  # early, to hide its latency
                     z, zg = project(
                         tokens, rows, real, units, w1, b1, wg, bg, gate, seeds, input_drop,
                         D, DA, PRECISION, DEPTH, COMPUTED_STAGES,
@@ -65,7 +66,7 @@ def pool_kernel(
                         z, zg, rows, real, units, hidden, seeds, hidden_drop, dtype,
                         DA, DA_ROW, GATED, ACTIVATION,
                     )  # fmt: skip
-                    s = dot(block, load_rows(w2 + hops * DA, hops < R, units, DA).T, s, PRECISION)
+                    s = dot(block, w.T, s, PRECISION)
             else:
                 for unit in range(0, DA, DEPTH):
                     units = unit + zero * DEPTH + tl.arange(0, DEPTH)
@@ -93,8 +94,7 @@ def pool_kernel(
                 new = dot(e.T, e, tl.zeros_like(gram), "ieee" if exact else PRECISION)
                 gram = gram * keep[:, None] * keep[None, :] + new * scale[:, None] * scale[None, :]
 
-            # Mᵀ = hᵀ Aᵀ, this way round so that few hops still fill a matrix instruction.
-            # A whole M would not fit in registers, so it is kept in the partial result.
+            # M = A h. A whole M would not fit in registers, so it is kept in the partial result.
             if part_m is not None:
                 values = token_pointers(v, v_batch, v_token, batch, positions, DV)
                 m_rows = part_m + (part * R + hops) * DV
@@ -102,8 +102,11 @@ def pool_kernel(
                 tl.debug_barrier()  # other threads may have written what this one reads
                 for column in range(0, DV, COLUMNS):
                     columns = column + tl.arange(0, COLUMNS)
-                    m = tl.zeros((COLUMNS, HOPS), tl.float32)
-                    m = dot(load_rows(values, real, columns, DV).T, e, m, PRECISION).T
+                    x = load_rows(values, real, columns, DV)
+                    if dtype == tl.float32:  # Hopper's wgmma cannot transpose float32
+                        m = dot(e.T, x, tl.zeros((HOPS, COLUMNS), tl.float32), PRECISION)
+                    else:  # Mᵀ = hᵀ Aᵀ, so that few hops still fill a wgmma
+                        m = dot(x.T, e, tl.zeros((COLUMNS, HOPS), tl.float32), PRECISION).T
                     m = m * scale[:, None] + load_rows(m_rows, written, columns, DV) * keep[:, None]
                     store_rows(m_rows, hops < R, columns, DV, m)
             tiles_done += 1

@@ -1,23 +1,21 @@
 """Tile sizes and route thresholds for each GPU family, and the rules that every tile obeys."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from .layout import padded
 
 MAX_HOPS = 64  # that pool_kernel pools by itself; with more it writes the scores
+MAX_FLOAT32_HOPS = 32  # likewise; the operands of three products take more shared memory
+SHORT = 64  # tokens
+FEW_FLOAT32_TOKENS = 48  # for each multiprocessor
 MAX_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
 
-# Two faults of ptxas give wrong code for sm_90. They were found in ptxas 12.8 (Triton 3.6 and 3.7),
-# and 12.9 (Triton 3.8) still has the first.
-# 1. A wgmma's operand in registers is overwritten while it runs, if its loop prefetches
-#    (triton#9433). So a loop that computes an operand has this many stages, unless each step waits
-#    for its product anyway, as it does with "tf32x3".
+# For sm_90, ptxas 12.8 and 12.9 overwrite a wgmma's operand in registers while it runs, if its loop
+# prefetches (triton#9433). So a loop that computes an operand has this many stages, unless each
+# step waits for its product anyway, as it does in float32.
 COMPUTED_STAGES = 1
-# 2. A wgmma's descriptor comes from a register that nothing wrote, if the loop over the pooled
-#    columns does not prefetch: it has one step or one stage, or rows are an odd number of 16-bit
-#    values. Its step is then no wider than this, which is too narrow for a wgmma.
-MAX_COLUMNS_WITHOUT_PREFETCH = 32
 
 
 class Tiles(NamedTuple):
@@ -39,24 +37,29 @@ CHOICES = {
 }
 
 # "short" is for sequences or batches too small to fill the chip with "long" tiles. "product" is for
-# the weights' gradients and for many hops. The rows were chosen from compiler output (shared memory
-# and spills), not from timings. "float32 sweep" is float32's forward; tuning files store the names.
+# the weights' gradients and for many hops. "float32 sweep" is the split route's forward; tuning
+# files store the names. The sm_90 rows were timed on an H100. The sm_80 rows were chosen from
+# compiler output: shared memory and spills.
 TABLE = {
     "sm_90": {
         "long": Tiles(128, 64, 128, 64, 8, 4),
-        "short": Tiles(64, 64, 64, 64, 4, 3),
-        "backward": Tiles(128, 64, 64, 128, 8, 3),
-        "product": Tiles(128, 64, 128, 256, 8, 3),
-        "float32 sweep": Tiles(64, 32, 32, 32, 8, 3),
-        "float32 backward": Tiles(64, 32, 64, 64, 4, 2),
-        "float32 product": Tiles(128, 32, 64, 64, 8, 3),
+        "short": Tiles(64, 64, 128, 64, 4, 3),
+        "backward": Tiles(128, 32, 64, 128, 4, 4),
+        "product": Tiles(64, 64, 128, 128, 4, 3),
+        "float32 long": Tiles(128, 32, 128, 128, 8, 3),
+        "float32 short": Tiles(32, 32, 64, 128, 4, 3),
+        "float32 sweep": Tiles(64, 32, 32, 64, 4, 3),
+        "float32 backward": Tiles(64, 32, 64, 128, 4, 3),
+        "float32 product": Tiles(128, 32, 128, 128, 8, 3),
     },
     "sm_80": {
         "long": Tiles(128, 32, 64, 64, 8, 3),
         "short": Tiles(64, 32, 64, 64, 4, 3),
         "backward": Tiles(128, 32, 64, 128, 8, 3),
         "product": Tiles(128, 32, 128, 128, 8, 3),
-        "float32 sweep": Tiles(64, 32, 32, 32, 8, 3),
+        "float32 long": Tiles(64, 32, 64, 64, 4, 3),
+        "float32 short": Tiles(32, 32, 64, 64, 4, 3),
+        "float32 sweep": Tiles(64, 32, 32, 64, 4, 3),
         "float32 backward": Tiles(64, 32, 64, 64, 4, 2),
         "float32 product": Tiles(128, 32, 64, 64, 8, 3),
     },
@@ -71,7 +74,8 @@ class Thresholds(NamedTuple):
 
 
 NO_LIMIT = 1 << 30
-# Estimates, from `make gpu-model`. "other" is for cards whose TF32 is no faster than their float32.
+# Timings on an H100 bear out the first row. The others are estimates, from `make gpu-model`.
+# "other" is for cards whose TF32 is no faster than their float32.
 THRESHOLDS = {
     "sm_90": Thresholds(most_fused_width=256, most_float32_hops=NO_LIMIT),
     "sm_80": Thresholds(most_fused_width=192, most_float32_hops=NO_LIMIT),
@@ -110,18 +114,41 @@ class LayerSpec(NamedTuple):
 
     @property
     def many_hops(self) -> bool:
-        return self.r > MAX_HOPS
+        return self.r > (MAX_FLOAT32_HOPS if self.float32 else MAX_HOPS)
 
 
 def kinds(layer: LayerSpec, tokens: int, sequences: int, processors: int) -> dict[str, str]:
     """The table's row for each kind of work."""
-    forward = "short" if tokens <= 64 * sequences or tokens < 128 * processors else "long"
+    forward = "short" if tokens <= SHORT * sequences or tokens < 128 * processors else "long"
     backward, product = "backward", "product"
     if layer.float32:
-        forward, backward, product = "float32 sweep", "float32 backward", "float32 product"
+        forward = "float32 short" if tokens < FEW_FLOAT32_TOKENS * processors else "float32 long"
+        forward = "float32 sweep" if layer.split else forward
+        backward, product = "float32 backward", "float32 product"
     if layer.many_hops:
         forward = backward = product
     return {"forward": forward, "backward": backward, "product": product}
+
+
+def most_tokens(tokens: int, sequences: int) -> int:
+    """A tile holds tokens of one sequence, so a larger one would be half empty."""
+    return next((size for size in (32, SHORT) if tokens <= size * sequences), NO_LIMIT)
+
+
+def fills_float32_tiles(tokens: int, sequences: int, processors: int) -> bool:
+    """Whether three TF32 products beat cuBLAS, whose tiles do not end where a sequence does.
+
+    They are about a third faster on full tiles, in full waves of one for each multiprocessor.
+    """
+
+    def rounded_up(size: float, step: int) -> int:
+        return step * math.ceil(size / step)
+
+    n = tokens / max(sequences, 1)
+    if tokens < FEW_FLOAT32_TOKENS * processors:  # fewer launches matter most here
+        return sequences * rounded_up(n, 32) <= 64 * processors
+    rows = sequences * rounded_up(n, SHORT if n <= SHORT else 128)
+    return tokens >= 0.6 * rounded_up(rows, 128 * processors)
 
 
 def tile_size(step: int, size: int, least: int = 16) -> int:
@@ -129,34 +156,37 @@ def tile_size(step: int, size: int, least: int = 16) -> int:
     return max(least, min(step, 1 << (size - 1).bit_length()))
 
 
-def reduction_options(size: int, row: int, processors: int) -> dict[str, Any]:
+def reduction_columns(size: int, row: int, processors: int) -> int:
     """For adding up parts. A small result is cut finely, so that one long bag has many programs."""
-    columns = tile_size(1024, min(row, size // processors), least=32)
+    return tile_size(1024, min(row, size // processors), least=32)
+
+
+def reduction_options(columns: int) -> dict[str, Any]:
     options = {"num_warps": 4, "num_stages": 1, "maxnreg": None}
     return {"COLUMNS": columns, "PARTS": min(64, 4096 // columns), **options}
 
 
-def _precision(layer: LayerSpec, tf32: bool) -> str:
+def _precision(layer: LayerSpec, tf32: bool, work: str) -> str:
     if not layer.float32:
         return "ieee"  # which says nothing about 16-bit operands
     if layer.split and layer.r <= MAX_SCALAR_HOPS:
         return "scalar"
     if tf32:
         return "tf32"
-    return "tf32x3" if layer.split else "ieee"  # three TF32 products have float32's accuracy
+    # Three TF32 products have float32's accuracy, and so have six in bfloat16. Those are faster
+    # where an operand is transposed, which Hopper does by itself only in 16 bits.
+    return "tf32x3" if work == "forward" and not layer.many_hops else "bf16x6"
 
 
 @functools.lru_cache(maxsize=1024)
 def kernel_options(layer: LayerSpec, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
     """The kernels' constants and compiler options. Callers share the result, and only read it."""
-    precision = _precision(layer, tf32)
+    precision = _precision(layer, tf32, work)
     least = 1 if precision == "scalar" else 16
     hops = tile_size(max(row.units, MAX_HOPS) if layer.many_hops else MAX_HOPS, layer.r, least)
-    stages = COMPUTED_STAGES if precision == "tf32" else row.stages  # rounding is computing
     columns = tile_size(row.columns, layer.dv if work == "forward" else max(layer.d, layer.dv))
-    prefetches = layer.dv > columns and stages > 1 and (layer.float32 or layer.dv % 2 == 0)
-    if work == "forward" and not prefetches:
-        columns = min(columns, MAX_COLUMNS_WITHOUT_PREFETCH)
+    if precision == "scalar":  # whose products are all held at once
+        columns = min(columns, 64)
     units, depth = tile_size(row.units // 2 if layer.gated else row.units, layer.da), row.depth
     # With one wide step along da, pool_kernel keeps w1's addresses in registers, and would spill.
     if work == "forward" and not layer.many_hops and units >= max(layer.da, 128):
@@ -177,9 +207,9 @@ def kernel_options(layer: LayerSpec, row: Tiles, tf32: bool, work: str) -> dict[
         "COLUMNS": columns,
         "HOPS": hops,
         "HOP_DEPTH": min(hops, row.depth),
-        "COMPUTED_STAGES": row.stages if precision in ("tf32x3", "scalar") else COMPUTED_STAGES,
+        "COMPUTED_STAGES": row.stages if layer.float32 else COMPUTED_STAGES,
         "num_warps": row.warps,
-        "num_stages": stages,
+        "num_stages": row.stages,
         # Left to choose, ptxas spills a little to fit one more block.
         "maxnreg": None if work == "backward" else 255,
     }

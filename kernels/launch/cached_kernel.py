@@ -8,6 +8,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
+from .assembler import fixed_ptxas
 from .replay import INTERPRETED, StreamArg
 
 Arguments = dict[str, Any]
@@ -75,7 +76,8 @@ class CachedKernel:
         else:
             options = {name: arguments[name] for name in _COMPILER_OPTIONS}
             # Fusing products with sums is off by default from Triton 3.10.
-            binary = self.kernel[(programs,)](*values, **options, enable_fp_fusion=True)
+            with fixed_ptxas():
+                binary = self.kernel[(programs,)](*values, **options, enable_fp_fusion=True)
             binary = self.kernel if INTERPRETED else self._binaries.setdefault(key, binary)
         if (recorder := arguments["recorder"]) is not None:
             recorder.launches.append(_c_launcher(binary, programs, stream, values))

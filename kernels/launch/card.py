@@ -1,6 +1,7 @@
 """What the launcher knows of a GPU, as Triton's active driver tells it."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,7 @@ class Card:
     processors: int
     tiles: dict[str, Tiles]
     thresholds: Thresholds
+    fast_tf32: bool  # known to have over three times its float32 rate, with tiles that reach it
     being_tuned: bool = False  # the tiles then change from call to call
 
 
@@ -37,7 +39,8 @@ def untuned(device: torch.device) -> Card:
         processors = driver.utils.get_device_properties(index)["multiprocessor_count"]
         name = torch.cuda.get_device_name(index) if on_cuda else f"sm_{capability}"
     rows, thresholds = table_for(capability), thresholds_for(capability)
-    return Card(name, index, capability, processors, rows, thresholds)
+    fast_tf32 = bool(re.search("H[128]00", name))  # the H20 is sm_90 too, with slow tensor cores
+    return Card(name, index, capability, processors, rows, thresholds, fast_tf32)
 
 
 @functools.cache
@@ -45,5 +48,5 @@ def card_of(device: torch.device) -> Card:
     """With what `sase-fast tune --save` stored for it. The tuner changes it in place."""
     card = untuned(device)
     if (stored := tuning.load(card.name)) is not None:
-        card.tiles, card.thresholds = stored
+        card.tiles, card.thresholds = card.tiles | stored.tiles, stored.thresholds
     return card

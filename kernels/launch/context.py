@@ -18,6 +18,12 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def parts_of(x: Inputs, chunk: int) -> int:
+    """How many chunks of that many tokens there are, as tokens.py numbers them."""
+    batch, n, _ = x.h.shape
+    return batch * ceil_div(n, chunk) if x.cu_seqlens is None else n // chunk + x.sequences
+
+
 def any_present(*tensors: object) -> bool:
     return any(t is not None for t in tensors)
 
@@ -50,7 +56,14 @@ class Setup(NamedTuple):
     layer: tiles.LayerSpec
     card: Card
     kinds: dict[str, str]  # of tiles, for each kind of work
+    most_tokens: int  # of a tile
+    merge_columns: int
     processors: int  # that the work is cut up for: the card's, but for a probe
+
+    def row(self, work: str) -> tiles.Tiles:
+        row = self.card.tiles[self.kinds[work]]
+        fits = work == "product" or row.tokens <= self.most_tokens
+        return row if fits else row._replace(tokens=self.most_tokens, warps=4)
 
     @property
     def tf32(self) -> bool:
@@ -62,7 +75,7 @@ class Context:
     def __init__(self, x: Inputs, setup: Setup, recorder: Recorder | None) -> None:
         options, layer, card = setup.options, setup.layer, setup.card
         self.x, self.layer, self.card, self.recorder = x, layer, card, recorder
-        self.kinds, self.processors = setup.kinds, setup.processors
+        self.setup, self.processors = setup, setup.processors
         self.batch, self.n, _ = x.h.shape
         self.sequences, self.tf32 = x.sequences, setup.tf32
         self.dm_to_values_only = options.dm_to_values_only
@@ -97,21 +110,13 @@ class Context:
             "sequences": self.sequences,
         }
 
-    def row(self, work: str) -> tiles.Tiles:
-        return self.card.tiles[self.kinds[work]]
-
     def arguments(self, work: str) -> Arguments:
         """A new dict, for "forward", "backward" or "product"."""
-        return self.inputs | tiles.kernel_options(self.layer, self.row(work), self.tf32, work)
-
-    def parts(self, chunk: int) -> int:
-        if self.x.cu_seqlens is None:
-            return self.batch * ceil_div(self.n, chunk)
-        return self.n // chunk + self.sequences
+        return self.inputs | tiles.kernel_options(self.layer, self.setup.row(work), self.tf32, work)
 
     def launch_tiles(self, kernel: CachedKernel, width: str, step: str, a: Arguments) -> None:
         """A program for each tile of tokens and each block of an axis, as own_tile expects."""
-        kernel(self.parts(a["TOKENS"]) * ceil_div(a[width], a[step]), a)
+        kernel(parts_of(self.x, a["TOKENS"]) * ceil_div(a[width], a[step]), a)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """A workspace, by default of h's dtype."""

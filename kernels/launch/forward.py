@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..._ops.pool.types import Outputs
+from ..._ops.pool.types import Inputs, Outputs
 from .. import merge, pool, tiles, whole_sequence
 from . import matmul
 from .cached_kernel import Arguments, CachedKernel
-from .context import Context, ceil_div
+from .context import Context, Setup, ceil_div, parts_of
 
 HIDDEN, POOL = CachedKernel(pool.hidden_kernel), CachedKernel(pool.pool_kernel)
 MERGE = CachedKernel(merge.merge_kernel)
@@ -15,7 +15,8 @@ ATTENTION = CachedKernel(whole_sequence.attention_kernel)
 PENALTY = CachedKernel(whole_sequence.penalty_kernel)
 
 PROGRAMS_PER_PROCESSOR = 4  # evens out ragged batches; the workspace grows with it, not with n
-MAX_SHORT_WEIGHTS = 1 << 18  # that one program reads alone, while others would stand idle
+# The most weights that one program multiplies alone, while others would stand idle.
+MAX_SHORT_WEIGHTS = {"short": 1 << 18, "float32 short": 1 << 15}
 _PARTS = {"part_m": "m", "part_max": "maximum", "part_sum": "total", "part_gram": "gram"}
 
 
@@ -23,7 +24,7 @@ def _stage_hidden(ctx: Context, a: Arguments) -> None:
     """Sets T, if it is to be written before pool_kernel, and writes it."""
     layer, a["t"] = ctx.layer, None
     weights = layer.d * layer.da * (2 if layer.gated else 1)
-    wide = not layer.split and ctx.kinds["forward"] == "short" and weights > MAX_SHORT_WEIGHTS
+    wide = not layer.split and weights > MAX_SHORT_WEIGHTS.get(ctx.setup.kinds["forward"], weights)
     if not layer.many_hops and not wide:
         return
     if ctx.t_is_hidden and a["hidden"] is not None:
@@ -33,33 +34,43 @@ def _stage_hidden(ctx: Context, a: Arguments) -> None:
     ctx.launch_tiles(HIDDEN, "DA", "UNITS", a)
 
 
+def _chunk(x: Inputs, setup: Setup, hop_blocks: int) -> int:
+    """The tokens of one program."""
+    tile = setup.row("forward").tokens
+    wanted = ceil_div(PROGRAMS_PER_PROCESSOR * setup.processors, hop_blocks)
+    return tile * ceil_div(parts_of(x, tile), wanted)
+
+
+def rounds_m_for_free(x: Inputs, setup: Setup) -> bool:
+    """Whether a later kernel than pool_kernel writes M, which that one can keep only in float32."""
+    return setup.layer.many_hops or parts_of(x, _chunk(x, setup, 1)) > x.sequences
+
+
 def _chunks(ctx: Context, a: Arguments) -> tuple[int, int]:
     """Sets the chunk. Returns the number of chunks, and of blocks of hops."""
     hop_blocks = ceil_div(a["R"], a["HOPS"])
-    wanted = ceil_div(PROGRAMS_PER_PROCESSOR * ctx.processors, hop_blocks)
-    a["chunk"] = a["TOKENS"] * ceil_div(ctx.parts(a["TOKENS"]), wanted)
-    return ctx.parts(a["chunk"]), hop_blocks
+    a["chunk"] = _chunk(ctx.x, ctx.setup, hop_blocks)
+    return parts_of(ctx.x, a["chunk"]), hop_blocks
 
 
 def _pool(ctx: Context, a: Arguments) -> None:
     """Fills those of m, maximum, total, gram, scores and hidden that are present."""
     _stage_hidden(ctx, a)
-    (parts, hop_blocks), r = _chunks(ctx, a), a["R"]
+    (parts, hop_blocks), r, m = _chunks(ctx, a), a["R"], a["m"]
+    merges = parts > ctx.sequences or (m is not None and m.dtype != torch.float32)
+    if merges:
+        a["part_max"], a["part_sum"] = ctx.empty32(parts, r), ctx.empty32(parts, r)
+        a["part_m"] = None if m is None else ctx.empty32(parts, r, a["DV"])
+        a["part_gram"] = None if a["gram"] is None else ctx.empty32(parts, r, r)
     a["statistics"] = int(a["maximum"] is not None)
     if not a["statistics"]:  # a flag and any float32 pointer, as None would compile other binaries
-        a["maximum"] = a["total"] = a["m"]
-    if parts == ctx.sequences:
-        for part, whole in _PARTS.items():
-            a[part] = a[whole]
-        POOL(parts * hop_blocks, a)
+        a["maximum"] = a["total"] = a["part_m"] if merges else m
+    if not merges:
+        POOL(parts * hop_blocks, a | {part: a[whole] for part, whole in _PARTS.items()})
         return
-
-    a["part_max"], a["part_sum"] = ctx.empty32(parts, r), ctx.empty32(parts, r)
-    a["part_m"] = None if a["m"] is None else ctx.empty32(parts, r, a["DV"])
-    a["part_gram"] = None if a["gram"] is None else ctx.empty32(parts, r, r)
     POOL(parts * hop_blocks, a | {"statistics": 1})
-    a = a | tiles.reduction_options(r * a["DV"], a["DV"], ctx.card.processors) | {"parts": parts}
-    MERGE(ctx.sequences * r * (1 if a["m"] is None else ceil_div(a["DV"], a["COLUMNS"])), a)
+    a = a | tiles.reduction_options(ctx.setup.merge_columns) | {"parts": parts}
+    MERGE(ctx.sequences * r * (1 if m is None else ceil_div(a["DV"], a["COLUMNS"])), a)
 
 
 def recompute(ctx: Context, hidden_shape: tuple[int, int]) -> tuple[Tensor, Tensor]:

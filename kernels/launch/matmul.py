@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import matmul, tiles
 from .cached_kernel import Arguments, CachedKernel
-from .context import Context, any_present, ceil_div, token_rows
+from .context import Context, any_present, ceil_div, parts_of, token_rows
 
 PRODUCT, SUM = CachedKernel(matmul.product_kernel), CachedKernel(matmul.sum_kernel)
 
@@ -21,7 +21,7 @@ class MatmulOutputs(NamedTuple):
 
 
 def _arguments(ctx: Context, y: Tensor, y_width: int, x: Tensor, x_width: int) -> Arguments:
-    a, row = ctx.arguments("product"), ctx.row("product")
+    a, row = ctx.arguments("product"), ctx.setup.row("product")
     a["x"], a["x_batch"], a["x_token"] = token_rows(x)
     a |= {"y": y, "Y_WIDTH": y_width, "Y_ROW": y.shape[2], "X_WIDTH": x_width, "X_ROW": x.shape[2]}
     a["Y_STEP"] = tiles.tile_size(row.units, y_width, least=min(16, a["HOPS"]))
@@ -39,6 +39,10 @@ def _split_k_parts(ctx: Context, a: Arguments) -> int:
     return max(1, each * ctx.processors // _blocks(a))
 
 
+def _reduction_options(ctx: Context, size: int) -> Arguments:
+    return tiles.reduction_options(tiles.reduction_columns(size, size, ctx.card.processors))
+
+
 def _split_k(ctx: Context, a: Arguments, parts: int, rows: int, results: MatmulOutputs) -> None:
     y_width, x_width = a["Y_WIDTH"], a["X_WIDTH"]
     product = any_present(results.product, results.gate_product)
@@ -47,7 +51,7 @@ def _split_k(ctx: Context, a: Arguments, parts: int, rows: int, results: MatmulO
     a["part_sums"] = ctx.empty32(parts, y_width) if sums else None
     PRODUCT(parts * _blocks(a), a)
     size = y_width * x_width
-    a |= results._asdict() | tiles.reduction_options(size, size, ctx.card.processors)
+    a |= results._asdict() | _reduction_options(ctx, size)
     SUM(a["sequences"] * ceil_div(size, a["COLUMNS"]), a | {"ROWS": rows, "parts": parts})
 
 
@@ -58,7 +62,7 @@ def sum_rows(ctx: Context, terms: Tensor, result: Tensor) -> None:
     a |= {"part_product": None, "part_sums": terms}
     a |= {"offsets": None, "sequences": 1, "n": rows, "chunk": 1, "parts": rows}
     a |= {"Y_WIDTH": width, "X_WIDTH": 1, "ROWS": width}
-    a |= tiles.reduction_options(width, width, ctx.card.processors)
+    a |= _reduction_options(ctx, width)
     SUM(ceil_div(width, a["COLUMNS"]), a)
 
 
@@ -79,8 +83,8 @@ def per_sequence(
         a |= {"chunk": ctx.n + 1, "part_product": result, "part_sums": None}
         PRODUCT(ctx.sequences * _blocks(a), a)
     else:
-        a["chunk"] = a["DEPTH"] * ceil_div(ctx.parts(a["DEPTH"]), wanted)
-        _split_k(ctx, a, ctx.parts(a["chunk"]), y_width, MatmulOutputs(product=result))
+        a["chunk"] = a["DEPTH"] * ceil_div(parts_of(ctx.x, a["DEPTH"]), wanted)
+        _split_k(ctx, a, parts_of(ctx.x, a["chunk"]), y_width, MatmulOutputs(product=result))
 
 
 def weight_gradients(

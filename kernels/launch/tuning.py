@@ -11,6 +11,7 @@ from ... import _files
 from ..tiles import CHOICES, TABLE, Thresholds, Tiles
 
 FORMAT = 1
+OPTIONAL = "float32 long", "float32 short"  # rows that the first files of this format lack
 
 
 class Tuning(NamedTuple):
@@ -61,7 +62,8 @@ def _parsed(content: Any, card: str) -> Tuning:
         raise ValueError(f"its format is {content['format']!r}, expected {FORMAT}")
     if content["card"] != card:
         raise ValueError(f"it is for {content['card']!r}, expected {card!r}")
-    rows = {kind: Tiles(**content["tiles"][kind]) for kind in TABLE["sm_90"]}
+    kinds = [kind for kind in TABLE["sm_90"] if kind in content["tiles"] or kind not in OPTIONAL]
+    rows = {kind: Tiles(**content["tiles"][kind]) for kind in kinds}
     for kind, row in rows.items():
         for field, value in row._asdict().items():
             if type(value) is not int or value not in CHOICES[field]:

@@ -1,12 +1,14 @@
 """The public layers with their default settings, against the same layers in float64 on the CPU."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import sase_fast
+from sase_fast._ops.pool.call import look_up
 
 LENGTHS = [70, 0, 1, 33]
 
@@ -21,7 +23,9 @@ def results(layer, call, x):
 
 def check(layer, call, device, calls=1):
     x = torch.randn(4, 70, 48)
-    expected = results(copy.deepcopy(layer).double(), lambda m, x: m(x, lengths=LENGTHS), x.double())
+    expected = results(
+        copy.deepcopy(layer).double(), lambda m, x: m(x, lengths=LENGTHS), x.double()
+    )
     layer.to(device)
     for _ in range(calls):
         for got, truth in zip(results(layer, call, x.to(device)), expected, strict=True):
@@ -52,3 +56,16 @@ def test_the_pooling_eagerly_compiled_and_in_cuda_graphs(cuda, mode):
     run = pool if mode is None else torch.compile(pool, mode=mode, fullgraph=True)
     check(pool, lambda _, x: run(x, lengths=lengths), cuda, calls=4)
     assert sase_fast.get_route(pool, torch.randn(4, 70, 48, device=cuda)).backend == "triton"
+
+
+def test_the_float32_route_follows_torchs_tf32_setting_between_calls(cuda, monkeypatch, request):
+    from sase_fast.kernels.launch.card import card_of
+
+    pool, h = sase_fast.StructuredSelfAttention(48, 40, 6, device=cuda), torch.randn(4, 70, 48)
+    h = h.to(cuda)
+    monkeypatch.setattr(card_of(h.device), "fast_tf32", True)
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    for setting, route in [("ieee", "fused"), ("tf32", "split"), ("ieee", "fused")]:
+        matmul.fp32_precision = setting
+        assert look_up(pool._inputs(h)[0], pool._request())[1].route.name == route

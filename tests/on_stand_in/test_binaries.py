@@ -12,10 +12,11 @@ from sase_fast.kernels.launch import forward, matmul
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention
-from sase_fast._ops.pool import launchers
+from sase_fast._ops.pool import launchers, routes
 from sase_fast._ops.pool.launchers import self_check
 from sase_fast._profiler.workloads import WORKLOADS
 
+FEW_SPILLS = 64  # bytes, for tiles that an H100 ran faster than any that spill none
 PRODUCTS = ("pool", "hidden", "score_gradient", "hidden_gradient", "input_gradient", "product")
 
 
@@ -31,7 +32,8 @@ def with_products(binaries):
 def test_headline_workloads_compile_cleanly(capability, name):
     stand_in.install(capability)
     binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name]))
-    assert [b for b in binaries if b["spilled"] or b["atomic"] or b["faults"]] == []
+    allowed = FEW_SPILLS if name == "paper" else 0
+    assert [b for b in binaries if b["spilled"] > allowed or b["atomic"] or b["faults"]] == []
     assert all(b["wide"] and b["matrix"] for b in with_products(binaries))
     assert binaries[0]["matrix"] == {90: "wgmma", 100: "tcgen05"}.get(capability, "mma")
 
@@ -74,9 +76,19 @@ def test_the_largest_configurations_fit(capability, dtype, r):
 )
 def test_float32_is_split_and_tf32_is_rounded(name, tf32, matrix):
     binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name], torch.float32), tf32=tf32)
-    assert [b for b in binaries if b["spilled"] or b["faults"]] == []
-    kinds = {(b["matrix"] is not None, b["rounds_tf32"]) for b in with_products(binaries)}
-    assert kinds == {(matrix, matrix)}
+    assert [b for b in binaries if b["spilled"] > FEW_SPILLS or b["faults"]] == []
+    assert {b["matrix"] is not None for b in with_products(binaries)} == {matrix}
+    # Without TF32, backward splits its operands into bfloat16.
+    rounded = with_products(binaries) if tf32 else binaries[:1]
+    assert {b["rounds_tf32"] for b in rounded} == {matrix}
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(("n", "r"), [(70, 32), (scan.LONG, 32), (scan.LONG, 300)])
+def test_the_largest_fused_float32_configurations_fit(capability, n, r):
+    stand_in.install(capability)
+    case = Case(1, n, 600, 350, r, 334, padding="packed", bias=True, gated=True, outputs="MP")
+    assert [b for b in scan.new_binaries(case, routes.FUSED) if b["faults"]] == []
 
 
 @pytest.mark.parametrize("capability", [86, 90])

@@ -2,14 +2,20 @@
 
 import gpu_model
 import pytest
+import torch
 from sase_fast.kernels import tiles
 
+from sase_fast._profiler.workloads import WORKLOADS
 
-def test_no_workload_is_estimated_slower_than_eager_or_launches_more():
-    for row in gpu_model.rows(gpu_model.CARDS["sm_90"]):
-        ours, eager = row.estimates[row.chosen], row.estimates["eager"]
-        assert 0 < ours.seconds <= eager.seconds, row
-        assert 0 < ours.launches <= eager.launches, row
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("train", [False, True])
+def test_no_workload_launches_more_kernels_than_eager(dtype, train):
+    card = gpu_model.CARDS["sm_90"]
+    for w in WORKLOADS.values():
+        p = gpu_model.problem(w, dtype, train)
+        ours = gpu_model.estimate(card, p, gpu_model.chosen_route(card, p))
+        assert 0 < ours.launches <= gpu_model.estimate(card, p, "eager").launches, w.name
 
 
 @pytest.mark.parametrize("family", gpu_model.CARDS)

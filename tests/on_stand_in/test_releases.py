@@ -1,5 +1,7 @@
 """What depends on Triton's release. `make test-tritons` runs this file on each supported one."""
 
+import os
+import subprocess
 from dataclasses import replace
 
 import machine_code
@@ -13,7 +15,8 @@ import triton.language as tl
 import triton_ir
 from oracle import Case
 from sase_fast.kernels import tiles
-from sase_fast.kernels.launch import forward
+from sase_fast.kernels.launch import backward, forward
+from sase_fast.kernels.launch.card import card_of
 from sase_fast.kernels.launch.replay import Recording
 
 from sase_fast import StructuredSelfAttention
@@ -58,39 +61,41 @@ def test_the_scan_finds_two_dots_chained_in_a_loop():
     assert faults(chained=False) == []
 
 
-@pytest.mark.parametrize(
-    ("rule", "without_it", "case", "fault", "last_release"),
-    [
-        (
-            "COMPUTED_STAGES",
-            3,
-            Case(1, 70, 256, 64, 5, input_dropout=0.1),
-            machine_code.OVERWRITTEN,
-            (3, 8),
-        ),
-        (
-            "MAX_COLUMNS_WITHOUT_PREFETCH",
-            64,
-            Case(1, 70, 605, 256, 32),
-            machine_code.NEVER_WRITTEN,
-            (3, 7),
-        ),
-    ],
-)
-def test_the_scan_finds_the_fault_that_each_rule_avoids(
-    rule, without_it, case, fault, last_release, monkeypatch
-):
+def test_the_scan_finds_the_fault_that_fewer_stages_avoid(monkeypatch):
     def faults():
         tiles.kernel_options.cache_clear()
-        found = scan.new_binaries(
-            replace(case, dtype=torch.bfloat16, outputs="M", frozen=oracle.FLOATS)
-        )
+        case = Case(1, 70, 256, 64, 5, dtype=torch.bfloat16, input_dropout=0.1, outputs="M")
+        found = scan.new_binaries(replace(case, frozen=oracle.FLOATS))
         return [text.partition(":")[0] for binary in found for text in binary["faults"]]
 
     assert faults() == []
-    if last_release >= scan.RELEASE:
-        monkeypatch.setattr(tiles, rule, without_it)
-        assert fault in faults()
+    if scan.RELEASE <= (3, 8):
+        monkeypatch.setattr(tiles, "COMPUTED_STAGES", 3)
+        assert machine_code.OVERWRITTEN in faults()
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "fault"),
+    [
+        (Case(1, 70, 605, 64, 32, frozen=oracle.FLOATS), forward.POOL, machine_code.NEVER_WRITTEN),
+        # With ptxas 12.8, this one ended in an illegal address on an H100.
+        (Case(1, 70, 639, 21, 26, input_dropout=0.1), backward.INPUT_GRADIENT, machine_code.STALE),
+    ],
+    ids=["unwritten", "stale"],
+)
+def test_hoppers_descriptors_are_kept_from_ptxas_12_8(case, kernel, fault, tmp_path):
+    card_of(torch.device("cpu")).tiles["backward"] = tiles.Tiles(128, 64, 64, 128, 4, 3)
+    own, environment = triton.knobs.nvidia.ptxas, dict(os.environ)
+    found = scan.new_binaries(replace(case, dtype=torch.bfloat16, outputs="M"))
+    assert [binary for binary in found if binary["faults"]] == []
+    assert triton.knobs.nvidia.ptxas == own
+    assert dict(os.environ) == environment
+    if scan.RELEASE == (3, 6):
+        (binary,) = kernel._binaries.values()
+        (tmp_path / "k.ptx").write_text(binary.asm["ptx"].replace(".version 8.8", ".version 8.7"))
+        subprocess.run([own.path, "-arch=sm_90a", "k.ptx", "-o", "k"], cwd=tmp_path, check=True)
+        faults = machine_code.faults((tmp_path / "k").read_bytes())
+        assert fault in [text.partition(":")[0] for text in faults]
 
 
 def test_a_played_call_starts_the_same_programs_on_the_current_stream(monkeypatch):

@@ -13,6 +13,7 @@ import triton
 import triton_ir
 
 OVERWRITTEN, NEVER_WRITTEN = "overwritten operand", "register never written"
+STALE = "descriptor from another register"
 MATRIX_INSTRUCTIONS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma", "mma": "mma.sync"}
 
 
@@ -130,13 +131,59 @@ def _unwritten_registers(code, after, writes):
             yield f"{NEVER_WRITTEN}: {sorted(unset)} in {code[k].text}"
 
 
+def _zeros_after(i, written, zeros):
+    """The registers and stack slots that hold zero."""
+    sources = [operand.removesuffix(".reuse") for operand in i.operands]
+    count, pairs = _result_registers(i.op), []
+
+    def places(operand):
+        if slot := re.fullmatch(r"\[R1(?:\+(0x\w+))?\]", operand):
+            return [int(slot[1] or "0", 16) + 4 * k for k in range(count)]
+        register = re.fullmatch(r"(U?R)(\d+)", operand)
+        return [
+            f"{register[1]}{int(register[2]) + k}" if register else operand for k in range(count)
+        ]
+
+    if re.match(r"U?MOV|IMAD\.MOV|IMAD\.U32|R2UR|CS2R|LDL|STL", i.op) and (
+        not i.op.startswith("IMAD") or "RZ" in sources[1:3]
+    ):
+        pairs = [*zip(places(sources[0]), places(sources[-1]), strict=True)]
+    elif i.op.startswith("HFMA2") and sources[1:] == ["-RZ", "RZ", "0", "0"]:
+        pairs = [(sources[0], "RZ")]
+    cleared = {target for target, source in pairs if source in zeros}
+    return (zeros - written - {target for target, _ in pairs}) | (
+        cleared & zeros if i.predicate else cleared
+    )
+
+
+def _stale_descriptors(code, after, writes):
+    """A descriptor is a 32-bit address plus a 64-bit constant. ptxas may add it to other registers.
+
+    That shows in the high word, where the constant has to be added to zero.
+    """
+    zeros, todo = {0: {"RZ", "URZ", "SRZ", "0x0"}}, [0]
+    while todo:
+        k = todo.pop()
+        known = _zeros_after(code[k], writes[k], zeros[k])
+        for j in after[k]:
+            if j not in zeros or not zeros[j] <= known:
+                zeros[j] = zeros.get(j, known) & known
+                todo.append(j)
+    for k, known in zeros.items():
+        i = code[k]
+        if i.op.endswith("IADD3.X") and re.fullmatch(r"-?0x\w+", i.operands[2]):
+            swizzle, stride = divmod(int(i.operands[2], 16) % 2**32, 2**30)
+            if swizzle and stride < 2**14 and i.operands[1].removesuffix(".reuse") not in known:
+                yield f"{STALE}: {i.text}"
+
+
 def faults(cubin):
     """The first of each kind."""
     code = _disassemble(cubin)
     assert any(i.op.startswith("HGMMA") for i in code), "the listing's format has changed"
     flow = code, list(_successors(code)), [_written(i) for i in code]
-    found = next(_overwritten_operands(*flow), None), next(_unwritten_registers(*flow), None)
-    return [fault for fault in found if fault]
+    checks = _overwritten_operands, _unwritten_registers, _stale_descriptors
+    return [fault for check in checks if (fault := next(check(*flow), None))]
 
 
 def describe(binary):

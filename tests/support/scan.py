@@ -102,7 +102,7 @@ def drawn(seed):
         outputs=pick(["M", "M", "MA", "MP", "MS", "MAPS"]),
         gelu=pick([False, False, True]),
     )
-    route, tf32 = pick([None, None, None, routes.SPLIT]), pick([False, True])
+    route, tf32 = pick([None, routes.FUSED, routes.FUSED, routes.SPLIT]), pick([False, True])
     return replace(case, precision=pick(["auto", "tf32"])), route, tf32
 
 

@@ -86,6 +86,7 @@ def look_up(
         torch.is_grad_enabled(),
         torch_private.forward_mode(),
         routes.forced,
+        given.h.is_cuda and torch_private.allows_tf32(),
         len(self_check.failures),
     )
     try:
@@ -113,7 +114,7 @@ def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
     check_call(x, request, layers)
     route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
     _kernel_inputs(x, Options(route.backend), direct=True, checked=False)
-    return routes.PLAIN_16 if routes.amx_is_faster(route, x, request, layers) else route
+    return routes.for_size(route, x, request, layers)
 
 
 def _any_size(x: Inputs, described: Signature) -> Signature:

@@ -124,6 +124,16 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False, warn: bo
     return Route(FUSED, kernel, "the kernel can do all of it")
 
 
+def for_size(route: Route, x: Inputs, request: Request, layers: Layers) -> Route:
+    """What becomes of the route that `choose` gave. Only these rules depend on B and n."""
+    if route.backend != "triton":
+        return PLAIN_16 if amx_is_faster(route, x, request, layers) else route
+    may_choose = forced is None and layers == NO_LAYERS and not torch_private.tracing()
+    if route.name == SPLIT and may_choose and launchers.triton.fuses_float32(x):
+        return Route(FUSED, "triton", "three TF32 products beat cuBLAS's float32 at this size")
+    return route
+
+
 PLAIN_16 = Route(PLAIN, "reference", "PyTorch multiplies with this CPU's AMX")
 
 
@@ -137,10 +147,7 @@ def many_hops_for_amx(h: torch.Tensor, r: int, d: int, da: int) -> bool:
 
 
 def amx_is_faster(route: Route, x: Inputs, request: Request, layers: Layers) -> bool:
-    """Whether PLAIN_16 replaces the route that `choose` gave. Only this rule depends on B and n.
-
-    The limits are fitted to bench/results/cpu-drawn-amx.json.
-    """
+    """Whether PLAIN_16 is. The limits are fitted to bench/results/cpu-drawn-amx.json."""
     if not _has_amx_for(x.h) or route.backend != "cpp" or x.w1 is None:
         return False
     if request.backend != "auto" or forced is not None or layers != NO_LAYERS:

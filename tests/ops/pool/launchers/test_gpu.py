@@ -29,6 +29,19 @@ def test_workload_sizes_hold_the_rule_and_repeat(kernel, name):
     assert all(torch.equal(first[key], second[key]) for key in first)
 
 
+@pytest.mark.parametrize(("sizes", "p"), [((639, 21, 26), 0.1), ((605, 64, 32), 0)], ids=str)
+def test_sizes_that_ptxas_12_8_gets_wrong(kernel, sizes, p):
+    case = Case(2, 200, *sizes, dtype=torch.bfloat16, input_dropout=p, outputs="M")
+    assert torch.equal(oracle.check(case, kernel)["M"], oracle.inferred(case, kernel)["M"])
+
+
+@pytest.mark.parametrize("name", ["ragged", "slide", "recsys", "gated", "paper"])
+def test_workload_sizes_hold_the_rule_in_float32(kernel, name):
+    w = WORKLOADS[name]
+    sizes = w.batch, w.n, w.d, w.da, w.r
+    oracle.check(Case(*sizes, padding="mask", gated=w.gated, outputs="MP"), kernel)
+
+
 @pytest.mark.parametrize("padding", ["lengths", "cu_seqlens"])
 def test_nothing_waits_and_a_graph_captures_it(kernel, padding):
     pool = kernel.module(64, 48, 5, bias=True, dtype=torch.bfloat16)
@@ -72,9 +85,11 @@ def test_a_capture_before_the_first_use_check_holds_plain_pytorch(kernel, monkey
     assert_close(captured, expected, rtol=0, atol=2e-3)
 
 
+@pytest.mark.skipif(
+    "torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 20 * 2**30",
+    reason="needs 20 GiB of free GPU memory",
+)
 def test_more_than_2_to_the_31_elements(kernel):
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of free GPU memory")
     pool = kernel.module(1024, 32, 2, dtype=torch.bfloat16)
     h = kernel.randn(33, 65536, 1024, dtype=torch.bfloat16, requires_grad=True)
     mask = torch.ones(33, 65536, dtype=torch.bool, device="cuda")
@@ -85,9 +100,8 @@ def test_more_than_2_to_the_31_elements(kernel):
     assert_close(whole[1][-1:, -100:], alone[1], rtol=0, atol=0.03 * alone[1].abs().max().item())
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_second_gpu(kernel):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     pool, h = kernel.module(64, 48, 5), kernel.randn(2, 300, 64)
     expected = pool(h)
     assert_close(pool.to("cuda:1")(h.to("cuda:1")).cpu(), expected.cpu())

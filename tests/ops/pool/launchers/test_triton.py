@@ -5,8 +5,11 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
+import ways
 from oracle import Case
 
+from sase_fast import get_route
+from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool import routes
 from sase_fast._ops.pool.autograd import through_op
 from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Options, OutputFlags
@@ -66,7 +69,8 @@ def test_many_hops_in_many_parts(kernel, card, padding, monkeypatch):
 def test_wide_weights_on_a_short_call_are_staged(kernel, monkeypatch):
     from sase_fast.kernels.launch import forward
 
-    monkeypatch.setattr(forward, "MAX_SHORT_WEIGHTS", 0)
+    monkeypatch.setattr(forward, "MAX_SHORT_WEIGHTS", {"short": 0, "float32 short": 0})
+    oracle.check(Case(batch=1, padding="mask", gated=True), kernel)
     for options in ({}, {"gated": True, "hidden_dropout": 0.5, "recompute": True}):
         oracle.check(Case(batch=2, dtype=torch.bfloat16, padding="mask", **options), kernel)
 
@@ -190,10 +194,9 @@ def test_b2_can_be_all_that_trains(kernel, outputs):
 
 @fused
 @pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"precision": "tf32"}], ids=str)
+@pytest.mark.skipif(ways.GPU, reason="a failed assertion would spoil the CUDA context")
 def test_nothing_overflows_unless_it_is_meant_to(kernel, options, monkeypatch):
     """The assertions of TRITON_DEBUG=1. Rounding in the interpreter wraps on a NaN of all ones."""
-    if not kernel.interpreted:
-        pytest.skip("a failed assertion would spoil the CUDA context")
     from triton.runtime.interpreter import interpreter_builder as builder
 
     checked = replace(builder.options, debug=True, sanitize_overflow=True)
@@ -234,3 +237,36 @@ def test_routes_follow_the_cards_thresholds(kernel, card, monkeypatch):
     assert route("auto", torch.bfloat16, 40, 20, 4) == "fused"
     assert route("auto", torch.bfloat16, 44, 22, 4) == "split"
     kernel.module(4, 4, 1)(kernel.randn(2, 4))
+
+
+@fused
+@pytest.mark.smoke
+def test_float32_is_fused_where_it_fills_the_tiles(kernel, card, monkeypatch, request):
+    def route(*lead, **padding):
+        with routes.force(None):
+            return get_route(pool, kernel.randn(*lead, 4), **padding).name
+
+    pool = kernel.module(4, 4, 1)
+    pool(kernel.randn(2, 4))
+    monkeypatch.setattr(card, "processors", 132)
+    monkeypatch.setattr(card, "fast_tf32", False)
+    assert route(8, 4096) == "split"
+    card.fast_tf32 = True
+    assert {route(8, 4096), route(32, 100), route(1024, 50), route(32), route(0, 5)} == {"fused"}
+    assert {route(16, 512), route(64, 130), route(1024, 20), route(6000, 1)} == {"split"}
+    assert route(32768, cu_seqlens=[0, 5, 32768]) == "fused"
+    assert route(32768, cu_seqlens=list(range(0, 32769, 8))) == "split"
+    request.getfixturevalue("tf32")
+    assert route(8, 4096) == "split"
+
+
+@both_routes
+@pytest.mark.parametrize("r", [3, 66])
+@pytest.mark.parametrize("processors", [1, 1 << 20])
+def test_m_is_rounded_as_torch_would_however_it_is_cut_up(kernel, card, r, processors, monkeypatch):
+    monkeypatch.setattr(card, "processors", processors)
+    case = Case(4, 150, 11, 7, r, dtype=torch.bfloat16, padding="mask", outputs="MP")
+    PLANS.clear()
+    trained, inferred = oracle.check(case, kernel), oracle.inferred(case, kernel)
+    PLANS.clear()
+    assert all(torch.equal(t, trained[name]) for name, t in inferred.items())

@@ -1,0 +1,32 @@
+"""Keeping Hopper's binaries away from ptxas 12.8, which Triton 3.6 and 3.7 use for them.
+
+It may build a wgmma's shared-memory descriptor from the wrong registers, at about one set of sizes
+in a hundred. The kernel then reads other data, or faults and spoils the CUDA context. Those
+releases also bring a later ptxas, for Blackwell.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import triton
+
+from .replay import INTERPRETED
+
+FIRST_FIXED = (12, 9)
+
+_lock = threading.Lock()  # Triton's setting is the whole process's
+
+
+@contextmanager
+def fixed_ptxas() -> Iterator[None]:
+    """Around a compilation for the current device. Other kernels keep their own ptxas."""
+    if INTERPRETED:
+        yield
+        return
+    tools = triton.knobs.nvidia
+    with _lock, tools.scope():
+        hopper = triton.runtime.driver.active.get_current_target().arch // 10 == 9
+        if hopper and tuple(map(int, tools.ptxas.version.split("."))) < FIRST_FIXED:
+            tools.ptxas = tools.ptxas_blackwell.path
+        yield
