@@ -8,7 +8,7 @@ from .layout import padded
 
 MAX_HOPS = 64  # that pool_kernel pools by itself; with more it writes the scores
 MAX_FLOAT32_HOPS = 32  # likewise; the operands of three products take more shared memory
-SHORT = 64  # tokens
+SHORT_SEQUENCE = 64  # tokens
 FEW_FLOAT32_TOKENS = 48  # for each multiprocessor
 MAX_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
 
@@ -119,7 +119,9 @@ class LayerSpec(NamedTuple):
 
 def kinds(layer: LayerSpec, tokens: int, sequences: int, processors: int) -> dict[str, str]:
     """The table's row for each kind of work."""
-    forward = "short" if tokens <= SHORT * sequences or tokens < 128 * processors else "long"
+    forward = (
+        "short" if tokens <= SHORT_SEQUENCE * sequences or tokens < 128 * processors else "long"
+    )
     backward, product = "backward", "product"
     if layer.float32:
         forward = "float32 short" if tokens < FEW_FLOAT32_TOKENS * processors else "float32 long"
@@ -130,15 +132,16 @@ def kinds(layer: LayerSpec, tokens: int, sequences: int, processors: int) -> dic
     return {"forward": forward, "backward": backward, "product": product}
 
 
-def most_tokens(tokens: int, sequences: int) -> int:
+def max_tile_tokens(tokens: int, sequences: int) -> int:
     """A tile holds tokens of one sequence, so a larger one would be half empty."""
-    return next((size for size in (32, SHORT) if tokens <= size * sequences), NO_LIMIT)
+    return next((size for size in (32, SHORT_SEQUENCE) if tokens <= size * sequences), NO_LIMIT)
 
 
-def fills_float32_tiles(tokens: int, sequences: int, processors: int) -> bool:
+def float32_fusion_pays(tokens: int, sequences: int, processors: int) -> bool:
     """Whether three TF32 products beat cuBLAS, whose tiles do not end where a sequence does.
 
-    They are about a third faster on full tiles, in full waves of one for each multiprocessor.
+    They are about a third faster on full tiles, in full waves of one for each multiprocessor. The
+    limits were timed with the sm_90 rows, whose tiles have 32 and 128 tokens.
     """
 
     def rounded_up(size: float, step: int) -> int:
@@ -147,7 +150,7 @@ def fills_float32_tiles(tokens: int, sequences: int, processors: int) -> bool:
     n = tokens / max(sequences, 1)
     if tokens < FEW_FLOAT32_TOKENS * processors:  # fewer launches matter most here
         return sequences * rounded_up(n, 32) <= 64 * processors
-    rows = sequences * rounded_up(n, SHORT if n <= SHORT else 128)
+    rows = sequences * rounded_up(n, SHORT_SEQUENCE if n <= SHORT_SEQUENCE else 128)
     return tokens >= 0.6 * rounded_up(rows, 128 * processors)
 
 
@@ -159,6 +162,12 @@ def tile_size(step: int, size: int, least: int = 16) -> int:
 def reduction_columns(size: int, row: int, processors: int) -> int:
     """For adding up parts. A small result is cut finely, so that one long bag has many programs."""
     return tile_size(1024, min(row, size // processors), least=32)
+
+
+def merge_columns(layer: LayerSpec, sequences: int, processors: int) -> int:
+    """Two widths serve every batch size, as each is another binary."""
+    size = layer.r * layer.dv * (1 if sequences < 8 else 8)
+    return reduction_columns(size, layer.dv, processors)
 
 
 def reduction_options(columns: int) -> dict[str, Any]:

@@ -45,14 +45,12 @@ class Launch:
         layer, card = layer_of(x, options), card_of(x.h.device)
         tokens = x.h.shape[0] * x.h.shape[1]
         kinds = tiles.kinds(layer, tokens, x.sequences, card.processors)
-        # Two widths serve every batch size, as each is another binary.
-        merged = layer.r * layer.dv * (1 if x.sequences < 8 else 8)
-        columns = tiles.reduction_columns(merged, layer.dv, card.processors)
-        most = tiles.most_tokens(tokens, x.sequences)
+        columns = tiles.merge_columns(layer, x.sequences, card.processors)
+        most = tiles.max_tile_tokens(tokens, x.sequences)
         self.setup = Setup(options, layer, card, kinds, most, columns, card.processors)
         self.index = x.h.get_device()  # −1 for the CPU
         self.empty = tokens == 0 or x.sequences == 0
-        self.ROUNDS_M = self.empty or forward.rounds_m_for_free(x, self.setup)
+        self.rounds_m = self.empty or forward.rounds_m_for_free(x, self.setup)
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
         self.recordings: dict[Hashable, Recording | None] = {}  # None if not recordable
         self.used = False  # a size that comes once is not worth recording
@@ -71,7 +69,7 @@ class Launch:
         """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
         setup = self.setup
-        flags = setup.tf32, self.options.dm_to_values_only, setup.most_tokens
+        flags = setup.tf32, self.options.dm_to_values_only, setup.max_tile_tokens
         return (
             setup.card.index,
             setup.layer,

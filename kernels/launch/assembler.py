@@ -19,14 +19,18 @@ _lock = threading.Lock()  # Triton's setting is the whole process's
 
 
 @contextmanager
-def fixed_ptxas() -> Iterator[None]:
-    """Around a compilation for the current device. Other kernels keep their own ptxas."""
+def newer_ptxas() -> Iterator[dict[str, int]]:
+    """Around a compilation for the current device. Gives the options to compile with."""
     if INTERPRETED:
-        yield
+        yield {}
         return
     tools = triton.knobs.nvidia
     with _lock, tools.scope():
         hopper = triton.runtime.driver.active.get_current_target().arch // 10 == 9
         if hopper and tuple(map(int, tools.ptxas.version.split("."))) < FIRST_FIXED:
             tools.ptxas = tools.ptxas_blackwell.path
-        yield
+            # Triton's disk cache goes by the first ptxas that the process used. This option is
+            # 12.8's own default, and keeps binaries that 12.8 made from being found.
+            yield {"ptx_version": 87}
+        else:
+            yield {}

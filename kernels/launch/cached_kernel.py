@@ -8,7 +8,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from .assembler import fixed_ptxas
+from .assembler import newer_ptxas
 from .replay import INTERPRETED, StreamArg
 
 Arguments = dict[str, Any]
@@ -75,9 +75,9 @@ class CachedKernel:
             binary[programs, 1, 1](*values, stream=stream)
         else:
             options = {name: arguments[name] for name in _COMPILER_OPTIONS}
-            # Fusing products with sums is off by default from Triton 3.10.
-            with fixed_ptxas():
-                binary = self.kernel[(programs,)](*values, **options, enable_fp_fusion=True)
+            options["enable_fp_fusion"] = True  # which is off by default from Triton 3.10
+            with newer_ptxas() as more:
+                binary = self.kernel[(programs,)](*values, **options, **more)
             binary = self.kernel if INTERPRETED else self._binaries.setdefault(key, binary)
         if (recorder := arguments["recorder"]) is not None:
             recorder.launches.append(_c_launcher(binary, programs, stream, values))

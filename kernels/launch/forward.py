@@ -1,5 +1,7 @@
 """Forward's workspaces and launches."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def _stage_hidden(ctx: Context, a: Arguments) -> None:
     """Sets T, if it is to be written before pool_kernel, and writes it."""
     layer, a["t"] = ctx.layer, None
     weights = layer.d * layer.da * (2 if layer.gated else 1)
-    wide = not layer.split and weights > MAX_SHORT_WEIGHTS.get(ctx.setup.kinds["forward"], weights)
+    wide = not layer.split and weights > MAX_SHORT_WEIGHTS.get(ctx.setup.kinds["forward"], math.inf)
     if not layer.many_hops and not wide:
         return
     if ctx.t_is_hidden and a["hidden"] is not None:
@@ -42,7 +44,7 @@ def _chunk(x: Inputs, setup: Setup, hop_blocks: int) -> int:
 
 
 def rounds_m_for_free(x: Inputs, setup: Setup) -> bool:
-    """Whether a later kernel than pool_kernel writes M, which that one can keep only in float32."""
+    """pool_kernel keeps M in float32. A merge or a product that follows it can round M."""
     return setup.layer.many_hops or parts_of(x, _chunk(x, setup, 1)) > x.sequences
 
 

@@ -79,7 +79,7 @@ def per_sequence(
     a = _arguments(ctx, y, y_width, x, x_width)
     a |= {"y_divisors": y_divisors, "x_divisors": x_divisors, "input_drop": None}
     wanted = _split_k_parts(ctx, a)
-    if wanted < 2 * ctx.sequences:
+    if wanted <= 2 * ctx.sequences:  # as it always is for one launch of the first-use check
         a |= {"chunk": ctx.n + 1, "part_product": result, "part_sums": None}
         PRODUCT(ctx.sequences * _blocks(a), a)
     else:

@@ -102,6 +102,13 @@ def is_jagged(t: object) -> bool:
     return isinstance(t, Tensor) and t.layout == torch.jagged
 
 
+def _can_be_read(t: Tensor) -> bool:
+    """A graph's shapes cannot depend on its values."""
+    if torch.compiler.is_compiling() or t.is_meta:
+        return False
+    return not (t.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def jagged_as_packed(name: str, nested: Tensor, trim: bool) -> tuple[Tensor, Tensor]:
     """`trim` if a result has a column for each token, so that none may be spare."""
     if nested.dim() != 3 or torch_private.ragged_axis(nested) != 1:
@@ -109,9 +116,10 @@ def jagged_as_packed(name: str, nested: Tensor, trim: bool) -> tuple[Tensor, Ten
     tokens, offsets, lengths = torch_private.parts_of_jagged(nested)
     if lengths is None:
         # Offsets may leave tokens out at either end. The op skips those by itself, which spares a
-        # wait for the GPU. A graph's shapes cannot depend on the offsets.
-        if (trim or offsets.is_cpu) and not torch.compiler.is_compiling():
-            first, last = int(offsets[0]), int(offsets[-1])
+        # wait for the GPU.
+        if (trim or offsets.is_cpu) and _can_be_read(offsets):
+            starts = offsets.tolist()
+            first, last = starts[0], starts[-1]
             if (first, last) != (0, len(tokens)):
                 return tokens[first:last], offsets - first
         return tokens, offsets

@@ -81,8 +81,9 @@ def _on_route(route: str, step: Step) -> Step:
 
 
 def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> Iterator[Step]:
-    (dtype, train), processors = ROWS[kind], card_of(device).processors
-    float32, split = dtype == torch.float32, kind == "float32 sweep"
+    (dtype, train), card = ROWS[kind], untuned(device)
+    float32, processors = dtype == torch.float32, card.processors
+    split = kind == "float32 sweep" or (float32 and train and not card.fast_tf32)
     for w in workloads:
         layer = tiles.LayerSpec(
             w.d, w.da, w.r, w.d, float32, split=split, gated=w.gated, activation="tanh"

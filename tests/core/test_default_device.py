@@ -66,14 +66,14 @@ def through_every_allocation(pool, h, packed):
 
 
 def test_results_follow_the_inputs_and_not_the_default(backend):
-    # Second derivatives are plain PyTorch, whose scatters on a GPU otherwise sum in any order.
-    torch.use_deterministic_algorithms(True, warn_only=True)
     pool = backend.module(6, 5, 3, gated=True, input_dropout=0.25, hidden_dropout=0.25)
     h = backend.randn(2, 7, 6, requires_grad=True)
     packed = pack_padded_sequence(h.detach(), [7, 2], batch_first=True)
-    with torch.device("meta"):
-        got = through_every_allocation(pool, h, packed)
-    assert_close(got, through_every_allocation(pool, h, packed), rtol=0, atol=0)
+    # A GPU's backward thread numbers its nodes apart, so second derivatives would sum in any order.
+    with torch.autograd.set_multithreading_enabled(False):
+        with torch.device("meta"):
+            got = through_every_allocation(pool, h, packed)
+        assert_close(got, through_every_allocation(pool, h, packed), rtol=0, atol=0)
 
 
 def test_the_users_own_code_keeps_the_default():

@@ -1,6 +1,7 @@
 """`sase-fast tune`, and the file that it stores."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -103,3 +104,13 @@ def test_a_damaged_file_warns_and_is_ignored(cards, damage, cause):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.warns(RuntimeWarning, match=f"ignores .*{path.name}: .*{cause}"):
         assert cards.card_of(DEVICE) == shipped
+
+
+def test_a_file_without_the_fused_float32_rows_keeps_float32_split(cards, monkeypatch):
+    from sase_fast.kernels.launch import tuning
+
+    shipped = replace(cards.untuned(DEVICE), fast_tf32=True)
+    monkeypatch.setattr(cards, "untuned", lambda _: replace(shipped))
+    rows = {kind: row for kind, row in shipped.tiles.items() if kind not in tuning.OPTIONAL}
+    tuning.save(shipped.name, tuning.Tuning(rows, shipped.thresholds))
+    assert cards.card_of(DEVICE) == replace(shipped, fast_tf32=False)

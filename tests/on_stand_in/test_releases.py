@@ -3,6 +3,7 @@
 import os
 import subprocess
 from dataclasses import replace
+from unittest.mock import patch
 
 import machine_code
 import oracle
@@ -15,7 +16,7 @@ import triton.language as tl
 import triton_ir
 from oracle import Case
 from sase_fast.kernels import tiles
-from sase_fast.kernels.launch import backward, forward
+from sase_fast.kernels.launch import assembler, backward, forward
 from sase_fast.kernels.launch.card import card_of
 from sase_fast.kernels.launch.replay import Recording
 
@@ -92,10 +93,25 @@ def test_hoppers_descriptors_are_kept_from_ptxas_12_8(case, kernel, fault, tmp_p
     assert dict(os.environ) == environment
     if scan.RELEASE == (3, 6):
         (binary,) = kernel._binaries.values()
-        (tmp_path / "k.ptx").write_text(binary.asm["ptx"].replace(".version 8.8", ".version 8.7"))
+        (tmp_path / "k.ptx").write_text(binary.asm["ptx"])
         subprocess.run([own.path, "-arch=sm_90a", "k.ptx", "-o", "k"], cwd=tmp_path, check=True)
         faults = machine_code.faults((tmp_path / "k").read_bytes())
         assert fault in [text.partition(":")[0] for text in faults]
+
+
+@pytest.mark.skipif(scan.RELEASE > (3, 7), reason="its own ptxas is later than 12.8")
+def test_a_binary_that_ptxas_12_8_left_in_the_cache_is_not_used(monkeypatch, tmp_path):
+    def compiled():
+        forward.POOL._binaries.clear()
+        forward.POOL.kernel.device_caches.clear()
+        scan.call(Case(1, 9, 16, 16, 2, dtype=torch.bfloat16, outputs="M", frozen=oracle.FLOATS))
+        (binary,) = forward.POOL._binaries.values()
+        return binary.asm["cubin"]
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with patch.object(assembler, "FIRST_FIXED", (12, 8)):
+        old = compiled()
+    assert compiled() != old
 
 
 def test_a_played_call_starts_the_same_programs_on_the_current_stream(monkeypatch):

@@ -86,7 +86,7 @@ def drawn(seed):
 
     case = Case(
         batch=1,
-        n=pick([70, LONG]),
+        n=pick([20, 50, 70, LONG, LONG]),
         d=width(),
         da=width(),
         r=pick(pick([range(1, 5), range(5, 65), range(5, 65), range(65, 300)])),
@@ -103,7 +103,8 @@ def drawn(seed):
         gelu=pick([False, False, True]),
     )
     route, tf32 = pick([None, routes.FUSED, routes.FUSED, routes.SPLIT]), pick([False, True])
-    return replace(case, precision=pick(["auto", "tf32"])), route, tf32
+    batch = pick([1, 400]) if case.n < 64 else 1
+    return replace(case, batch=batch, precision=pick(["auto", "tf32"])), route, tf32
 
 
 def scan(capability, seeds):

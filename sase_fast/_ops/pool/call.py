@@ -12,7 +12,7 @@ from ..._core.autocast import autocast_dtype
 from ..._core.dropout import draw_seeds
 from ..._core.plan_cache import PLANS, Signature, require_allocated, signature
 from . import padding, routes, shapes
-from .launchers import self_check
+from .launchers import self_check, triton
 from .plan import Plan, Run, check_call, check_options, for_size, make_plan, specialised_run
 from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
 
@@ -86,7 +86,7 @@ def look_up(
         torch.is_grad_enabled(),
         torch_private.forward_mode(),
         routes.forced,
-        given.h.is_cuda and torch_private.allows_tf32(),
+        given.h.is_cuda and triton.cublas_has_tf32(),
         len(self_check.failures),
     )
     try:
@@ -114,7 +114,7 @@ def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
     check_call(x, request, layers)
     route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
     _kernel_inputs(x, Options(route.backend), direct=True, checked=False)
-    return routes.for_size(route, x, request, layers)
+    return routes.at_this_size(route, x, request, layers)
 
 
 def _any_size(x: Inputs, described: Signature) -> Signature:

@@ -127,7 +127,7 @@ def forward(
 ) -> Outputs:
     """A `final_m` is read by no merge and no backward, so the kernel may round it to h's dtype."""
     launch = prepared.launch
-    rounded_m = final_m and launch.ROUNDS_M
+    rounded_m = final_m and launch.rounds_m
     out = empty_outputs(
         x, prepared.options, prepared.shapes, flags, rounded_m, launch.narrow_hidden
     )

@@ -124,7 +124,7 @@ def choose(backend: str, x: Inputs, layers: Layers, tf32: bool = False, warn: bo
     return Route(FUSED, kernel, "the kernel can do all of it")
 
 
-def for_size(route: Route, x: Inputs, request: Request, layers: Layers) -> Route:
+def at_this_size(route: Route, x: Inputs, request: Request, layers: Layers) -> Route:
     """What becomes of the route that `choose` gave. Only these rules depend on B and n."""
     if route.backend != "triton":
         return PLAIN_16 if amx_is_faster(route, x, request, layers) else route
@@ -147,7 +147,7 @@ def many_hops_for_amx(h: torch.Tensor, r: int, d: int, da: int) -> bool:
 
 
 def amx_is_faster(route: Route, x: Inputs, request: Request, layers: Layers) -> bool:
-    """Whether PLAIN_16 is. The limits are fitted to bench/results/cpu-drawn-amx.json."""
+    """The limits are fitted to bench/results/cpu-drawn-amx.json."""
     if not _has_amx_for(x.h) or route.backend != "cpp" or x.w1 is None:
         return False
     if request.backend != "auto" or forced is not None or layers != NO_LAYERS:

@@ -186,6 +186,12 @@ def test_a_jagged_tensor_is_packed_input(kernel, kind):
     assert_close(*(torch.autograd.grad(out[0].sin().sum(), tokens) for out in (got, expected)))
 
 
+def test_a_jagged_tensor_on_the_meta_device():
+    h, _ = jagged("whole", torch.empty(10, 6, device="meta"))
+    pool = StructuredSelfAttention(6, 5, 3, device="meta")
+    assert pool(h, return_attention=True)[1].shape == (3, 7)
+
+
 def test_jagged_tensors_elsewhere():
     (ours, theirs), parts = poolers(gated=False), [torch.randn(n, 32) for n in (4, 1, 6)]
     h = torch.nested.nested_tensor(parts, layout=torch.jagged)

@@ -173,8 +173,9 @@ def test_autocast(backend, dtype):
 def test_inference_mode(kernel):
     pool, (h, mask, lengths) = kernel.module(6, 5, 4), batch(kernel)
     with torch.inference_mode():
-        m = pool(h.clone(), lengths=lengths)
-    assert torch.equal(m, pool(h, mask))
+        by_lengths, by_mask = pool(h.clone(), lengths=lengths), pool(h.clone(), mask)
+    assert torch.equal(by_lengths, pool(h, lengths=lengths))
+    assert torch.equal(by_mask, pool(h, mask))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -113,7 +113,7 @@ def _with_copies(record: Any, names: list[str]) -> Any:
 
 
 class CppLaunch:
-    ROUNDS_GRADIENTS = ROUNDS_M = True
+    ROUNDS_GRADIENTS = rounds_m = True
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
         batch, n, d = x.h.shape

@@ -12,7 +12,7 @@ class Launch(Protocol):
     """A kernel, ready for inputs of one signature. It holds no tensor."""
 
     ROUNDS_GRADIENTS: bool  # whether it can write a weight's gradient in 16 bits
-    ROUNDS_M: bool  # and M
+    rounds_m: bool  # and M
     narrow_hidden: bool  # whether it saves the hidden layer in a bfloat16 layout of its own
 
     def forward(self, x: Inputs, out: Outputs) -> None:

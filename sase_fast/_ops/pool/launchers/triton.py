@@ -74,16 +74,21 @@ def why_split(x: Inputs, tf32: bool) -> str | None:
     return None
 
 
+def cublas_has_tf32() -> bool:
+    """Not in a checkpoint, whose second pass has to take the first's route under any setting."""
+    return torch_private.allows_tf32() and not torch_private.saved_tensor_hooks(False)
+
+
 def fuses_float32(x: Inputs) -> bool:
-    """Whether this B and n overturn why_split. Where torch allows TF32, cuBLAS stays ahead."""
-    if x.h.dtype != torch.float32 or x.w1 is None or x.h.is_meta or torch_private.allows_tf32():
+    """Whether this B and n overturn why_split."""
+    if x.h.dtype != torch.float32 or x.w1 is None or x.h.is_meta or cublas_has_tf32():
         return False
     from ....kernels import tiles
     from ....kernels.launch.card import card_of
 
     card, tokens = card_of(x.h.device), x.h.shape[:-1].numel()
     sequences = x.h.shape[:-2].numel() if x.cu_seqlens is None else x.cu_seqlens.numel() - 1
-    return card.fast_tf32 and tiles.fills_float32_tiles(tokens, sequences, card.processors)
+    return card.fast_tf32 and tiles.float32_fusion_pays(tokens, sequences, card.processors)
 
 
 def why_plain(x: Inputs) -> str | None:

@@ -1,17 +1,20 @@
 """Behaviour particular to the Triton kernels, in the interpreter or on a GPU."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import oracle
 import pytest
 import torch
 import ways
 from oracle import Case
+from torch.utils.checkpoint import checkpoint
 
 from sase_fast import get_route
 from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool import routes
 from sase_fast._ops.pool.autograd import through_op
+from sase_fast._ops.pool.launchers import probe
 from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Options, OutputFlags
 
 pytest.importorskip("triton")
@@ -270,3 +273,45 @@ def test_m_is_rounded_as_torch_would_however_it_is_cut_up(kernel, card, r, proce
     trained, inferred = oracle.check(case, kernel), oracle.inferred(case, kernel)
     PLANS.clear()
     assert all(torch.equal(t, trained[name]) for name, t in inferred.items())
+
+
+@fused
+def test_a_checkpoint_keeps_its_route_when_torchs_setting_changes(
+    kernel, card, monkeypatch, request
+):
+    pool, h = kernel.module(4, 4, 1), kernel.randn(2, 9, 4, requires_grad=True)
+    monkeypatch.setattr(card, "fast_tf32", True)
+    with routes.force(None):
+        (expected,) = torch.autograd.grad(pool(h).sum(), h)
+        m = checkpoint(pool, h, use_reentrant=False)
+        request.getfixturevalue("tf32")
+        PLANS.clear()  # on a CPU, the setting is no part of a plan's key
+        (got,) = torch.autograd.grad(m.sum(), h)
+    assert kernel.ran == {"fused"}
+    torch.testing.assert_close(got, expected, rtol=0, atol=2e-3)
+
+
+@fused
+@pytest.mark.parametrize(("batch", "r"), [(1, 3), (9, 3), (1, 66), (9, 66)])
+def test_the_first_use_check_runs_every_binary_of_a_call(kernel, batch, r, monkeypatch):
+    from sase_fast.kernels.launch import Launch
+    from sase_fast.kernels.launch.cached_kernel import CachedKernel
+
+    def note(self, programs, a):
+        dtypes = [getattr(value, "dtype", value is None) for value in self._variables(a)]
+        started.add((self, self._constants(a), *dtypes))
+
+    def binaries(run, *args):
+        started.clear()
+        run(*args)
+        return {*started}
+
+    pool, h = kernel.module(8, 8, r, dtype=torch.half), kernel.randn(batch, 150, 8).half()
+    started = set()
+    monkeypatch.setattr(CachedKernel, "__call__", note)
+    monkeypatch.setattr(probe._Probe, "mismatch", lambda *_: None)
+    PLANS.clear()
+    with torch.no_grad(), patch.object(Launch, "forward", autospec=True) as run:
+        pool(h)
+    call = run.call_args.args
+    assert binaries(Launch.forward, *call) <= binaries(probe.forward_fault, *call)
