@@ -14,7 +14,7 @@ from sase_fast._profiler.workloads import WORKLOADS, Workload
 
 pytest.importorskip("triton")
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture

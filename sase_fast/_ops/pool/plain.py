@@ -14,6 +14,7 @@ from ..._core import torch_private
 from ..._core.autocast import autocast_dtype, without_autocast
 from ..._core.dropout import dropout
 from ..._core.layers import Wrapped
+from ..._core.padding import COPY
 from ..._core.vjp import vjp
 from . import partial, reference, softmax
 from .shapes import for_caller
@@ -97,10 +98,20 @@ def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
     )
 
 
+def _inductor_may_pad(z: Tensor) -> bool:
+    """On a GPU it pads a product's odd rows, if a timing says so. Backward then expects the saved
+    result to have the first call's strides, and fails at the next length."""
+    graph_is_inductors = not (torch_private.exporting() or torch_private.transforming())
+    return graph_is_inductors and z.requires_grad and not z.is_cpu and z.shape[-1] % 8 != 0
+
+
 def split(x: Inputs, options: Options, layers: Layers, zero_padding: bool = True) -> Inputs:
     """The kernel does not read padding. A NaN there reaches only a weight's gradient or a layer."""
     h = zeroed(x.h, real_tokens(x)) if zero_padding and x.padded else x.h
-    return with_projection(x, *_project(h, x, options, layers))
+    z, gate = _project(h, x, options, layers)
+    if torch.compiler.is_compiling() and _inductor_may_pad(z):
+        z, gate = COPY.overload(z), None if gate is None else COPY.overload(gate)
+    return with_projection(x, z, gate)
 
 
 class _Padded(NamedTuple):

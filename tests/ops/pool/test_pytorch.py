@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+import torch._inductor.config as inductor_config
 from drawing import quick_and_slow
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -85,7 +86,8 @@ def test_inductor_compiles_once_for_all_sizes(kernel, padding):
     pool = kernel.module(6, 5, 4, bias=True, gated=True)
     engine = "aot_eager" if kernel.interpreted else "inductor"  # the op is opaque to Inductor
     compiled = torch.compile(pool, fullgraph=True, dynamic=True, backend=engine)
-    with torch._dynamo.config.patch(error_on_recompile=True):
+    pads = inductor_config.patch(force_shape_pad=True)  # on a GPU, or a timing would decide
+    with pads, torch._dynamo.config.patch(error_on_recompile=True):
         for size, n in [(3, 9), (5, 40)]:
             h, mask, lengths = batch(kernel, size, n)
             given = {"mask": mask, "lengths": lengths}.get(padding)
