@@ -21,6 +21,8 @@ from sase_fast._profiler.workloads import HEADLINE, WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 JOB_SECONDS = 60
+# Compiling takes most of the time, so it runs in parallel. A timing has the GPU to itself.
+PROCESSES = max(1, min(14, (os.cpu_count() or 1) - 2))
 FAULTS = ("failed", "crashed", "timed out")
 REHEARSED = {"rehearse crash": "crashed", "rehearse hang": "timed out", "rehearse error": "failed"}
 
@@ -78,17 +80,26 @@ def _sizes(names: list[str]) -> list[str]:
 
 
 def whole(check: Check) -> bool:
-    # Compiling takes most of the time, so it runs in parallel. A timing has the GPU to itself.
-    processes = max(1, min(14, (os.cpu_count() or 1) - 2))
     headline, every = _sizes(list(HEADLINE)), _sizes(list(WORKLOADS))
-    check.stage("check", ["collect", *(f"check {size}" for size in headline)], processes, 0.2)
+    check.stage("check", ["collect", *(f"check {size}" for size in headline)], PROCESSES, 0.2)
     check.stage("first-timing", [f"timing {size} eager" for size in headline], 1, 0.35)
-    check.stage("suite", check.tests, processes, 0.6)
+    check.stage("suite", check.tests, PROCESSES, 0.6)
     complete = all(job["status"] in ("passed", "skipped") for job in check.result["jobs"])
     # These two take what time is left, so a job that they do not reach is no failure.
-    check.stage("warm", [f"warm {size}" for size in every], processes, 0.72)
+    check.stage("warm", [f"warm {size}" for size in every], PROCESSES, 0.72)
     check.stage("timing", [f"timing {size} peers" for size in every], 1, 1.0)
     return complete and not check.faults()
+
+
+def tests_again(check: Check) -> bool:
+    """Replaces every test's result in the file, and keeps its timings."""
+    check.result = json.loads(check.out.read_bytes())
+    kept = [job for job in check.result["jobs"] if "::" not in job["job"]]
+    check.result["jobs"] = [job for job in kept if job["job"] != "collect"]
+    before = len(check.result["jobs"])
+    check.stage("collect", ["collect"], 1, 1.0)
+    check.stage("suite", check.tests, PROCESSES, 1.0)
+    return all(job["status"] in ("passed", "skipped") for job in check.result["jobs"][before:])
 
 
 def rehearsal(check: Check) -> bool:
@@ -109,6 +120,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="by default bench/results/gpu.json")
     parser.add_argument("--seconds", type=float, default=560, help="for the whole check")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with planted faults")
+    parser.add_argument("--tests-again", action="store_true", help="keeps the file's timings")
     args = parser.parse_args()
     if args.rehearse:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -120,7 +132,7 @@ def main() -> int:
 
     route = ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
     check = Check((args.out or route).resolve(), args.seconds, args.rehearse)
-    passed = rehearsal(check) if args.rehearse else whole(check)
+    passed = (rehearsal if args.rehearse else tests_again if args.tests_again else whole)(check)
     print(f"{'passed' if passed else 'FAILED or incomplete'}; see {check.out} and {check.logs}")
     return int(not passed)
 

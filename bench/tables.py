@@ -262,9 +262,9 @@ def setting(result):
 
 
 def may_be_published(gpu):
-    """Not if a test went wrong on that card."""
+    """Not unless the tests passed on that card."""
     tests = {job["status"] for job in gpu.get("jobs", []) if "::" in job["job"]}
-    return gpu["runs"] and not gpu["rehearsal"] and not tests & {"failed", "crashed", "timed out"}
+    return gpu["runs"] and not gpu["rehearsal"] and tests - {"skipped"} == {"passed"}
 
 
 def gpu_timings():
