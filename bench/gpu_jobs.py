@@ -98,6 +98,7 @@ class Reporter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed and self.status != "failed":
             self.status, self.detail = report.outcome, report.longreprtext[-3000:]
+            self.detail = self.detail.replace(f"{ROOT}/", "")  # the results get committed
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         emit(job=nodeid, status=self.status, detail=self.detail)

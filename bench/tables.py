@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 import chart
 import text_commands
-from recorded import RESULTS, load, name_new_results, read
+from recorded import load, name_new_results, read
 
 from sase_fast._profiler.peers import OURS
 
@@ -68,7 +68,7 @@ def timings(runs, with_mean=False):
         these = [run for run in runs if run["mode"] == mode]
         for run in these:
             seconds = run["timings"][OURS]["seconds"]
-            time = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2}f}"
+            time = f"{seconds * 1e3:,.{0 if seconds > 0.01 else 2 if seconds > 1e-4 else 3}f}"
             gains = [mean_against(peer, [run]) for peer in peers]
             rows.append(
                 [run["workload"]["name"], title, time, f"{run['share_of_peak']:.0%}", *gains]
@@ -267,14 +267,16 @@ def may_be_published(gpu):
     return gpu["runs"] and not gpu["rehearsal"] and tests - {"skipped"} == {"passed"}
 
 
-def gpu_timings():
-    if not (RESULTS / "gpu.json").exists() or not may_be_published(gpu := load("gpu")):
-        return "\nNothing has been timed on a GPU. See [GPU](gpu.md).\n"
-    return "".join(
-        f"\nMeasured in {dtype} on {gpu['machine']['gpu']}, with {versions(gpu)}.\n"
-        + timings([run for run in gpu["runs"] if run["dtype"] == dtype])
-        for dtype in dict.fromkeys(run["dtype"] for run in gpu["runs"])
-    )
+def gpu_blocks():
+    if not may_be_published(gpu := load("gpu")):
+        raise SystemExit("bench/results/gpu.json has tests that did not pass, or no timings")
+    card, found = gpu["machine"]["gpu"], {}
+    for dtype in dict.fromkeys(run["dtype"] for run in gpu["runs"]):
+        runs = [run for run in gpu["runs"] if run["dtype"] == dtype]
+        found[f"gpu-{dtype}"] = timings(runs, with_mean=True)
+        means = (mean_against("eager", [r for r in runs if r["mode"] == mode]) for mode in MODES)
+        found[f"gpu-{dtype}-headline"] = "{} in inference and {} in training".format(*means)
+    return found | {"gpu-setting": f"{card}, with {versions(gpu)}"}
 
 
 def blocks():
@@ -284,31 +286,34 @@ def blocks():
     tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
     text = read("cpu-text")
-    return recurrent_blocks() | {
-        "models": whole_models(models),
-        "linear-random": drawn_sizes("cpu-linear", "tokens, in, out"),
-        "models-setting": f"{models['cpu']} with {models['threads']} threads",
-        "setting": setting(forward),
-        "versions": versions(forward),
-        "headline": headline(forward["runs"], train["runs"]),
-        "dense": timings(dense(runs), with_mean=True),
-        "padded": timings(padded(runs)),
-        "random": random_shapes([read("cpu-drawn"), *bfloat16]),
-        "bfloat16": timings(dense(native[0]["runs"] + native[1]["runs"]), with_mean=True),
-        "bfloat16-setting": setting(native[0]),
-        "bfloat16-headline": bfloat16_headline(native),
-        "short": short_calls(short),
-        "short-cpu": short["cpu"],
-        "scaling": table([["", scaling["cpu"]], *scaling["rows"].items()]),
-        "tf32": tf32_workloads(tf32),
-        "tf32-random": tf32_shapes(tf32),
-        "tf32-headline": tf32_headline(tf32[0]),
-        "memory-headline": memory_headline(read("cpu-length")),
-        "builds": builds(read("cpu-builds")),
-        "text-speed": table(list(text_commands.rows(text["runs"]))),
-        "text-speed-setting": f"{text['cpu']} with {text['cores']} cores",
-        "gpu": gpu_timings(),
-    }
+    return (
+        recurrent_blocks()
+        | gpu_blocks()
+        | {
+            "models": whole_models(models),
+            "linear-random": drawn_sizes("cpu-linear", "tokens, in, out"),
+            "models-setting": f"{models['cpu']} with {models['threads']} threads",
+            "setting": setting(forward),
+            "versions": versions(forward),
+            "headline": headline(forward["runs"], train["runs"]),
+            "dense": timings(dense(runs), with_mean=True),
+            "padded": timings(padded(runs)),
+            "random": random_shapes([read("cpu-drawn"), *bfloat16]),
+            "bfloat16": timings(dense(native[0]["runs"] + native[1]["runs"]), with_mean=True),
+            "bfloat16-setting": setting(native[0]),
+            "bfloat16-headline": bfloat16_headline(native),
+            "short": short_calls(short),
+            "short-cpu": short["cpu"],
+            "scaling": table([["", scaling["cpu"]], *scaling["rows"].items()]),
+            "tf32": tf32_workloads(tf32),
+            "tf32-random": tf32_shapes(tf32),
+            "tf32-headline": tf32_headline(tf32[0]),
+            "memory-headline": memory_headline(read("cpu-length")),
+            "builds": builds(read("cpu-builds")),
+            "text-speed": table(list(text_commands.rows(text["runs"]))),
+            "text-speed-setting": f"{text['cpu']} with {text['cores']} cores",
+        }
+    )
 
 
 def pages():

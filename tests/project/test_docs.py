@@ -1,7 +1,6 @@
 """The manual's code, the examples and the benchmark scripts run, and its tables are current."""
 
 import importlib
-import json
 import re
 import runpy
 import shutil
@@ -101,21 +100,20 @@ def test_a_new_result_does_not_inherit_the_old_ones_cpu(tables, tmp_path, monkey
         (False, "timing paper", "cut off", True),
         (False, "test_a.py::test_b", "failed", False),
         (False, "test_a.py::test_b", "crashed", False),
+        (False, "test_a.py::test_b", "not reached", False),
         (True, "test_a.py::test_b", "passed", False),
     ],
 )
 def test_gpu_timings_are_published_only_from_a_sound_run(tables, rehearsal, job, status, published):
-    gpu = {"runs": [{}], "rehearsal": rehearsal, "jobs": [{"job": job, "status": status}]}
+    jobs = [{"job": "test_a.py::test_a", "status": "passed"}, {"job": job, "status": status}]
+    gpu = {"runs": [{}], "rehearsal": rehearsal, "jobs": jobs}
     assert tables.may_be_published(gpu) == published
 
 
-def test_gpu_timings_name_their_card(tables, tmp_path, monkeypatch):
-    gpu = tables.load("cpu-forward") | {"rehearsal": False}
-    gpu["machine"]["gpu"] = "H100"
-    (tmp_path / "gpu.json").write_text(json.dumps(gpu))
-    for module in (tables, importlib.import_module("recorded")):
-        monkeypatch.setattr(module, "RESULTS", tmp_path)
-    assert re.search(r"(?s)float32 on H100.*\| paper \| inference \|", tables.gpu_timings())
+def test_gpu_timings_name_their_card(tables):
+    blocks = tables.gpu_blocks()
+    assert blocks["gpu-setting"].startswith(tables.load("gpu")["machine"]["gpu"])
+    assert "| paper | inference |" in blocks["gpu-float32"]
 
 
 def test_the_swap_example(capsys):
