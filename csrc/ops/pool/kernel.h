@@ -25,7 +25,8 @@ static constexpr bool needs_hidden(const Call& call) {
 
 // Whether backward reads M. dA alone needs no delta.
 static constexpr bool reads_m(const Call& call) {
-  return !call.dm_to_values_only && !call.grad.attention;
+  const bool empty = call.batch * call.n == 0;  // and so has a null dA, even if that is asked for
+  return !empty && !call.dm_to_values_only && !call.grad.attention;
 }
 
 // Whether the products read a tensor's tokens as bfloat16, with no copy in float32.

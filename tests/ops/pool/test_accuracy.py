@@ -84,6 +84,7 @@ def test_one_output_alone_in_the_loss(backend, output):
 @pytest.mark.smoke
 def test_nothing_to_pool(backend, size, padding):
     oracle.check(Case(**size, padding=padding, bias=True), backend)
+    oracle.check(Case(**size, padding=padding, dtype=torch.bfloat16, outputs="MA"), backend)
 
 
 def test_drawn_combinations(backend):
