@@ -40,7 +40,7 @@ def to_save(out: Outputs, hidden: bool = True) -> Outputs:
     )
 
 
-def _save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
+def save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
     ctx.options = options
     ctx.save_for_backward(*x, *to_save(out))
     ctx.set_materialize_grads(False)
@@ -129,7 +129,7 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     named, returned = POOL.named(inputs), Outputs(*output)
     ctx.flags = flags_of(named)
     out = returned.only(ctx.flags)
-    _save(ctx, with_copies(pick(Inputs, named)), pick(Options, named), out)
+    save(ctx, with_copies(pick(Inputs, named)), pick(Options, named), out)
     unused = [t for t, wanted in zip(returned, out, strict=True) if wanted is None]
     ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
 
@@ -188,7 +188,7 @@ class AttentionPool(torch.autograd.Function):
     ) -> Any:
         x = Inputs._make(tensors)
         out = kernel.forward(prepared, x, saved_flags)
-        _save(ctx, x, prepared.options, out)
+        save(ctx, x, prepared.options, out)
         if flags.statistics:
             ctx.mark_non_differentiable(out.max)
         out = _for_the_caller(out, x, flags, prepared.launch.copy_of)

@@ -10,7 +10,19 @@ from ..._core.activations import ACTIVATIONS
 from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.padding import COPY
 from ..._core.saving import with_views
-from . import autograd, chain, flops, kernel, launchers, padding, plain, plain16, routes, shapes
+from . import (
+    autograd,
+    chain,
+    flops,
+    kernel,
+    large_m,
+    launchers,
+    padding,
+    plain,
+    plain16,
+    routes,
+    shapes,
+)
 from .types import NO_LAYERS, WEIGHTS, Inputs, Layers, Options, OutputFlags, Outputs, Request
 
 # Gives the outputs that were asked for. Once cast to h's dtype, they may be changed in place.
@@ -145,6 +157,14 @@ def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> 
 def _train_directly(plan: Plan, prepared: kernel.PreparedKernel) -> Run:
     flags, axes = plan.flags, plan.axes
     saved_flags = flags.for_backward(hidden=not plan.recompute)
+    if axes is None and large_m.pays(prepared, saved_flags, partial=flags.statistics):
+        # A checkpoint's other pass may go through the op, whose backward does read M.
+        def train(x: Inputs, _: Layers) -> Outputs:
+            hooked = torch_private.saved_tensor_hooks(False)
+            apply = autograd.apply_direct if hooked else large_m.apply
+            return Outputs._make(apply(prepared, flags, saved_flags, *with_views(x, _WEIGHTS)))
+
+        return train
     if axes is None:
         return lambda x, _: Outputs._make(
             autograd.apply_direct(prepared, flags, saved_flags, *with_views(x, _WEIGHTS))
