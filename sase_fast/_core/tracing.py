@@ -7,6 +7,7 @@ import torch
 from torch.fx import Proxy
 
 from . import torch_private
+from .padding import is_jagged
 
 
 def recorded(function: Callable[..., Any], arguments: dict[str, Any], *others: object) -> Any:
@@ -31,9 +32,14 @@ def recorded_as_leaf(module: torch.nn.Module, args: Any, kwargs: Any, weight: st
     return tracer.create_proxy("call_module", tracer.path_of_module(module), args, kwargs)
 
 
-def must_leave_the_graph(attention: object, scores: object) -> bool:
-    """A compiled graph is one autograd node, so M could not depend on an A or S that it returns."""
-    return bool(attention or scores) and torch.is_grad_enabled() and torch_private.may_break_graph()
+def must_leave_the_graph(h: object, attention: object, scores: object) -> bool:
+    """A compiled graph is one autograd node, so M could not depend on an A or S that it returns.
+
+    Nor could their width depend on the offsets of a jagged h.
+    """
+    if not (attention or scores):
+        return False
+    return (torch.is_grad_enabled() or is_jagged(h)) and torch_private.may_break_graph()
 
 
 @torch_private.uncompiled

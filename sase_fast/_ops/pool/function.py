@@ -141,7 +141,7 @@ def attention_pool(
         ``M [B, r, d]``, or with any ``return_*`` flag a tuple of M and what was asked for.
     """
     if torch.compiler.is_compiling():
-        if tracing.must_leave_the_graph(return_attention, return_scores):
+        if tracing.must_leave_the_graph(h, return_attention, return_scores):
             return tracing.between_graphs(attention_pool, dict(locals()))
     elif fx_tracing() and (node := tracing.recorded(attention_pool, dict(locals()))) is not None:
         return node

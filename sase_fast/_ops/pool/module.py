@@ -177,7 +177,7 @@ class StructuredSelfAttention(nn.Module):
     ) -> Any:
         """M, or a tuple of M and the attention, penalty and scores that were asked for."""
         if torch.compiler.is_compiling():
-            if tracing.must_leave_the_graph(return_attention, return_scores):
+            if tracing.must_leave_the_graph(h, return_attention, return_scores):
                 return tracing.between_graphs(StructuredSelfAttention.forward, dict(locals()))
         elif torch_private.fx_tracing() and (node := self._recorded(dict(locals()))) is not None:
             return node

@@ -186,6 +186,14 @@ def test_a_jagged_tensor_is_packed_input(kernel, kind):
     assert_close(*(torch.autograd.grad(out[0].sin().sum(), tokens) for out in (got, expected)))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_compiled_call_leaves_out_a_jagged_tensors_spare_tokens(grad):
+    torch.compiler.reset()
+    pool, (h, _) = StructuredSelfAttention(6, 5, 3), jagged("inner", torch.randn(10, 6))
+    with torch.set_grad_enabled(grad):
+        assert_close(torch.compile(pool, backend="aot_eager")(h, **ALL), pool(h, **ALL))
+
+
 def test_a_jagged_tensor_on_the_meta_device():
     h, _ = jagged("whole", torch.empty(10, 6, device="meta"))
     pool = StructuredSelfAttention(6, 5, 3, device="meta")
