@@ -94,12 +94,12 @@ def whole(check: Check) -> bool:
 def tests_again(check: Check) -> bool:
     """Replaces every test's result in the file, and keeps its timings."""
     check.result = json.loads(check.out.read_bytes())
-    kept = [job for job in check.result["jobs"] if "::" not in job["job"]]
-    check.result["jobs"] = [job for job in kept if job["job"] != "collect"]
-    before = len(check.result["jobs"])
+    jobs = check.result["jobs"]
+    jobs[:] = [job for job in jobs if "::" not in job["job"] and job["job"] != "collect"]
+    before = len(jobs)
     check.stage("collect", ["collect"], 1, 1.0)
     check.stage("suite", check.tests, PROCESSES, 1.0)
-    return all(job["status"] in ("passed", "skipped") for job in check.result["jobs"][before:])
+    return all(job["status"] in ("passed", "skipped") for job in jobs[before:])
 
 
 def rehearsal(check: Check) -> bool:

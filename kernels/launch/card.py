@@ -20,7 +20,7 @@ class Card:
     processors: int
     tiles: dict[str, Tiles]
     thresholds: Thresholds
-    fast_tf32: bool  # known to have over three times its float32 rate, with tiles that reach it
+    fast_tf32: bool  # whether the kernels' three TF32 products beat cuBLAS's float32 on it
     being_tuned: bool = False  # the tiles then change from call to call
 
 

@@ -56,13 +56,13 @@ class Setup(NamedTuple):
     layer: tiles.LayerSpec
     card: Card
     kinds: dict[str, str]  # of tiles, for each kind of work
-    max_tile_tokens: int  # of a tile
+    max_tile_tokens: int
     merge_columns: int
     processors: int  # that the work is cut up for: the card's, but for a probe
 
     def row(self, work: str) -> tiles.Tiles:
-        row = self.card.tiles[self.kinds[work]]
         """A tile that is cut down has too few tokens for more than four warps."""
+        row = self.card.tiles[self.kinds[work]]
         fits = work == "product" or row.tokens <= self.max_tile_tokens
         return row if fits else row._replace(tokens=self.max_tile_tokens, warps=4)
 

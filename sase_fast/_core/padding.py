@@ -102,15 +102,20 @@ def is_jagged(t: object) -> bool:
     return isinstance(t, Tensor) and t.layout == torch.jagged
 
 
-def _can_be_read(t: Tensor) -> bool:
-    """A graph's shapes cannot depend on its values."""
-    if torch.compiler.is_compiling() or t.is_meta:
+def is_being_captured(t: Tensor) -> bool:
+    """Whether work on t's GPU now goes into a CUDA graph, where nothing may read a value."""
+    if not t.is_cuda:
         return False
-    return not (t.is_cuda and torch.cuda.is_current_stream_capturing())
+    with torch.cuda.device(t.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _can_be_read(t: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or t.is_meta or is_being_captured(t))
 
 
 def jagged_as_packed(name: str, nested: Tensor, trim: bool) -> tuple[Tensor, Tensor]:
-    """`trim` if a result has a column for each token, so that none may be spare."""
+    """With `trim`, rows that the offsets skip are cut off on a GPU too, as A and S need."""
     if nested.dim() != 3 or torch_private.ragged_axis(nested) != 1:
         raise ValueError(f"{name} is jagged with shape {list(nested.shape)}, expected [B, j, d]")
     tokens, offsets, lengths = torch_private.parts_of_jagged(nested)

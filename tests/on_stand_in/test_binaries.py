@@ -16,7 +16,7 @@ from sase_fast._ops.pool import launchers, routes
 from sase_fast._ops.pool.launchers import self_check
 from sase_fast._profiler.workloads import WORKLOADS
 
-FEW_SPILLS = 64  # bytes, for tiles that an H100 ran faster than any that spill none
+FEW_SPILLS = 64  # bytes, for tiles that an H100 ran faster than the spill-free ones it tried
 PRODUCTS = ("pool", "hidden", "score_gradient", "hidden_gradient", "input_gradient", "product")
 
 

@@ -88,9 +88,9 @@ def _overwritten_operands(code, after, writes):
             continue
         operand = {f"R{int(first[1]) + n}" for n in range(4)}
         # A wait for "at most N groups" covers this one once more than N have been closed since.
-        todo, seen = [(j, int("gsb0" in i.text)) for j in after[k]], set()
-        while todo:
-            j, groups = state = todo.pop()
+        pending, seen = [(j, int("gsb0" in i.text)) for j in after[k]], set()
+        while pending:
+            j, groups = state = pending.pop()
             later = code[j]
             waited = later.op.startswith("WARPGROUP.DEPBAR") and groups > int(
                 later.operands[-1], 16
@@ -102,7 +102,7 @@ def _overwritten_operands(code, after, writes):
                 yield f"{OVERWRITTEN}: {i.text} by {later.text}"
                 break
             groups = min(4, groups + (later.op.startswith("HGMMA") and "gsb0" in later.text))
-            todo += [(n, groups) for n in after[j]]
+            pending += [(n, groups) for n in after[j]]
 
 
 def _uniform_reads(i, writes):
@@ -116,17 +116,26 @@ def _uniform_reads(i, writes):
     return set(re.findall(r"\bUR\d+", " ".join(sources)))
 
 
+def _before_each(after, first, step, join):
+    """A data-flow analysis: the set that holds before each instruction that can be reached."""
+    before, pending = {0: first}, [0]
+    while pending:
+        k = pending.pop()
+        known = step(k, before[k])
+        for j in after[k]:
+            if (joined := join(before.get(j, known), known)) != before.get(j):
+                before[j] = joined
+                pending.append(j)
+    return before
+
+
 def _unwritten_registers(code, after, writes):
     """A uniform register is read, though no path to that point writes it."""
-    may_be_set, todo = {0: set()}, [0]
-    while todo:
-        k = todo.pop()
-        known = may_be_set[k] | {register for register in writes[k] if register[0] == "U"}
-        for j in after[k]:
-            if j not in may_be_set or not known <= may_be_set[j]:
-                may_be_set[j] = may_be_set.get(j, set()) | known
-                todo.append(j)
-    for k, known in may_be_set.items():
+
+    def step(k, known):
+        return known | {register for register in writes[k] if register[0] == "U"}
+
+    for k, known in _before_each(after, set(), step, set.union).items():
         if code[k].op != "UMOV" and (unset := _uniform_reads(code[k], writes[k]) - known):
             yield f"{NEVER_WRITTEN}: {sorted(unset)} in {code[k].text}"
 
@@ -161,15 +170,13 @@ def _stale_descriptors(code, after, writes):
 
     That shows in the high word, where the constant has to be added to zero.
     """
-    zeros, todo = {0: {"RZ", "URZ", "SRZ", "0x0"}}, [0]
-    while todo:
-        k = todo.pop()
-        known = _zeros_after(code[k], writes[k], zeros[k])
-        for j in after[k]:
-            if j not in zeros or not zeros[j] <= known:
-                zeros[j] = zeros.get(j, known) & known
-                todo.append(j)
-    for k, known in zeros.items():
+
+    def step(k, zeros):
+        return _zeros_after(code[k], writes[k], zeros)
+
+    for k, known in _before_each(
+        after, {"RZ", "URZ", "SRZ", "0x0"}, step, set.intersection
+    ).items():
         i = code[k]
         if i.op.endswith("IADD3.X") and re.fullmatch(r"-?0x\w+", i.operands[2]):
             swizzle, stride = divmod(int(i.operands[2], 16) % 2**32, 2**30)

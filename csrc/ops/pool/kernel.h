@@ -25,7 +25,7 @@ static constexpr bool needs_hidden(const Call& call) {
 
 // Whether backward reads M. dA alone needs no delta.
 static constexpr bool reads_m(const Call& call) {
-  const bool empty = call.batch * call.n == 0;  // and so has a null dA, even if that is asked for
+  const bool empty = call.batch * call.n == 0;  // an empty dA is null, even if asked for
   return !empty && !call.dm_to_values_only && !call.grad.attention;
 }
 

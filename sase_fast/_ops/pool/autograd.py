@@ -1,5 +1,6 @@
 """The kernels' derivative, and the three ways that a call is attached to it as one node."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,10 +111,14 @@ def input_gradients(
     return tuple(map(grads.get, needs))
 
 
-def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
-    """`names` are those of forward's arguments, and `douts` has each output's gradient."""
-    x, saved = records(ctx.saved_tensors)
-    grad_outputs = new_grad_outputs(
+@functools.lru_cache(maxsize=64)
+def with_dm_to_values_only(options: Options) -> Options:
+    return options._replace(dm_to_values_only=True)
+
+
+def grad_outputs_of(douts: Outputs, saved: Outputs) -> GradOutputs:
+    """`douts` has each output's gradient, or None."""
+    return new_grad_outputs(
         dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
         dsum=douts.sum,
         dgram=douts.gram,
@@ -121,8 +126,13 @@ def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | 
         dattention=douts.attention,
         dpenalty=douts.penalty,
     )
+
+
+def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
+    """`names` are those of forward's arguments."""
+    x, saved = records(ctx.saved_tensors)
     needs = dict(zip(names, ctx.needs_input_grad, strict=False))
-    return input_gradients(x, ctx.options, saved, grad_outputs, needs)
+    return input_gradients(x, ctx.options, saved, grad_outputs_of(douts, saved), needs)
 
 
 def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

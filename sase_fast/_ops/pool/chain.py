@@ -7,7 +7,6 @@ values' gradient Aᵀ dM is left to the first node, which gets dM through a plac
 written once, and not written twice and then added.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,11 +24,6 @@ from .types import Inputs, Options, OutputFlags, Outputs, new_grad_outputs, new_
 from .wide_gradient import WideGradient
 
 _PLACES = {name: place for place, name in enumerate(Inputs._fields + Outputs._fields)}
-
-
-@functools.lru_cache(maxsize=64)
-def _with_dm_to_values_only(options: Options) -> Options:
-    return options._replace(dm_to_values_only=True)
 
 
 class _Link(NamedTuple):
@@ -153,7 +147,7 @@ class PoolAfterScores(torch.autograd.Function):
             wrt |= {pooled: x.pooled} if ctx.needs_input_grad[3] else {}
             grads, dm = plain.gradients_after_scorer(x, saved, grad_outputs, wrt), None
         elif ctx.needs_input_grad[1]:
-            options = _with_dm_to_values_only(options) if dm is None else options
+            options = autograd.with_dm_to_values_only(options) if dm is None else options
             grads = autograd.through_kernel(x, options, saved, grad_outputs, [start.name])
         if (dstart := grads.get(start.name)) is not None:
             dstart = dstart if dstart_placeholder is None else dstart + dstart_placeholder
@@ -219,7 +213,7 @@ def chained(
     scorer, after_scorer = _APPLY if torch_private.transforming() else _BARE_APPLY
     link = _Link("scores" if flags.scores else "attention", WideGradient())
     saved, result = (*x, *autograd.to_save(out)), getattr(given, link.name)
-    step = _Step(_with_dm_to_values_only(options), None, link, saved, (result,))
+    step = _Step(autograd.with_dm_to_values_only(options), None, link, saved, (result,))
     first, placeholder = scorer(step, *x)
     frozen, saved = _only_values_train(x), (*x, *autograd.to_save(out, hidden=False))
     results = {link.name: first.detach() if frozen else first}

@@ -44,17 +44,12 @@ class AttentionPoolLargeM(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
-        (x, saved), given, options = (
-            autograd.records(ctx.saved_tensors),
-            Outputs._make(douts),
-            ctx.options,
-        )
-        dm = torch.zeros_like(saved.m) if given.m is None else given.m
-        grad_outputs = new_grad_outputs(dm=dm, dpenalty=given.penalty)
+        x, saved = autograd.records(ctx.saved_tensors)
+        options, grad_outputs = ctx.options, autograd.grad_outputs_of(Outputs._make(douts), saved)
         if not autograd.needs_reference(x, grad_outputs):
             da = autograd.through_kernel(x, options, saved, grad_outputs, ["attention"])
-            grad_outputs = new_grad_outputs(dm=dm, dattention=da["attention"])
-            options = options._replace(dm_to_values_only=True)
+            grad_outputs = new_grad_outputs(dm=grad_outputs.dm, dattention=da["attention"])
+            options = autograd.with_dm_to_values_only(options)
         needs = dict(zip(autograd.AttentionPool.NAMES, ctx.needs_input_grad, strict=False))
         return autograd.input_gradients(x, options, saved, grad_outputs, needs)
 

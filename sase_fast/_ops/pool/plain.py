@@ -99,10 +99,11 @@ def with_projection(x: Inputs, z: Tensor, gate: Tensor | None) -> Inputs:
 
 
 def _inductor_may_pad(z: Tensor) -> bool:
-    """On a GPU it pads a product's odd rows, if a timing says so. Backward then expects the saved
-    result to have the first call's strides, and fails at the next length."""
-    graph_is_inductors = not (torch_private.exporting() or torch_private.transforming())
-    return graph_is_inductors and z.requires_grad and not z.is_cpu and z.shape[-1] % 8 != 0
+    """On a GPU it may pad a matmul whose rows are not aligned. Its backward then expects the saved
+    result to have the first call's strides, and fails at the next length. A copy has its own."""
+    if torch_private.exporting() or torch_private.transforming():
+        return False
+    return z.requires_grad and not z.is_cpu and z.shape[-1] % 8 != 0
 
 
 def split(x: Inputs, options: Options, layers: Layers, zero_padding: bool = True) -> Inputs:

@@ -111,7 +111,8 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
 
 def for_size(plan: Plan, x: Inputs, request: Request, layers: Layers) -> Plan:
     """The plan for x's own B and n."""
-    return plan._replace(route=routes.at_this_size(plan.route, x, request, layers))
+    route = routes.at_this_size(plan.route, x, request, layers)
+    return plan if route is plan.route else plan._replace(route=route)
 
 
 def specialised_run(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run:

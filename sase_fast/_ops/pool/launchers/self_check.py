@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...._core import warnings
+from ...._core.padding import is_being_captured
 from .. import plain
 from ..types import NO_LAYERS, Gradients, GradOutputs, Inputs, Options, Outputs
 from . import probe
@@ -43,13 +44,6 @@ def summary(error: BaseException) -> str:
 
 def _dtypes(record: Any) -> Hashable:
     return tuple([None if t is None else t.dtype for t in record])
-
-
-def _capturing(x: Inputs) -> bool:
-    if not x.h.is_cuda:
-        return False
-    with torch.cuda.device(x.h.device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def guard(launch: "Launch") -> None:
@@ -120,7 +114,7 @@ def _stands_in(launch: "Launch", x: Inputs, *records: Any) -> bool:
         key = launch.binaries(), *map(_dtypes, (x, *records))
         if key in _passed or os.environ.get(SWITCH) == "0":
             return False
-        if _capturing(x):
+        if is_being_captured(x.h):
             _leave_out_of_graph(x)
         elif (fault := _fault(launch, x, records)) is None:
             _passed.add(key)

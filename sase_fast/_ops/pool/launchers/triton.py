@@ -75,12 +75,12 @@ def why_split(x: Inputs, tf32: bool) -> str | None:
 
 
 def cublas_has_tf32() -> bool:
-    """Not in a checkpoint, whose second pass has to take the first's route under any setting."""
+    """Torch's setting. A checkpoint ignores it, so that both of its passes take the same route."""
     return torch_private.allows_tf32() and not torch_private.saved_tensor_hooks(False)
 
 
 def fuses_float32(x: Inputs) -> bool:
-    """Whether this B and n overturn why_split."""
+    """Whether, at this B and n, the kernel makes a float32 projection faster than cuBLAS."""
     if x.h.dtype != torch.float32 or x.w1 is None or x.h.is_meta or cublas_has_tf32():
         return False
     from ....kernels import tiles

@@ -221,7 +221,7 @@ def capturing(monkeypatch):
         start(self, *args)
 
     monkeypatch.setattr(CachedKernel, "__call__", noted)
-    monkeypatch.setattr(self_check, "_capturing", lambda _: state.on)
+    monkeypatch.setattr(self_check, "is_being_captured", lambda _: state.on)
     return state
 
 
