@@ -8,6 +8,7 @@
 
 namespace sase {
 void bind_gemm(py::module_& module);
+void bind_signature(py::module_& module);
 namespace pool {
 void bind(py::module_& module);
 }
@@ -38,6 +39,7 @@ PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
   module.attr("DTYPES") = std::map<std::string, Index>{
       {"torch.float32", kFloat32}, {"torch.bfloat16", kBFloat16}, {"torch.float16", kFloat16}};
   bind_gemm(module);
+  bind_signature(module);
   pool::bind(module);
   recurrent::bind(module);
   linear::bind(module);

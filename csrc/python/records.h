@@ -22,20 +22,28 @@ namespace sase {
 // Set once, on import, and kept as long as the process. A function's static would be set under a
 // lock, at which a second thread could wait while Python waits for that thread.
 inline struct PythonNames {
-  PyObject *data_ptr, *dtype, *stride;  // interned, so that Python looks them up by address
-  PyObject* dtypes[3];                  // torch's, by Dtype
-  PyObject* environment;                // os.environ
+  // Interned, so that Python looks them up by address.
+  PyObject *data_ptr, *dtype, *is_neg, *nbytes, *requires_grad, *storage_offset, *stride,
+      *untyped_storage;
+  PyObject* dtypes[3];    // torch's, by Dtype
+  PyObject* environment;  // os.environ
 } python_names;
 
+inline PyObject* global(const char* module, const char* name) {
+  return py::object(py::module_::import(module).attr(name)).release().ptr();
+}
+
 inline void look_up_names() {
-  const auto global = [](const char* module, const char* name) {
-    return py::object(py::module_::import(module).attr(name)).release().ptr();
-  };
   const auto interned = PyUnicode_InternFromString;
   python_names = {
       interned("data_ptr"),
       interned("dtype"),
+      interned("is_neg"),
+      interned("nbytes"),
+      interned("requires_grad"),
+      interned("storage_offset"),
       interned("stride"),
+      interned("untyped_storage"),
       {global("torch", "float32"), global("torch", "bfloat16"), global("torch", "float16")},
       global("os", "environ")};
 }
@@ -43,6 +51,14 @@ inline void look_up_names() {
 inline py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+inline py::object attribute(PyObject* object, PyObject* name) {
+  return checked(PyObject_GetAttr(object, name));
+}
+
+inline py::object method(PyObject* object, PyObject* name) {
+  return checked(PyObject_CallMethodNoArgs(object, name));
 }
 
 inline Index integer(PyObject* value) {
@@ -66,22 +82,21 @@ void fill(Number& field, PyObject* value) {
 
 template <class Element>
 void fill(Element*& field, PyObject* tensor) {
-  const py::object address = checked(PyObject_CallMethodNoArgs(tensor, python_names.data_ptr));
+  const py::object address = method(tensor, python_names.data_ptr);
   field = static_cast<Element*>(PyLong_AsVoidPtr(address.ptr()));
 }
 
 inline void fill(TypedPointer& field, PyObject* tensor) {
   const auto& known = python_names.dtypes;
   fill(field.data, tensor);
-  const auto found = std::find(known, std::end(known),
-                               checked(PyObject_GetAttr(tensor, python_names.dtype)).ptr());
+  const auto found = std::find(known, std::end(known), attribute(tensor, python_names.dtype).ptr());
   if (found == std::end(known)) throw py::type_error("expected float32, bfloat16 or float16");
   field.dtype = static_cast<Dtype>(found - known);
 }
 
 inline void fill(Tokens& field, PyObject* tensor) {
   fill(field.data, tensor);
-  const py::object strides = checked(PyObject_CallMethodNoArgs(tensor, python_names.stride));
+  const py::object strides = method(tensor, python_names.stride);
   PyObject** by_axis = items(strides, 3);
   field.batch_stride = integer(by_axis[0]);
   field.token_stride = integer(by_axis[1]);

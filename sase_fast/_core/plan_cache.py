@@ -1,68 +1,9 @@
-"""What a plan depends on, and a bounded cache of plans."""
+"""A bounded cache of plans, by the signature of their tensors."""
 
 from collections.abc import Hashable
-from operator import mul
 from typing import Any, TypeVar
 
-from torch import Tensor
-
-from .torch_private import REAL_TYPES, is_lazy_zero, owner_of_memory
-
 Value = TypeVar("Value")
-Signature = tuple[Hashable, ...]
-
-
-def _bytes_needed(t: Tensor) -> int:
-    """From the start of its storage to its last element."""
-    if t.numel() == 0:
-        return 0
-    strides = t.stride()
-    last: int = int(t.storage_offset()) + sum(map(mul, t.shape, strides)) - sum(strides)
-    return (last + 1) * t.itemsize
-
-
-def require_allocated(record: Any) -> None:
-    """Sharding and offloading libraries free a tensor's memory and keep the tensor.
-
-    A kernel would crash on it, as do some of torch's own operations.
-    """
-    for name, given in zip(record._fields, record, strict=True):
-        if given is None or (t := owner_of_memory(given)) is None or is_lazy_zero(t):
-            continue
-        needed, held = _bytes_needed(t), t.untyped_storage().nbytes()
-        if held < needed:
-            raise RuntimeError(
-                f"{name} has shape {list(t.shape)}, but its data is not allocated: its storage "
-                f"holds {held} bytes, expected {needed}. If a sharding or offloading library "
-                "freed it, gather it before this call"
-            )
-
-
-def signature(record: Any) -> Signature | None:
-    """All that checks, routes and launches may learn from a named tuple of tensors.
-
-    None if a kernel cannot read one of them as it lies, and an error if one has been freed.
-    """
-    readable = True
-    found: list[Hashable] = []
-    for t in record:
-        if t is None:
-            found.append(None)
-        elif type(t) not in REAL_TYPES:
-            readable = False
-        else:
-            try:
-                device = t.is_cpu or t.device  # a device object is slow to make and to compare
-                found.append((t.shape, t.stride(), t.dtype, device, t.requires_grad))
-                whole = t.is_contiguous() and not t.storage_offset()
-                freed = t.untyped_storage().nbytes() < (t.nbytes if whole else _bytes_needed(t))
-                if freed or t.is_neg() or is_lazy_zero(t):  # the dispatcher applies these two
-                    readable = False
-            except RuntimeError:  # it is sparse, nested, or inside a torch.func transform
-                readable = False
-    if not readable:
-        require_allocated(record)
-    return tuple(found) if readable else None
 
 
 class PlanCache(dict[Hashable, Any]):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.autocast import without_autocast
-from ..._core.plan_cache import require_allocated
 from ..._core.records import pick
 from ..._core.registration import LIBRARY
 from ..._core.saving import with_views
+from ..._core.signature import require_allocated
 from . import kernel, reference
 from .kernel import BackwardInputs
 from .ops import LINEAR, LINEAR_BACKWARD, tell_flop_counters

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.extension import KERNEL_DTYPES, load_extension
-from ..._core.plan_cache import PLANS, signature
+from ..._core.plan_cache import PLANS
+from ..._core.signature import signature
 from .types import ACTIVATIONS, Inputs, Options, Outputs
 
 

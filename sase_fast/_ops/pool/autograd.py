@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from ..._core.plan_cache import require_allocated
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
+from ..._core.signature import require_allocated
 from . import flops, kernel, plain
 from .ops import POOL, POOL_BACKWARD, POOL_BACKWARD_TO, flags_of
 from .padding import with_copies

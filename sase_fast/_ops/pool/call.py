@@ -10,7 +10,8 @@ from torch import Tensor
 from ..._core import torch_private
 from ..._core.autocast import autocast_dtype
 from ..._core.dropout import draw_seeds
-from ..._core.plan_cache import PLANS, Signature, require_allocated, signature
+from ..._core.plan_cache import PLANS
+from ..._core.signature import Signature, require_allocated, signature
 from . import padding, routes, shapes
 from .launchers import self_check, triton
 from .plan import Plan, Run, check_call, check_options, for_size, make_plan, specialised_run
@@ -99,7 +100,7 @@ def look_up(
         x = given if as_given else _kernel_inputs(given, plan.options, direct=True, checked=True)
         return x, plan, run
 
-    any_size = "any size", _any_size(given, described), key[1:]
+    any_size = "any size", _any_size(given), key[1:]
     plan = PLANS.get(any_size) or PLANS.keep(any_size, make_plan(given, request, layers))
     plan = for_size(plan, given, request, layers)
     x = _kernel_inputs(given, plan.options, direct=True, checked=False)
@@ -117,9 +118,9 @@ def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
     return routes.at_this_size(route, x, request, layers)
 
 
-def _any_size(x: Inputs, described: Signature) -> Signature:
+def _any_size(x: Inputs) -> Signature:
     """The part of x's signature that the weights' checks and the route rest on: not B or n."""
-    h, weights = x.h, _weights_of(Inputs._make(described))
+    h, weights = x.h, signature(_weights_of(x))
     features = h.dim() and (h.shape[-1], h.stride(-1) == 1)
     padding = x.mask is None, x.lengths is None, x.cu_seqlens is None
     return weights, h.dtype, h.device, h.dim(), features, padding

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.plan_cache import PLANS, Signature, signature
+from ..._core.plan_cache import PLANS
+from ..._core.signature import Signature, signature
 from . import launchers, shapes
 from .launchers.protocol import Launch
 from .types import (

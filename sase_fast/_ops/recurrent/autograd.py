@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from ..._core.plan_cache import require_allocated, signature
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from ..._core.saving import with_views
+from ..._core.signature import require_allocated, signature
 from ..._core.vjp import vjp
 from . import kernel, reference, shapes
 from .ops import RECURRENT, RECURRENT_BACKWARD, tell_flop_counters

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._core.extension import load_extension
-from ..._core.plan_cache import PLANS, signature
+from ..._core.plan_cache import PLANS
+from ..._core.signature import signature
 from . import shapes
 from .types import WEIGHTS, Inputs, Options, Outputs
 

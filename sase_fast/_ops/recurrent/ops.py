@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from ..._core.plan_cache import signature
 from ..._core.records import Named, pick
 from ..._core.registration import Op, pick_dense, readable, returned
+from ..._core.signature import signature
 from . import kernel, shapes
 from .types import DIFFERENTIABLE, Inputs, Options, Outputs
 
