@@ -1,4 +1,4 @@
-// The signature of ordinary dense tensors, in a third of the time that torch's Python attributes
+// The signature of ordinary dense tensors, in half the time that torch's Python attributes
 // take. A short training step needs that of thirty. See sase_fast/_core/signature.py.
 #include "python/dlpack.h"
 #include "python/records.h"
@@ -22,33 +22,42 @@ void look_up_torch() {
   if (api->major_version == 1) torch.view = api->view;
 }
 
-// False unless it has elements, and they are all in its storage as a kernel would read them.
+// Calls a method that some kinds of tensor refuse. Null if this one did.
+py::object ask(PyObject* object, PyObject* name) {
+  PyObject* answer = PyObject_CallMethodNoArgs(object, name);
+  if (answer || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return checked(answer);
+  PyErr_Clear();
+  return {};
+}
+
+// False for any but an ordinary tensor, with elements that all lie in its storage.
 bool describe(PyObject* tensor, std::vector<Index>& numbers) {
   const py::handle type = py::type::handle_of(tensor);
   if (!torch.view || !(type.is(torch.tensor) || type.is(torch.parameter))) return false;
-  dlpack::Tensor t;
+
+  // These come first. DLPack takes a millisecond to refuse a tensor that has no data.
+  const PythonNames& names = python_names;
+  const py::object storage = ask(tensor, names.untyped_storage);
+  const py::object address = storage ? ask(storage.ptr(), names.data_ptr) : py::object();
+  if (!address || !PyObject_IsTrue(address.ptr())) return false;
+  if (method(tensor, names.is_neg).ptr() == Py_True) return false;
+  const Index held = integer(method(storage.ptr(), names.nbytes).ptr());
+  Index last = integer(method(tensor, names.storage_offset).ptr());  // of its elements
+  const bool trains = attribute(tensor, names.requires_grad).ptr() == Py_True;
+
+  dlpack::Tensor t;  // valid until Python runs again
   if (torch.view(tensor, &t) != 0) {
     PyErr_Clear();
     return false;
   }
-  numbers.insert(numbers.end(), {t.axes, t.dtype_code, t.bits, t.device_type, t.device_index});
-  Index span = 1;  // from its first element to its last
+  numbers.insert(numbers.end(),
+                 {t.axes, t.dtype_code, t.bits, t.device_type, t.device_index, trains});
   for (Index axis = 0; axis < t.axes; ++axis) {
     if (t.sizes[axis] == 0) return false;
     numbers.insert(numbers.end(), {t.sizes[axis], t.strides[axis]});
-    span += (t.sizes[axis] - 1) * t.strides[axis];
+    last += (t.sizes[axis] - 1) * t.strides[axis];
   }
-
-  // Python comes last, as another thread may then replace what t points to.
-  const PythonNames& names = python_names;
-  numbers.push_back(attribute(tensor, names.requires_grad).ptr() == Py_True);
-  const Index itemsize = t.bits * t.lanes / 8;
-  const Index start = integer(method(tensor, names.storage_offset).ptr()) * itemsize;
-  const Index address = reinterpret_cast<std::intptr_t>(t.data) + t.byte_offset;
-  if (address == start) return false;  // its storage is at 0, as for autograd's lazy zeros
-  const py::object held = method(method(tensor, names.untyped_storage).ptr(), names.nbytes);
-  return start + span * itemsize <= integer(held.ptr()) &&
-         method(tensor, names.is_neg).ptr() == Py_False;
+  return (last + 1) * (t.bits * t.lanes / 8) <= held;
 }
 
 // None leaves the answer to Python. Bytes are quicker to hash and compare than nested tuples.

@@ -64,8 +64,11 @@ def signature(record: Any) -> Signature | None:
                 device = t.is_cpu or t.device  # a device object is slow to make and to compare
                 found.append((t.shape, t.stride(), t.dtype, device, t.requires_grad))
                 whole = t.is_contiguous() and not t.storage_offset()
-                freed = t.untyped_storage().nbytes() < (t.nbytes if whole else _bytes_needed(t))
-                if freed or t.is_neg() or is_lazy_zero(t):  # the dispatcher applies these two
+                storage = t.untyped_storage()
+                freed = storage.nbytes() < (t.nbytes if whole else _bytes_needed(t))
+                # Lazy zeros and functionalize's tensors have no address.
+                no_data = not (storage.data_ptr() or t.is_meta or t.numel() == 0)
+                if freed or no_data or t.is_neg():  # the dispatcher applies a negation
                     readable = False
             except RuntimeError:  # it is sparse, nested, or inside a torch.func transform
                 readable = False

@@ -57,6 +57,7 @@ UNREADABLE = {
     "subclass": lambda: torch.ones(3).as_subclass(Subclass),
     "sparse": lambda: torch.eye(3).to_sparse(),
     "negated": lambda: torch.ones(3, dtype=torch.complex64).conj().imag,
+    "left by functionalize": lambda: torch._to_functional_tensor(torch.ones(3)),
     "lazy zeros": lambda: torch._efficientzerotensor((2, 3)),
     "a row of lazy zeros": lambda: torch._efficientzerotensor((2, 3))[1],
 }
