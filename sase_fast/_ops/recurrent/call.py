@@ -96,6 +96,9 @@ def _stack(
     lengths: Tensor | None,
     batch_sizes: Tensor | None,
 ) -> tuple[Tensor, States]:
+    if x.is_meta and not all(t is None or t.is_meta for t in (*initial, *weights)):
+        # No kernel would run to check this, and real weights would get gradients with no values.
+        raise RuntimeError("input is on meta, expected the weights and hx there too")
     options = _options(module, x, initial, padded=lengths is None and batch_sizes is None)
     count, last = module.num_layers, []
     by_layer = [(state,) if count == 1 else state.chunk(count) for state in initial]

@@ -52,6 +52,14 @@ def test_a_bad_call(cell, message, dtype):
         call(getattr(sase_fast, cell)(5, 4, dtype=dtype), torch.randn(6, 3, 5, dtype=dtype))
 
 
+@pytest.mark.parametrize("devices", ["meta cpu meta", "meta meta cpu", "cpu meta cpu"])
+def test_input_weights_and_states_share_a_device(cell, devices):
+    of_input, of_weights, of_states = devices.split()
+    layer, h0 = getattr(sase_fast, cell)(5, 4, device=of_weights), torch.ones(1, 3, 4).to(of_states)
+    with pytest.raises(RuntimeError, match="is on meta, expected"):
+        layer(torch.ones(6, 3, 5, device=of_input), (h0, h0) if cell == "LSTM" else h0)
+
+
 def test_an_unknown_precision(cell):
     with pytest.raises(ValueError, match="precision is 'fast'"):
         getattr(sase_fast, cell)(5, 4, precision="fast")
