@@ -11,7 +11,7 @@ from ..._core import torch_private
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from ..._core.signature import require_allocated
-from . import flops, kernel, plain
+from . import flops, kernel, large_m, plain
 from .ops import POOL, POOL_BACKWARD, POOL_BACKWARD_TO, flags_of
 from .padding import with_copies
 from .types import (
@@ -41,8 +41,8 @@ def to_save(out: Outputs, hidden: bool = True) -> Outputs:
     )
 
 
-def save(ctx: Any, x: Inputs, options: Options, out: Outputs) -> None:
-    ctx.options = options
+def _save(ctx: Any, x: Inputs, options: Options, out: Outputs, m_is_large: bool) -> None:
+    ctx.options, ctx.m_is_large = options, m_is_large
     ctx.save_for_backward(*x, *to_save(out))
     ctx.set_materialize_grads(False)
 
@@ -116,7 +116,7 @@ def with_dm_to_values_only(options: Options) -> Options:
     return options._replace(dm_to_values_only=True)
 
 
-def grad_outputs_of(douts: Outputs, saved: Outputs) -> GradOutputs:
+def _grad_outputs_of(douts: Outputs, saved: Outputs) -> GradOutputs:
     """`douts` has each output's gradient, or None."""
     return new_grad_outputs(
         dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
@@ -128,18 +128,45 @@ def grad_outputs_of(douts: Outputs, saved: Outputs) -> GradOutputs:
     )
 
 
+def _without_reading_m(
+    x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs, needs: dict[str, bool]
+) -> tuple[Tensor | None, ...]:
+    """See large_m.py. The kernel checks M's shape all the same, so dM stands in for it."""
+    require_allocated(grad_outputs)
+    dm, da = grad_outputs.dm.contiguous(), None
+    saved, grad_outputs = saved._replace(m=dm), grad_outputs._replace(dm=dm)
+    if any(needs[name] for name in DIFFERENTIABLE if name != "values"):
+        da = through_kernel(x, options, saved, grad_outputs, ["attention"])["attention"]
+    from_da = new_grad_outputs(dm=dm, dattention=da)
+    return input_gradients(x, with_dm_to_values_only(options), saved, from_da, needs)
+
+
 def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
     """`names` are those of forward's arguments."""
     x, saved = records(ctx.saved_tensors)
     needs = dict(zip(names, ctx.needs_input_grad, strict=False))
-    return input_gradients(x, ctx.options, saved, grad_outputs_of(douts, saved), needs)
+    grad_outputs = _grad_outputs_of(douts, saved)
+    if (
+        ctx.m_is_large
+        and all(t is None for t in (douts.sum, douts.scores, douts.attention))
+        and not needs_reference(x, grad_outputs)
+    ):
+        return _without_reading_m(x, ctx.options, saved, grad_outputs, needs)
+    return input_gradients(x, ctx.options, saved, grad_outputs, needs)
 
 
 def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     named, returned = POOL.named(inputs), Outputs(*output)
-    ctx.flags = flags_of(named)
+    ctx.flags, options = flags_of(named), pick(Options, named)
     out = returned.only(ctx.flags)
-    save(ctx, with_copies(pick(Inputs, named)), pick(Options, named), out)
+    # A profiled call gets a direct call's bits. A graph's sizes may be unknown.
+    m_is_large = (
+        type(out.m) is Tensor
+        and not torch_private.tracing()
+        and out.scores is not None
+        and large_m.pays(options, out.m.shape, out.scores.shape)
+    )
+    _save(ctx, with_copies(pick(Inputs, named)), options, out, m_is_large)
     unused = [t for t, wanted in zip(returned, out, strict=True) if wanted is None]
     ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
 
@@ -186,7 +213,7 @@ def through_op(
 class AttentionPool(torch.autograd.Function):
     """For a call that nothing observes, whose padding is its own. Returns the fields of Outputs."""
 
-    NAMES = ("prepared", "flags", "saved_flags", *Inputs._fields)
+    NAMES = ("prepared", "flags", "saved_flags", "m_is_large", *Inputs._fields)
 
     @staticmethod
     def forward(
@@ -194,11 +221,17 @@ class AttentionPool(torch.autograd.Function):
         prepared: kernel.PreparedKernel,
         flags: OutputFlags,
         saved_flags: OutputFlags,
+        m_is_large: bool,
         *tensors: Any,
     ) -> Any:
         x = Inputs._make(tensors)
+        if m_is_large and not flags.statistics:
+            out = kernel.forward(prepared, x, saved_flags, final_m=True)
+            shape_alone = out.m.new_empty_strided(out.m.shape, (0, 0, 0))
+            _save(ctx, x, prepared.options, out._replace(m=shape_alone), m_is_large)
+            return tuple(out.only(flags))
         out = kernel.forward(prepared, x, saved_flags)
-        save(ctx, x, prepared.options, out)
+        _save(ctx, x, prepared.options, out, m_is_large)
         if flags.statistics:
             ctx.mark_non_differentiable(out.max)
         out = _for_the_caller(out, x, flags, prepared.launch.copy_of)

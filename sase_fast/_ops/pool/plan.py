@@ -1,6 +1,7 @@
 """Planning a call: its checks, its route, and the function that runs it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -158,18 +159,11 @@ def _run_kernel(plan: Plan, prepared: kernel.PreparedKernel, training: bool) -> 
 def _train_directly(plan: Plan, prepared: kernel.PreparedKernel) -> Run:
     flags, axes = plan.flags, plan.axes
     saved_flags = flags.for_backward(hidden=not plan.recompute)
-    if axes is None and large_m.pays(prepared, saved_flags, partial=flags.statistics):
-        # A checkpoint's other pass may go through the op, whose backward does read M.
-        def train(x: Inputs, _: Layers) -> Outputs:
-            hooked = torch_private.saved_tensor_hooks(False)
-            apply = autograd.apply_direct if hooked else large_m.apply
-            return Outputs._make(apply(prepared, flags, saved_flags, *with_views(x, _WEIGHTS)))
-
-        return train
     if axes is None:
-        return lambda x, _: Outputs._make(
-            autograd.apply_direct(prepared, flags, saved_flags, *with_views(x, _WEIGHTS))
-        )
+        m, scores = prepared.shapes["m"], prepared.shapes["scores"]
+        m_is_large = saved_flags.scores and large_m.pays(prepared.options, m, scores)
+        apply = partial(autograd.apply_direct, prepared, flags, saved_flags, m_is_large)
+        return lambda x, _: Outputs._make(apply(*with_views(x, _WEIGHTS)))
     return lambda x, _: chain.chained(
         prepared, with_views(x, _WEIGHTS), prepared.options, flags, saved_flags, axes
     )

@@ -7,28 +7,26 @@ import pytest
 import torch
 from oracle import DTYPES, Case
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from sase_fast import StructuredSelfAttention
 from sase_fast._core.plan_cache import PLANS
-from sase_fast._ops.pool import large_m
+from sase_fast._ops.pool import autograd, large_m
 
 on_cpp = pytest.mark.parametrize("kernel", ["cpp", "cpp-split"], indirect=True)
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    calls, apply = [], large_m.apply
-    monkeypatch.setattr(large_m, "apply", lambda *args: calls.append(1) or apply(*args))
-    monkeypatch.setattr(large_m, "MIN_SIZE", 0)
-    monkeypatch.setattr(large_m, "MIN_RATIO", 0)
+    calls, backward = [], autograd._without_reading_m
+    monkeypatch.setattr(autograd, "_without_reading_m", lambda *a: calls.append(1) or backward(*a))
+    monkeypatch.setattr(large_m, "pays", lambda *_: True)
     PLANS.clear()
-    yield
+    yield calls
     PLANS.clear()
-    assert calls
 
 
 @on_cpp
-@pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "case",
@@ -41,8 +39,9 @@ def at_any_size(monkeypatch):
         Case(n=0, outputs="MP"),
     ],
 )
-def test_accuracy(kernel, case, dtype):
+def test_accuracy(kernel, case, dtype, at_any_size):
     oracle.check(replace(case, dtype=dtype), kernel)
+    assert at_any_size
 
 
 @on_cpp
@@ -60,9 +59,47 @@ def test_m_may_be_changed_in_place_and_differentiated_twice(kernel, create_graph
 
 
 @pytest.mark.parametrize(
-    ("batch", "n", "recompute", "taken"),
-    [(8, 64, False, True), (8, 65, False, False), (7, 64, False, False), (8, 64, True, False)],
+    ("batch", "n", "r", "recompute", "taken"),
+    [
+        (8, 64, 128, False, True),
+        (8, 65, 128, False, False),
+        (7, 64, 128, False, False),
+        (8, 64, 128, True, False),
+        (128, 16, 8, False, True),
+        (128, 17, 8, False, False),
+    ],
 )
-def test_which_calls_take_it(batch, n, recompute, taken):
-    pool = StructuredSelfAttention(512, 8, 128, recompute=recompute, backend="cpp")
-    assert ("LargeM" in pool(torch.randn(batch, n, 512)).grad_fn.name()) == taken
+def test_which_calls_take_it(batch, n, r, recompute, taken):
+    pool = StructuredSelfAttention(512, 8, r, recompute=recompute, backend="cpp")
+    assert pool(torch.randn(batch, n, 512)).grad_fn.m_is_large == taken
+
+
+@pytest.fixture
+def large():
+    return StructuredSelfAttention(512, 8, 128, backend="cpp"), torch.randn(8, 20, 512)
+
+
+def gradients_of(pool, m):
+    return torch.autograd.grad(m.sin().sum(), list(pool.parameters()))
+
+
+def test_a_profiler_or_a_checkpoint_changes_no_bit(large):
+    pool, h = large
+    with torch.profiler.profile():
+        profiled, late = gradients_of(pool, pool(h)), checkpoint(pool, h, use_reentrant=False)
+    early, saved = (
+        checkpoint(pool, h, use_reentrant=False),
+        checkpoint(pool, h, use_reentrant=False),
+    )
+    with torch.profiler.profile():
+        early = gradients_of(pool, early)
+    for got in profiled, early, gradients_of(pool, late), gradients_of(pool, saved):
+        assert_close(got, gradients_of(pool, pool(h)), rtol=0, atol=0)
+
+
+def test_backward_does_not_need_the_memory_of_m(large):
+    pool, h = large
+    expected = torch.autograd.grad(pool(h).sum(), pool.ws1.weight)
+    loss = (m := pool(h)).sum()
+    m.untyped_storage().resize_(0)
+    assert_close(torch.autograd.grad(loss, pool.ws1.weight), expected, rtol=0, atol=0)
