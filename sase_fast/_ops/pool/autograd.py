@@ -225,7 +225,8 @@ class AttentionPool(torch.autograd.Function):
         *tensors: Any,
     ) -> Any:
         x = Inputs._make(tensors)
-        if m_is_large and not flags.statistics:
+        # A checkpoint's other pass may have been traced, and its backward then reads this M.
+        if m_is_large and not (flags.statistics or torch_private.saved_tensor_hooks(False)):
             out = kernel.forward(prepared, x, saved_flags, final_m=True)
             shape_alone = out.m.new_empty_strided(out.m.shape, (0, 0, 0))
             _save(ctx, x, prepared.options, out._replace(m=shape_alone), m_is_large)

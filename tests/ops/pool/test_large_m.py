@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from sase_fast import StructuredSelfAttention
+from sase_fast._core import torch_private
 from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool import autograd, large_m
 
@@ -95,6 +96,14 @@ def test_a_profiler_or_a_checkpoint_changes_no_bit(large):
         early = gradients_of(pool, early)
     for got in profiled, early, gradients_of(pool, late), gradients_of(pool, saved):
         assert_close(got, gradients_of(pool, pool(h)), rtol=0, atol=0)
+
+
+def test_a_checkpoint_recomputes_m_for_a_first_pass_that_reads_it(large, monkeypatch):
+    pool, h = large
+    with monkeypatch.context() as first_pass, torch.profiler.profile():
+        first_pass.setattr(torch_private, "tracing", lambda: True)
+        m = checkpoint(pool, h, use_reentrant=False)
+    assert_close(gradients_of(pool, m), gradients_of(pool, pool(h)), rtol=1e-4, atol=1e-3)
 
 
 def test_backward_does_not_need_the_memory_of_m(large):
