@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .torch_private import REAL_TYPES, is_lazy_zero, owner_of_memory
+from .torch_private import REAL_TYPES, owner_of_memory
 
 try:
     from sase_fast._C import dense_signature
@@ -34,7 +34,7 @@ def require_allocated(record: Any) -> None:
     A kernel would crash on it, as do some of torch's own operations.
     """
     for name, given in zip(record._fields, record, strict=True):
-        if given is None or (t := owner_of_memory(given)) is None or is_lazy_zero(t):
+        if given is None or (t := owner_of_memory(given)) is None:
             continue
         needed, held = _bytes_needed(t), t.untyped_storage().nbytes()
         if held < needed:
@@ -66,7 +66,7 @@ def signature(record: Any) -> Signature | None:
                 whole = t.is_contiguous() and not t.storage_offset()
                 storage = t.untyped_storage()
                 freed = storage.nbytes() < (t.nbytes if whole else _bytes_needed(t))
-                # Lazy zeros and functionalize's tensors have no address.
+                # Autograd's storage-free zeros and functionalize's tensors have no address.
                 no_data = not (storage.data_ptr() or t.is_meta or t.numel() == 0)
                 if freed or no_data or t.is_neg():  # the dispatcher applies a negation
                     readable = False

@@ -61,10 +61,6 @@ saved_tensor_hooks: Callable[[bool], Any] = _find(
     "torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None
 )
 
-# Autograd gives some gradients of zero as a tensor with no memory behind it.
-is_lazy_zero: Callable[[Tensor], bool] = _find(
-    "torch:Tensor._is_zerotensor", lambda _: False, needed=True
-)
 # One call, where the public is_autocast_enabled needs the device's name first.
 any_autocast: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled", _yes)
 # A torch.func transform cannot use the derivative that is registered with an op.

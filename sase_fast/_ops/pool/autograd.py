@@ -116,18 +116,6 @@ def with_dm_to_values_only(options: Options) -> Options:
     return options._replace(dm_to_values_only=True)
 
 
-def _grad_outputs_of(douts: Outputs, saved: Outputs) -> GradOutputs:
-    """`douts` has each output's gradient, or None."""
-    return new_grad_outputs(
-        dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
-        dsum=douts.sum,
-        dgram=douts.gram,
-        dscores=douts.scores,
-        dattention=douts.attention,
-        dpenalty=douts.penalty,
-    )
-
-
 def _without_reading_m(
     x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs, needs: dict[str, bool]
 ) -> tuple[Tensor | None, ...]:
@@ -142,10 +130,17 @@ def _without_reading_m(
 
 
 def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | None, ...]:
-    """`names` are those of forward's arguments."""
+    """`names` are those of forward's arguments, and `douts` has each output's gradient."""
     x, saved = records(ctx.saved_tensors)
     needs = dict(zip(names, ctx.needs_input_grad, strict=False))
-    grad_outputs = _grad_outputs_of(douts, saved)
+    grad_outputs = new_grad_outputs(
+        dm=torch.zeros_like(saved.m) if douts.m is None else douts.m,
+        dsum=douts.sum,
+        dgram=douts.gram,
+        dscores=douts.scores,
+        dattention=douts.attention,
+        dpenalty=douts.penalty,
+    )
     if (
         ctx.m_is_large
         and all(t is None for t in (douts.sum, douts.scores, douts.attention))
@@ -228,8 +223,8 @@ class AttentionPool(torch.autograd.Function):
         # A checkpoint's other pass may have been traced, and its backward then reads this M.
         if m_is_large and not (flags.statistics or torch_private.saved_tensor_hooks(False)):
             out = kernel.forward(prepared, x, saved_flags, final_m=True)
-            shape_alone = out.m.new_empty_strided(out.m.shape, (0, 0, 0))
-            _save(ctx, x, prepared.options, out._replace(m=shape_alone), m_is_large)
+            placeholder = out.m.new_empty_strided(out.m.shape, (0, 0, 0))
+            _save(ctx, x, prepared.options, out._replace(m=placeholder), m_is_large)
             return tuple(out.only(flags))
         out = kernel.forward(prepared, x, saved_flags)
         _save(ctx, x, prepared.options, out, m_is_large)

@@ -11,11 +11,11 @@ from .types import Options
 
 MIN_SIZE = 1 << 19  # of M, to repay the second call
 MIN_RATIO = 8  # of M's size to A's
-MAX_TOKENS = 2  # for each hop, as the second call reads the tokens again
+MAX_TOKENS_PER_HOP = 2  # as the second call reads the tokens again
 
 
 def pays(options: Options, m: Sequence[int], scores: Sequence[int]) -> bool:
     """By the shapes of M and of the saved scores. The limits were timed on a CPU."""
     (sequences, r, _), (batch, _, n) = m, scores
     large = math.prod(m) >= max(MIN_SIZE, MIN_RATIO * math.prod(scores))
-    return options.backend == "cpp" and large and batch * n <= MAX_TOKENS * sequences * r
+    return options.backend == "cpp" and large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r

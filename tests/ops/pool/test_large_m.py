@@ -23,11 +23,13 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(autograd, "_without_reading_m", lambda *a: calls.append(1) or backward(*a))
     monkeypatch.setattr(large_m, "pays", lambda *_: True)
     PLANS.clear()
-    yield calls
+    yield
     PLANS.clear()
+    assert calls
 
 
 @on_cpp
+@pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "case",
@@ -40,9 +42,8 @@ def at_any_size(monkeypatch):
         Case(n=0, outputs="MP"),
     ],
 )
-def test_accuracy(kernel, case, dtype, at_any_size):
+def test_accuracy(kernel, case, dtype):
     oracle.check(replace(case, dtype=dtype), kernel)
-    assert at_any_size
 
 
 @on_cpp
