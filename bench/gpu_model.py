@@ -69,6 +69,8 @@ def _work(kernel: str, a: dict) -> tuple[float, float]:
     t = a["DA_ROW"] * item
     if kernel == "hidden":
         return projection, keys + t + given(hidden=hidden)
+    if kernel == "score":
+        return units * hops, t + scores
     if kernel == "pool":
         # A tile's values are still in L2 if they were its keys.
         values = 0 if a["v"] is a["h"] and a["t"] is None else a["DV"] * item
@@ -95,7 +97,7 @@ def _work(kernel: str, a: dict) -> tuple[float, float]:
 
 
 # Moved whole, whatever the padding.
-_WHOLE = "w1 wg w2 dm m dx part_m part_product product gate_product".split()  # noqa: SIM905
+_WHOLE = "w1 wg w2 dm m addend dx part_m part_product product gate_product".split()  # noqa: SIM905
 
 
 class CostModel(TorchDispatchMode):

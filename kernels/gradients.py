@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .maths import dot, dropout_factors, normal_cdf, round_to
 from .scorer import by_hop, gated, load_exponentials, load_hidden, store_hidden
-from .tokens import any_of, jit_any_size, load_rows, own_tile, store_rows, token_pointers
+from .tokens import any_of, jit_any_size, load_rows, own_rows, own_tile, store_rows, token_pointers
 
 
 @jit_any_size
@@ -147,16 +147,21 @@ def input_gradient_kernel(
     w1: tl.tensor, wg: tl.tensor,
     mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
     seeds: tl.tensor, input_drop: tl.tensor,
-    dz: tl.tensor, attention: tl.tensor, dm: tl.tensor, dx: tl.tensor,
+    dz: tl.tensor, attention: tl.tensor, dm: tl.tensor, addend: tl.tensor, dx: tl.tensor,
     WIDTH: tl.constexpr, DA: tl.constexpr, DA_ROW: tl.constexpr,
     R: tl.constexpr, R_ROW: tl.constexpr, GATED: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """dh = dZ w1 + Aᵀ dM. With separate values it runs once for each term."""
+    """dh = dZ w1 + Aᵀ dM, or one of those terms plus an `addend`. The first is a plain GEMM."""
     dtype: tl.constexpr = dx.dtype.element_ty
-    sequence, _, _, rows, owned, real, columns = own_tile(
-        mask, lengths, offsets, sequences, n, TOKENS, WIDTH, COLUMNS
-    )
+    if attention is None:
+        _, _, rows, owned, real, columns = own_rows(
+            mask, lengths, offsets, sequences, n, TOKENS, WIDTH, COLUMNS
+        )
+    else:
+        sequence, _, _, rows, owned, real, columns = own_tile(
+            mask, lengths, offsets, sequences, n, TOKENS, WIDTH, COLUMNS
+        )
     if any_of(real):
         grad = tl.zeros((TOKENS, COLUMNS), tl.float32)
         if dz is not None:
@@ -175,6 +180,8 @@ def input_gradient_kernel(
             grad = _add_product(
                 grad, hops, real, own_dm, columns, R, R_ROW, WIDTH, HOP_DEPTH, PRECISION
             )
+        if addend is not None:
+            grad += load_rows(addend + rows * WIDTH, real, columns, WIDTH)
         grad = tl.where(real[:, None], grad, 0.0)  # a NaN in dM or a weight would reach padding
         store_rows(dx + rows * WIDTH, owned, columns, WIDTH, round_to(grad, dtype))
     else:

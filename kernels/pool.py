@@ -3,17 +3,8 @@
 import triton.language as tl
 
 from .maths import MINUS_INF, dot, finite, nonzero, rescale, round_to
-from .scorer import activate, add_bias, by_hop, project
-from .tokens import (
-    any_of,
-    jit_any_size,
-    load_rows,
-    locate,
-    own_tile,
-    store_rows,
-    tile,
-    token_pointers,
-)
+from .scorer import activate, by_hop, finish_scores, project
+from .tokens import any_of, jit_any_size, load_rows, locate, store_rows, tile, token_pointers
 
 
 @jit_any_size
@@ -31,11 +22,9 @@ def pool_kernel(
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, UNITS: tl.constexpr, COLUMNS: tl.constexpr,
     HOPS: tl.constexpr, COMPUTED_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One chunk's partial result for a block of hops. `t` is hidden_kernel's, if that has run."""
+    """One chunk's partial result. `t` is hidden_kernel's, if that has run."""
     dtype: tl.constexpr = h.dtype.element_ty
-    BLOCKS: tl.constexpr = (R + HOPS - 1) // HOPS
-    part = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    own_hops = tl.program_id(0) % BLOCKS * HOPS + tl.arange(0, HOPS)
+    part, own_hops = tl.program_id(0).to(tl.int64), tl.arange(0, HOPS)
     sequence, batch, start, end = locate(part, offsets, sequences, n, chunk)
 
     maximum = tl.full((HOPS,), MINUS_INF, tl.float32)
@@ -72,11 +61,7 @@ def pool_kernel(
                     units = unit + zero * DEPTH + tl.arange(0, DEPTH)
                     block = load_rows(t + rows * DA_ROW, real, units, DA_ROW)
                     s = dot(block, load_rows(w2 + hops * DA, hops < R, units, DA).T, s, PRECISION)
-            s = add_bias(s, b2, hops, R)
-            if shift is not None:
-                added = tl.load(shift + rows, real, 0.0)
-                s = round_to(s + added.to(tl.float32)[:, None], added.dtype).to(tl.float32)
-            s = tl.where(real[:, None], s, MINUS_INF)
+            s = finish_scores(s, b2, shift, rows, real, hops, R)
             if scores is not None:
                 inside = owned[:, None] & (hops < R)[None, :]
                 tl.store(by_hop(scores, batch, positions, hops, n, R), s, inside)
@@ -107,14 +92,15 @@ def pool_kernel(
                         m = dot(e.T, x, tl.zeros((HOPS, COLUMNS), tl.float32), PRECISION)
                     else:  # Mᵀ = hᵀ Aᵀ, so that few hops still fill a wgmma
                         m = dot(x.T, e, tl.zeros((COLUMNS, HOPS), tl.float32), PRECISION).T
-                    m = m * scale[:, None] + load_rows(m_rows, written, columns, DV) * keep[:, None]
-                    store_rows(m_rows, hops < R, columns, DV, m)
+                    m *= scale[:, None]
+                    if part_m.dtype.element_ty == tl.float32:  # or else this tile is the sequence
+                        m += load_rows(m_rows, written, columns, DV) * keep[:, None]
+                    store_rows(m_rows, hops < R, columns, DV, round_to(m, part_m.dtype.element_ty))
             tiles_done += 1
         elif scores is not None:
             for hop in range(HOPS):  # one at a time, which takes few registers
-                row = tl.program_id(0) % BLOCKS * HOPS + hop
-                there = positions < tl.where(row < R, end, 0)
-                tl.store(scores + (batch * R + row) * n + positions, MINUS_INF, there)
+                there = positions < tl.where(hop < R, end, 0)
+                tl.store(scores + (batch * R + hop) * n + positions, MINUS_INF, there)
 
     own, inside_r = part * R + own_hops, own_hops < R
     if part_m is not None and tiles_done == 0:
@@ -125,31 +111,3 @@ def pool_kernel(
         tl.store(part_sum + own, total, inside_r)
     if part_gram is not None:
         store_rows(part_gram + own * R, inside_r, own_hops, R, gram)
-
-
-@jit_any_size
-def hidden_kernel(
-    h: tl.tensor, h_batch: tl.tensor, h_token: tl.tensor,
-    w1: tl.tensor, b1: tl.tensor, wg: tl.tensor, bg: tl.tensor, gate: tl.tensor,
-    mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
-    seeds: tl.tensor, input_drop: tl.tensor, hidden_drop: tl.tensor,
-    hidden: tl.tensor, t: tl.tensor,
-    D: tl.constexpr, DA: tl.constexpr, DA_ROW: tl.constexpr,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
-    TOKENS: tl.constexpr, DEPTH: tl.constexpr, UNITS: tl.constexpr, COMPUTED_STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes T before pool_kernel: once for many hops, and with a program for each block."""
-    _, batch, positions, rows, _, real, units = own_tile(
-        mask, lengths, offsets, sequences, n, TOKENS, DA, UNITS
-    )
-    if any_of(real):
-        tokens = token_pointers(h, h_batch, h_token, batch, positions, D)
-        z, zg = project(
-            tokens, rows, real, units, w1, b1, wg, bg, gate, seeds, input_drop,
-            D, DA, PRECISION, DEPTH, COMPUTED_STAGES,
-        )  # fmt: skip
-        block = activate(
-            z, zg, rows, real, units, hidden, seeds, hidden_drop, h.dtype.element_ty,
-            DA, DA_ROW, GATED, ACTIVATION,
-        )  # fmt: skip
-        store_rows(t + rows * DA_ROW, real, units, DA_ROW, block)

@@ -130,6 +130,19 @@ def gated(
 
 
 @triton.jit
+def finish_scores(
+    s: tl.tensor, b2: tl.tensor, shift: tl.tensor, rows: tl.tensor, real: tl.tensor,
+    hops: tl.tensor, R: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Sᵀ from T w2ᵀ, [tokens, hops], with −inf for padding."""
+    s = add_bias(s, b2, hops, R)
+    if shift is not None:
+        added = tl.load(shift + rows, real, 0.0)
+        s = round_to(s + added.to(tl.float32)[:, None], added.dtype).to(tl.float32)
+    return tl.where(real[:, None], s, MINUS_INF)
+
+
+@triton.jit
 def by_hop(
     tensor: tl.tensor, batch: tl.tensor, positions: tl.tensor, hops: tl.tensor,
     n: tl.tensor, R: tl.constexpr,

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from .layout import padded
 
-MAX_HOPS = 64  # that pool_kernel pools by itself; with more it writes the scores
+MAX_HOPS = 64  # that pool_kernel takes; more go to score_kernel
 MAX_FLOAT32_HOPS = 32  # likewise; the operands of three products take more shared memory
 SHORT_SEQUENCE = 64  # tokens
 FEW_FLOAT32_TOKENS = 48  # for each multiprocessor
 MAX_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
+# The most weights that one program multiplies alone, while others would stand idle.
+MAX_SHORT_WEIGHTS = {"short": 1 << 18, "float32 short": 1 << 15}
 
 # For sm_90, ptxas 12.8 and 12.9 overwrite a wgmma's operand in registers while it runs, if its loop
 # prefetches (triton#9433). So a loop that computes an operand has this many stages, unless each
@@ -37,15 +39,18 @@ CHOICES = {
 }
 
 # "short" is for sequences or batches too small to fill the chip with "long" tiles. "product" is for
-# the weights' gradients and for many hops. "float32 sweep" is the split route's forward; tuning
-# files store the names. The sm_90 rows were timed on an H100. The sm_80 rows were chosen from
-# compiler output: shared memory and spills.
+# the weights' gradients and for many hops. "projection" and "scores" are for the kernels of
+# layers.py. "float32 sweep" is the split route's forward; tuning files store the names. The sm_90
+# rows were timed on an H100. The sm_80 rows were chosen from compiler output: shared memory and
+# spills.
 TABLE = {
     "sm_90": {
         "long": Tiles(128, 64, 128, 64, 8, 4),
         "short": Tiles(64, 64, 128, 64, 4, 3),
         "backward": Tiles(128, 32, 64, 128, 4, 4),
         "product": Tiles(64, 64, 128, 128, 4, 3),
+        "projection": Tiles(128, 64, 128, 128, 4, 3),
+        "scores": Tiles(128, 64, 64, 128, 4, 3),
         "float32 long": Tiles(128, 32, 128, 128, 8, 3),
         "float32 short": Tiles(32, 32, 64, 128, 4, 3),
         "float32 sweep": Tiles(64, 32, 32, 64, 4, 3),
@@ -57,6 +62,8 @@ TABLE = {
         "short": Tiles(64, 32, 64, 64, 4, 3),
         "backward": Tiles(128, 32, 64, 128, 8, 3),
         "product": Tiles(128, 32, 128, 128, 8, 3),
+        "projection": Tiles(128, 32, 128, 128, 8, 3),
+        "scores": Tiles(128, 32, 128, 128, 8, 3),
         "float32 long": Tiles(64, 32, 64, 64, 4, 3),
         "float32 short": Tiles(32, 32, 64, 64, 4, 3),
         "float32 sweep": Tiles(64, 32, 32, 64, 4, 3),
@@ -83,9 +90,13 @@ THRESHOLDS = {
 }
 
 
+def is_hopper(capability: int) -> bool:
+    return capability // 10 == 9
+
+
 def table_for(capability: int) -> dict[str, Tiles]:
     """The sm_80 rows fit in 99 KB of shared memory, so they serve every other newer card too."""
-    return dict(TABLE["sm_90" if capability // 10 == 9 else "sm_80"])
+    return dict(TABLE["sm_90" if is_hopper(capability) else "sm_80"])
 
 
 def thresholds_for(capability: int) -> Thresholds:
@@ -116,42 +127,88 @@ class LayerSpec(NamedTuple):
     def many_hops(self) -> bool:
         return self.r > (MAX_FLOAT32_HOPS if self.float32 else MAX_HOPS)
 
+    @property
+    def units(self) -> int:
+        return self.da * (2 if self.gated else 1)
 
-def kinds(layer: LayerSpec, tokens: int, sequences: int, processors: int) -> dict[str, str]:
-    """The table's row for each kind of work."""
-    forward = (
-        "short" if tokens <= SHORT_SEQUENCE * sequences or tokens < 128 * processors else "long"
-    )
-    backward, product = "backward", "product"
+
+class Batch(NamedTuple):
+    """What tiles depend on, besides the layer."""
+
+    tokens: int  # padding included
+    sequences: int
+    masked: bool  # by a mask or lengths
+
+    @property
+    def n(self) -> float:
+        return self.tokens / max(self.sequences, 1)
+
+
+def kinds(layer: LayerSpec, batch: Batch, processors: int) -> dict[str, str]:
+    """The table's row for each kind of work. With "hidden", hidden_kernel makes the projection."""
+    few_tokens = batch.tokens < 128 * processors
+    forward = "short" if few_tokens or batch.n <= SHORT_SEQUENCE else "long"
+    hidden = "short" if few_tokens else "projection"
+    backward, product, scores = "backward", "product", "scores"
     if layer.float32:
-        forward = "float32 short" if tokens < FEW_FLOAT32_TOKENS * processors else "float32 long"
-        forward = "float32 sweep" if layer.split else forward
-        backward, product = "float32 backward", "float32 product"
+        few_tokens = batch.tokens < FEW_FLOAT32_TOKENS * processors
+        hidden = "float32 short" if few_tokens else "float32 long"
+        forward = "float32 sweep" if layer.split else hidden
+        backward, product, scores = "float32 backward", "float32 product", "float32 product"
     if layer.many_hops:
-        forward = backward = product
-    return {"forward": forward, "backward": backward, "product": product}
+        hidden = product if layer.float32 else hidden
+        return {"hidden": hidden, "forward": scores, "backward": product, "product": product}
+    found = {"forward": forward, "backward": backward, "product": product}
+    wide = not layer.split and layer.d * layer.units > MAX_SHORT_WEIGHTS.get(forward, NO_LIMIT)
+    return found | {"hidden": hidden} if wide or gemm_pays(layer, batch, processors) else found
 
 
-def max_tile_tokens(tokens: int, sequences: int) -> int:
+def max_tile_tokens(batch: Batch) -> int:
     """A tile holds tokens of one sequence, so a larger one would be half empty."""
-    return next((size for size in (32, SHORT_SEQUENCE) if tokens <= size * sequences), NO_LIMIT)
+    return next((size for size in (32, SHORT_SEQUENCE) if batch.n <= size), NO_LIMIT)
 
 
-def float32_fusion_pays(tokens: int, sequences: int, processors: int) -> bool:
-    """Whether three TF32 products beat cuBLAS, whose tiles do not end where a sequence does.
+def _rounded_up(size: float, step: int) -> int:
+    return step * math.ceil(size / step)
+
+
+def gemm_pays(layer: LayerSpec, batch: Batch, processors: int) -> bool:
+    """Whether one GEMM over all tokens repays a launch, writing T, and reading h again.
+
+    Its tiles do not end where a sequence does. The numbers were fitted on an H100.
+    """
+    if layer.split or batch.n == 0:
+        return False
+    tile = min(max_tile_tokens(batch), 128)
+    # How much longer pool_kernel takes than on full tiles of 128 tokens. It skips padded tiles.
+    rows = batch.n if batch.masked and batch.n > tile else _rounded_up(batch.n, tile)
+    slowdown = rows / batch.n * {32: 1.9, 64: 1.15, 128: 1}[tile]
+    weights = layer.d * layer.units
+    work = batch.tokens * weights * slowdown * (6 if layer.float32 else 1)
+    if work < processors << 25:
+        return False
+    width = weights / (layer.d + 2 * layer.da)  # multiplications for each further number moved
+    return width * (slowdown - 1) > 80 or (layer.float32 and width >= 64)
+
+
+def dh_in_two_steps(layer: LayerSpec, batch: Batch, processors: int) -> bool:
+    """Whether dZ w1 is a GEMM over all tokens too, which has to read and write dh again."""
+    return batch.n <= 32 and layer.units >= 256 and gemm_pays(layer, batch, processors)
+
+
+def float32_fusion_pays(layer: LayerSpec, batch: Batch, processors: int) -> bool:
+    """Whether three TF32 products beat cuBLAS's float32.
 
     They are about a third faster on full tiles, in full waves of one for each multiprocessor. The
     limits were timed with the sm_90 rows, whose tiles have 32 and 128 tokens.
     """
-
-    def rounded_up(size: float, step: int) -> int:
-        return step * math.ceil(size / step)
-
-    n = tokens / max(sequences, 1)
-    if tokens < FEW_FLOAT32_TOKENS * processors:  # fewer launches matter most here
-        return sequences * rounded_up(n, 32) <= 64 * processors
-    rows = sequences * rounded_up(n, SHORT_SEQUENCE if n <= SHORT_SEQUENCE else 128)
-    return tokens >= 0.6 * rounded_up(rows, 128 * processors)
+    if batch.tokens < FEW_FLOAT32_TOKENS * processors:  # fewer launches matter most here
+        return batch.sequences * _rounded_up(batch.n, 32) <= 64 * processors
+    tile = SHORT_SEQUENCE if batch.n <= SHORT_SEQUENCE else 128
+    blocks, rows = 1, batch.sequences * _rounded_up(batch.n, tile)
+    if "hidden" in kinds(layer, batch, processors):
+        blocks, rows = math.ceil(layer.units / 128), _rounded_up(batch.tokens, 128)
+    return blocks * batch.tokens >= 0.6 * _rounded_up(blocks * rows, 128 * processors)
 
 
 def tile_size(step: int, size: int, least: int = 16) -> int:
@@ -175,22 +232,26 @@ def reduction_options(columns: int) -> dict[str, Any]:
     return {"COLUMNS": columns, "PARTS": min(64, 4096 // columns), **options}
 
 
-def _precision(layer: LayerSpec, tf32: bool, work: str) -> str:
+def _precision(layer: LayerSpec, tf32: bool, work: str, hopper: bool) -> str:
     if not layer.float32:
         return "ieee"  # which says nothing about 16-bit operands
     if layer.split and layer.r <= MAX_SCALAR_HOPS:
         return "scalar"
-    if tf32:
-        return "tf32"
     # Three TF32 products have float32's accuracy, and so have six in bfloat16. Those are faster
-    # where an operand is transposed, which Hopper does by itself only in 16 bits.
-    return "tf32x3" if work == "forward" and not layer.many_hops else "bf16x6"
+    # where an operand is transposed, which Hopper does by itself only in 16 bits. There, three in
+    # bfloat16 also beat one in TF32, and are more accurate.
+    transposes = work in ("backward", "product")
+    if tf32:
+        return "bf16x3" if transposes and hopper else "tf32"
+    return "bf16x6" if transposes or layer.many_hops else "tf32x3"
 
 
 @functools.lru_cache(maxsize=1024)
-def kernel_options(layer: LayerSpec, row: Tiles, tf32: bool, work: str) -> dict[str, Any]:
+def kernel_options(
+    layer: LayerSpec, row: Tiles, tf32: bool, work: str, hopper: bool
+) -> dict[str, Any]:
     """The kernels' constants and compiler options. Callers share the result, and only read it."""
-    precision = _precision(layer, tf32, work)
+    precision = _precision(layer, tf32, work, hopper)
     least = 1 if precision == "scalar" else 16
     hops = tile_size(max(row.units, MAX_HOPS) if layer.many_hops else MAX_HOPS, layer.r, least)
     columns = tile_size(row.columns, layer.dv if work == "forward" else max(layer.d, layer.dv))

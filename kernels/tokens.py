@@ -117,6 +117,28 @@ def own_tile(
 
 
 @triton.jit
+def own_rows(
+    mask: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, n: tl.tensor,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """As own_tile, but over the rows of [B n], so that short sequences share a tile."""
+    BLOCKS: tl.constexpr = (WIDTH + STEP - 1) // STEP
+    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    batch = rows // n
+    positions = rows - batch * n
+    if offsets is None:
+        owned = batch < sequences
+        real = owned if lengths is None else positions < tl.load(lengths + batch, owned, 0)
+    else:
+        owned = rows < n
+        real = (rows >= _clamped(offsets, 0, n)) & (rows < _clamped(offsets, sequences, n))
+    if mask is not None:
+        real &= tl.load(mask + rows, real, 0) != 0
+    columns = tl.program_id(0) % BLOCKS * STEP + tl.arange(0, STEP)
+    return batch, positions, rows, owned, real, columns
+
+
+@triton.jit
 def token_pointers(
     tensor: tl.tensor,
     batch_stride: tl.tensor,

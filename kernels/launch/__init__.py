@@ -16,17 +16,24 @@ from .context import Context, Setup
 from .replay import Recorder, Recording
 
 
-def layer_of(x: Inputs, options: Options) -> tiles.LayerSpec:
+def layer_of(x: Inputs, activation: str = "tanh") -> tiles.LayerSpec:
     return tiles.LayerSpec(
-        d=x.h.shape[2],
+        d=x.h.shape[-1],
         da=x.da,
         r=x.r,
-        dv=x.pooled.shape[2],
+        dv=x.pooled.shape[-1],
         float32=x.h.dtype == torch.float32,
         split=x.w1 is None,
         gated=x.gated,
-        activation=options.activation,
+        activation=activation,
     )
+
+
+def batch_of(x: Inputs) -> tiles.Batch:
+    """Like layer_of, it also takes an h that has no batch axis yet."""
+    sequences = x.h.shape[:-2].numel() if x.cu_seqlens is None else x.cu_seqlens.numel() - 1
+    masked = x.mask is not None or x.lengths is not None
+    return tiles.Batch(x.h.shape[:-1].numel(), sequences, masked)
 
 
 def _fill_for_empty_input(out: Outputs, r: int) -> None:
@@ -42,14 +49,20 @@ class Launch:
     copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        layer, card = layer_of(x, options), card_of(x.h.device)
-        tokens = x.h.shape[0] * x.h.shape[1]
-        kinds = tiles.kinds(layer, tokens, x.sequences, card.processors)
-        columns = tiles.merge_columns(layer, x.sequences, card.processors)
-        most = tiles.max_tile_tokens(tokens, x.sequences)
-        self.setup = Setup(options, layer, card, kinds, most, columns, card.processors)
+        layer, batch, card = layer_of(x, options.activation), batch_of(x), card_of(x.h.device)
+        self.setup = Setup(
+            options,
+            layer,
+            card,
+            tiles.kinds(layer, batch, card.processors),
+            tiles.max_tile_tokens(batch),
+            tiles.dh_in_two_steps(layer, batch, card.processors),
+            tiles.merge_columns(layer, x.sequences, card.processors),
+            card.processors,
+        )
         self.index = x.h.get_device()  # −1 for the CPU
-        self.empty = tokens == 0 or x.sequences == 0
+        self.empty = batch.tokens == 0 or x.sequences == 0
+        self.one_tile = not layer.float32 and forward.is_one_tile(x, self.setup)
         self.rounds_m = self.empty or forward.rounds_m_for_free(x, self.setup)
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
         self.recordings: dict[Hashable, Recording | None] = {}  # None if not recordable
@@ -61,20 +74,23 @@ class Launch:
     def options(self) -> Options:
         return self.setup.options
 
-    @property
-    def tile_tokens(self) -> int:
-        return max(self.setup.row(work).tokens for work in self.setup.kinds)
+    def probe_length(self, rounded_m: bool) -> int:
+        """An n that runs this call's binaries: of several tiles, if that can."""
+        if rounded_m and self.one_tile:
+            return self.setup.row("forward").tokens - 3
+        return 3 * max(self.setup.row(work).tokens for work in self.setup.kinds) + 5
 
     def binaries(self) -> Hashable:
         """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
         setup = self.setup
-        flags = setup.tf32, self.options.dm_to_values_only, setup.max_tile_tokens
+        flags = setup.tf32, self.options.dm_to_values_only, setup.dh_in_two_steps, self.one_tile
         return (
             setup.card.index,
             setup.layer,
             drops,
             flags,
+            setup.max_tile_tokens,
             setup.merge_columns,
             *setup.kinds.values(),
         )

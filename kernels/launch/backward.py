@@ -50,7 +50,10 @@ def _delta(ctx: Context, a: Arguments, db2: torch.Tensor | None) -> None:
     a["part_db2"] = None if db2 is None else ctx.empty32(ctx.sequences, r)
     reads_tokens = any_present(a["dattention"], None if db2 is None else a["dscores"])
     step = 2048 if reads_tokens else tiles.tile_size(1024, a["DV"], least=128)
-    DELTA(ctx.sequences * r, a | {"STEP": step, "num_warps": 4, "num_stages": 1})
+    warps = 4
+    if ctx.setup.max_tile_tokens <= tiles.SHORT_SEQUENCE:  # many programs with little to do
+        step, warps = min(step, 256), 1
+    DELTA(ctx.sequences * r, a | {"STEP": step, "num_warps": warps, "num_stages": 1})
     if db2 is not None:
         matmul.sum_rows(ctx, a["part_db2"], db2)
 
@@ -65,7 +68,7 @@ def _to_scores(ctx: Context, a: Arguments, result: torch.Tensor) -> None:
     # A later call sums these rows for b2, and they must cancel. In TF32 they do only if δ comes
     # from the same rounded products as dA, so dA is written first.
     by_matmul = "dm", "dgram", "dpenalty"
-    rounds = a["PRECISION"] == "tf32" and any_present(*map(a.get, by_matmul))
+    rounds = ctx.tf32 and a["PRECISION"] != "scalar" and any_present(*map(a.get, by_matmul))
     if rounds and a["dattention"] is None:
         dattention = ctx.empty32(*result.shape)
         _to_attention(ctx, a, dattention)
@@ -109,10 +112,15 @@ def _to_inputs(ctx: Context, a: Arguments, grad_outputs: GradOutputs, grads: Gra
         ctx.launch_tiles(HIDDEN_GRADIENT, "DA", "UNITS", a)
 
     if grads.h is not None and not split:
-        terms = {"attention": a["attention"] if x.values is None else None}
-        _input_gradient(ctx, a | terms | {"dx": grads.h})
+        if x.values is not None:
+            _through_w1(ctx, a, grads.h, addend=None)
+        elif ctx.setup.dh_in_two_steps:
+            _by_sequence(ctx, a | {"dz": None}, grads.h)
+            _through_w1(ctx, a, grads.h, addend=grads.h)
+        else:
+            _by_sequence(ctx, a, grads.h)
     if grads.values is not None:
-        _input_gradient(ctx, a | {"dz": None, "dx": grads.values})
+        _by_sequence(ctx, a | {"dz": None}, grads.values)
 
     real_rows = a["mask"] if a["real_rows"] is None else a["real_rows"]
     if grads.w2 is not None:
@@ -122,6 +130,14 @@ def _to_inputs(ctx: Context, a: Arguments, grad_outputs: GradOutputs, grads: Gra
         matmul.weight_gradients(ctx, a["dz"], a["h"], real_rows, first, first=True)
 
 
-def _input_gradient(ctx: Context, a: Arguments) -> None:
-    a["WIDTH"] = a["dx"].shape[2]
+def _by_sequence(ctx: Context, a: Arguments, dx: torch.Tensor) -> None:
+    """dx = Aᵀ dM, plus dZ w1 if there is a dZ."""
+    a = a | {"dx": dx, "WIDTH": dx.shape[2], "addend": None}
     ctx.launch_tiles(INPUT_GRADIENT, "WIDTH", "COLUMNS", a)
+
+
+def _through_w1(ctx: Context, a: Arguments, dh: torch.Tensor, addend: torch.Tensor | None) -> None:
+    """dh = dZ w1 + addend."""
+    a = a | ctx.arguments("backward", by_sequence=False)
+    a |= {"dx": dh, "WIDTH": dh.shape[2], "addend": addend, "attention": None}
+    ctx.launch_rows(INPUT_GRADIENT, "WIDTH", "COLUMNS", a)

@@ -50,5 +50,5 @@ def card_of(device: torch.device) -> Card:
     if (stored := tuning.load(card.name)) is not None:
         card.tiles, card.thresholds = card.tiles | stored.tiles, stored.thresholds
         # Without those rows, the other float32 ones were never tried on the fused route.
-        card.fast_tf32 &= stored.tiles.keys() >= {*tuning.OPTIONAL}
+        card.fast_tf32 &= stored.tiles.keys() >= {*tuning.FUSED_FLOAT32}
     return card

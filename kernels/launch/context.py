@@ -57,13 +57,14 @@ class Setup(NamedTuple):
     card: Card
     kinds: dict[str, str]  # of tiles, for each kind of work
     max_tile_tokens: int
+    dh_in_two_steps: bool
     merge_columns: int
     processors: int  # that the work is cut up for: the card's, but for a probe
 
-    def row(self, work: str) -> tiles.Tiles:
-        """A tile that is cut down has too few tokens for more than four warps."""
+    def row(self, work: str, by_sequence: bool = True) -> tiles.Tiles:
+        """A tile that is cut down to a sequence has too few tokens for more than four warps."""
         row = self.card.tiles[self.kinds[work]]
-        fits = work == "product" or row.tokens <= self.max_tile_tokens
+        fits = not by_sequence or work == "product" or row.tokens <= self.max_tile_tokens
         return row if fits else row._replace(tokens=self.max_tile_tokens, warps=4)
 
     @property
@@ -111,13 +112,18 @@ class Context:
             "sequences": self.sequences,
         }
 
-    def arguments(self, work: str) -> Arguments:
-        """A new dict, for "forward", "backward" or "product"."""
-        return self.inputs | tiles.kernel_options(self.layer, self.setup.row(work), self.tf32, work)
+    def arguments(self, work: str, by_sequence: bool = True) -> Arguments:
+        """A new dict, for a key of tiles.kinds. For launch_rows, tiles are not `by_sequence`."""
+        row, hopper = self.setup.row(work, by_sequence), tiles.is_hopper(self.card.capability)
+        return self.inputs | tiles.kernel_options(self.layer, row, self.tf32, work, hopper)
 
     def launch_tiles(self, kernel: CachedKernel, width: str, step: str, a: Arguments) -> None:
         """A program for each tile of tokens and each block of an axis, as own_tile expects."""
         kernel(parts_of(self.x, a["TOKENS"]) * ceil_div(a[width], a[step]), a)
+
+    def launch_rows(self, kernel: CachedKernel, width: str, step: str, a: Arguments) -> None:
+        """Likewise, as own_rows expects."""
+        kernel(ceil_div(self.batch * self.n, a["TOKENS"]) * ceil_div(a[width], a[step]), a)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """A workspace, by default of h's dtype."""

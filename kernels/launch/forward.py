@@ -1,76 +1,79 @@
 """Forward's workspaces and launches."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ..._ops.pool.types import Inputs, Outputs
-from .. import merge, pool, tiles, whole_sequence
+from .. import layers, merge, pool, tiles, whole_sequence
 from . import matmul
 from .cached_kernel import Arguments, CachedKernel
 from .context import Context, Setup, ceil_div, parts_of
 
-HIDDEN, POOL = CachedKernel(pool.hidden_kernel), CachedKernel(pool.pool_kernel)
-MERGE = CachedKernel(merge.merge_kernel)
+HIDDEN, SCORE = CachedKernel(layers.hidden_kernel), CachedKernel(layers.score_kernel)
+POOL, MERGE = CachedKernel(pool.pool_kernel), CachedKernel(merge.merge_kernel)
 ATTENTION = CachedKernel(whole_sequence.attention_kernel)
 PENALTY = CachedKernel(whole_sequence.penalty_kernel)
 
 PROGRAMS_PER_PROCESSOR = 4  # evens out ragged batches; the workspace grows with it, not with n
-# The most weights that one program multiplies alone, while others would stand idle.
-MAX_SHORT_WEIGHTS = {"short": 1 << 18, "float32 short": 1 << 15}
 _PARTS = {"part_m": "m", "part_max": "maximum", "part_sum": "total", "part_gram": "gram"}
 
 
 def _stage_hidden(ctx: Context, a: Arguments) -> None:
     """Sets T, if it is to be written before pool_kernel, and writes it."""
-    layer, a["t"] = ctx.layer, None
-    weights = layer.d * layer.da * (2 if layer.gated else 1)
-    wide = not layer.split and weights > MAX_SHORT_WEIGHTS.get(ctx.setup.kinds["forward"], math.inf)
-    if not layer.many_hops and not wide:
+    a["t"] = None
+    if "hidden" not in ctx.setup.kinds:
         return
     if ctx.t_is_hidden and a["hidden"] is not None:
         a["t"], a["hidden"] = a["hidden"], None
     else:
         a["t"] = ctx.empty_by_token(a["DA_ROW"])
-    ctx.launch_tiles(HIDDEN, "DA", "UNITS", a)
+    ctx.launch_rows(HIDDEN, "DA", "UNITS", a | ctx.arguments("hidden", by_sequence=False))
 
 
-def _chunk(x: Inputs, setup: Setup, hop_blocks: int) -> int:
+def _chunk(x: Inputs, setup: Setup) -> int:
     """The tokens of one program."""
     tile = setup.row("forward").tokens
-    wanted = ceil_div(PROGRAMS_PER_PROCESSOR * setup.processors, hop_blocks)
-    return tile * ceil_div(parts_of(x, tile), wanted)
+    if setup.layer.many_hops:
+        return tile
+    return tile * ceil_div(parts_of(x, tile), PROGRAMS_PER_PROCESSOR * setup.processors)
+
+
+def is_one_tile(x: Inputs, setup: Setup) -> bool:
+    """Whether each sequence is. A packed batch's lengths are not known on the host."""
+    return x.cu_seqlens is None and x.h.shape[1] <= setup.row("forward").tokens
 
 
 def rounds_m_for_free(x: Inputs, setup: Setup) -> bool:
-    """pool_kernel keeps M in float32. A merge or a product that follows it can round M."""
-    return setup.layer.many_hops or parts_of(x, _chunk(x, setup, 1)) > x.sequences
+    """pool_kernel adds up its tiles in a float32 M. A merge or a product after it can round M."""
+    merges = parts_of(x, _chunk(x, setup)) > x.sequences
+    return setup.layer.many_hops or merges or is_one_tile(x, setup)
 
 
-def _chunks(ctx: Context, a: Arguments) -> tuple[int, int]:
-    """Sets the chunk. Returns the number of chunks, and of blocks of hops."""
-    hop_blocks = ceil_div(a["R"], a["HOPS"])
-    a["chunk"] = _chunk(ctx.x, ctx.setup, hop_blocks)
-    return parts_of(ctx.x, a["chunk"]), hop_blocks
+def _over_chunks(ctx: Context, a: Arguments) -> None:
+    if ctx.layer.many_hops:
+        ctx.launch_tiles(SCORE, "R", "HOPS", a)
+    else:
+        POOL(parts_of(ctx.x, a["chunk"]), a)
 
 
 def _pool(ctx: Context, a: Arguments) -> None:
     """Fills those of m, maximum, total, gram, scores and hidden that are present."""
     _stage_hidden(ctx, a)
-    (parts, hop_blocks), r, m = _chunks(ctx, a), a["R"], a["m"]
-    merges = parts > ctx.sequences or (m is not None and m.dtype != torch.float32)
+    a["chunk"] = _chunk(ctx.x, ctx.setup)
+    parts, r, m = parts_of(ctx.x, a["chunk"]), a["R"], a["m"]
+    rounded = m is not None and m.dtype != torch.float32
+    merges = parts > ctx.sequences or (rounded and not is_one_tile(ctx.x, ctx.setup))
     if merges:
         a["part_max"], a["part_sum"] = ctx.empty32(parts, r), ctx.empty32(parts, r)
         a["part_m"] = None if m is None else ctx.empty32(parts, r, a["DV"])
         a["part_gram"] = None if a["gram"] is None else ctx.empty32(parts, r, r)
     a["statistics"] = int(a["maximum"] is not None)
     if not a["statistics"]:  # a flag and any float32 pointer, as None would compile other binaries
-        a["maximum"] = a["total"] = a["part_m"] if merges else m
+        a["maximum"] = a["total"] = a["part_m"] if merges else None if rounded else m
     if not merges:
-        POOL(parts * hop_blocks, a | {part: a[whole] for part, whole in _PARTS.items()})
+        _over_chunks(ctx, a | {part: a[whole] for part, whole in _PARTS.items()})
         return
-    POOL(parts * hop_blocks, a | {"statistics": 1})
+    _over_chunks(ctx, a | {"statistics": 1})
     a = a | tiles.reduction_options(ctx.setup.merge_columns) | {"parts": parts}
     MERGE(ctx.sequences * r * (1 if m is None else ceil_div(a["DV"], a["COLUMNS"])), a)
 
@@ -80,8 +83,7 @@ def recompute(ctx: Context, hidden_shape: tuple[int, int]) -> tuple[Tensor, Tens
     scores, hidden = ctx.empty32(ctx.batch, ctx.layer.r, ctx.n), ctx.empty(hidden_shape)
     a = ctx.arguments("forward") | dict.fromkeys(_PARTS) | {"scores": scores, "hidden": hidden}
     _stage_hidden(ctx, a)
-    parts, hop_blocks = _chunks(ctx, a)
-    POOL(parts * hop_blocks, a | {"statistics": 0})
+    _over_chunks(ctx, a | {"chunk": _chunk(ctx.x, ctx.setup), "statistics": 0})
     return scores, hidden
 
 

@@ -11,7 +11,8 @@ from ... import _files
 from ..tiles import CHOICES, TABLE, Thresholds, Tiles
 
 FORMAT = 1
-OPTIONAL = "float32 long", "float32 short"  # rows that the first files of this format lack
+FUSED_FLOAT32 = "float32 long", "float32 short"
+OPTIONAL = *FUSED_FLOAT32, "projection", "scores"  # rows that the first files of this format lack
 
 
 class Tuning(NamedTuple):

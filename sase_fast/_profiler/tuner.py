@@ -25,6 +25,8 @@ ROWS = {
     "short": (torch.bfloat16, False),
     "backward": (torch.bfloat16, True),
     "product": (torch.bfloat16, True),
+    "projection": (torch.bfloat16, False),
+    "scores": (torch.bfloat16, False),
     "float32 long": (torch.float32, False),
     "float32 short": (torch.float32, False),
     "float32 sweep": (torch.float32, False),
@@ -34,7 +36,7 @@ ROWS = {
 # Every row has to serve these too, as they need the most shared memory.
 LARGEST = [
     Workload("largest", batch, 2048, 600, 350, r, gated=True, bias=True)
-    for batch, r in ((1, 32), (16, 32), (1, 64), (16, 64), (4, 300))
+    for batch, r in ((1, 32), (16, 32), (1, 64), (16, 64), (16, 300))
 ]
 # Rising sizes, on which one route is expected to overtake another.
 WIDTHS = [Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)]
@@ -88,7 +90,8 @@ def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> It
         layer = tiles.LayerSpec(
             w.d, w.da, w.r, w.d, float32, split=split, gated=w.gated, activation="tanh"
         )
-        if kind in tiles.kinds(layer, w.batch * w.n, w.batch, processors).values():
+        batch = tiles.Batch(w.batch * w.n, w.batch, masked=w.lengths() is not None)
+        if kind in tiles.kinds(layer, batch, processors).values():
             step = peers.fused(make_problem(w, device, dtype, train), "triton")
             yield _on_route(routes.SPLIT if split else routes.FUSED, step)
 

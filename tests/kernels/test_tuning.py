@@ -114,3 +114,13 @@ def test_a_file_without_the_fused_float32_rows_keeps_float32_split(cards, monkey
     rows = {kind: row for kind, row in shipped.tiles.items() if kind not in tuning.OPTIONAL}
     tuning.save(shipped.name, tuning.Tuning(rows, shipped.thresholds))
     assert cards.card_of(DEVICE) == replace(shipped, fast_tf32=False)
+
+
+def test_a_file_without_other_later_rows_gets_the_shipped_ones(cards, monkeypatch):
+    from sase_fast.kernels.launch import tuning
+
+    shipped = replace(cards.untuned(DEVICE), fast_tf32=True)
+    monkeypatch.setattr(cards, "untuned", lambda _: replace(shipped))
+    rows = {k: row for k, row in shipped.tiles.items() if k not in ("projection", "scores")}
+    tuning.save(shipped.name, tuning.Tuning(rows, shipped.thresholds))
+    assert cards.card_of(DEVICE) == shipped

@@ -17,7 +17,8 @@ from sase_fast._ops.pool.launchers import self_check
 from sase_fast._profiler.workloads import WORKLOADS
 
 FEW_SPILLS = 64  # bytes, for tiles that an H100 ran faster than the spill-free ones it tried
-PRODUCTS = ("pool", "hidden", "score_gradient", "hidden_gradient", "input_gradient", "product")
+PRODUCTS = {"pool", "hidden", "score", "product"}
+PRODUCTS |= {"score_gradient", "hidden_gradient", "input_gradient"}
 
 
 def with_products(binaries):
@@ -74,12 +75,14 @@ def test_the_largest_configurations_fit(capability, dtype, r):
     ("name", "tf32", "matrix"),
     [("long", False, True), ("long", True, True), ("slide", True, False)],
 )
-def test_float32_is_split_and_tf32_is_rounded(name, tf32, matrix):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_float32_is_split_and_tf32_is_rounded(capability, name, tf32, matrix):
+    stand_in.install(capability)
     binaries = scan.new_binaries(scan.of_workload(WORKLOADS[name], torch.float32), tf32=tf32)
     assert [b for b in binaries if b["spilled"] > FEW_SPILLS or b["faults"]] == []
     assert {b["matrix"] is not None for b in with_products(binaries)} == {matrix}
-    # Without TF32, backward splits its operands into bfloat16.
-    rounded = with_products(binaries) if tf32 else binaries[:1]
+    # Without TF32, and on Hopper, backward splits its operands into bfloat16.
+    rounded = with_products(binaries) if tf32 and capability == 80 else binaries[:1]
     assert {b["rounds_tf32"] for b in rounded} == {matrix}
 
 

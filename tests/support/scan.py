@@ -103,7 +103,7 @@ def drawn(seed):
         gelu=pick([False, False, True]),
     )
     route, tf32 = pick([None, routes.FUSED, routes.FUSED, routes.SPLIT]), pick([False, True])
-    batch = pick([1, 400]) if case.n < 64 else 1
+    batch = pick([1, 400, 4000]) if case.n < 64 else 1
     return replace(case, batch=batch, precision=pick(["auto", "tf32"])), route, tf32
 
 

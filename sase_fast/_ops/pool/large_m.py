@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from .types import Options
 
-MIN_SIZE = 1 << 19  # of M, to repay the second call
+MIN_SIZE = {"cpp": 1 << 19, "triton": 1 << 25}  # of M, to repay the second call
 MIN_RATIO = 8  # of M's size to A's
 MAX_TOKENS_PER_HOP = 2  # as the second call reads the tokens again
 
 
 def pays(options: Options, m: Sequence[int], scores: Sequence[int]) -> bool:
-    """By the shapes of M and of the saved scores. The limits were timed on a CPU."""
+    """By the shapes of M and of the saved scores."""
     (sequences, r, _), (batch, _, n) = m, scores
-    large = math.prod(m) >= max(MIN_SIZE, MIN_RATIO * math.prod(scores))
-    return options.backend == "cpp" and large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r
+    large = math.prod(m) >= max(MIN_SIZE[options.backend], MIN_RATIO * math.prod(scores))
+    return large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r

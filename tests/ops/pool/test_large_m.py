@@ -14,8 +14,6 @@ from sase_fast._core import torch_private
 from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool import autograd, large_m
 
-on_cpp = pytest.mark.parametrize("kernel", ["cpp", "cpp-split"], indirect=True)
-
 
 @pytest.fixture
 def at_any_size(monkeypatch):
@@ -28,7 +26,6 @@ def at_any_size(monkeypatch):
     assert calls
 
 
-@on_cpp
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
@@ -46,7 +43,6 @@ def test_accuracy(kernel, case, dtype):
     oracle.check(replace(case, dtype=dtype), kernel)
 
 
-@on_cpp
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_m_may_be_changed_in_place_and_differentiated_twice(kernel, create_graph):
@@ -57,7 +53,7 @@ def test_m_may_be_changed_in_place_and_differentiated_twice(kernel, create_graph
         return torch.autograd.grad(dh.square().sum(), h) if create_graph else dh
 
     pool, h = kernel.module(6, 5, 3), kernel.randn(2, 7, 6, requires_grad=True)
-    assert_close(gradients("cpp"), gradients("reference"))
+    assert_close(gradients(kernel.name), gradients("reference"))
 
 
 @pytest.mark.parametrize(

@@ -120,10 +120,10 @@ def excess(
 
 
 class _Probe:
-    def __init__(self, launch: "Launch", like: Inputs) -> None:
+    def __init__(self, launch: "Launch", like: Inputs, n: int) -> None:
         self.drawn = 0
         self.weights: dict[str, Tensor] = {}  # of the terms of some results, by name
-        self.x = self._inputs(like, n=3 * launch.tile_tokens + 5)
+        self.x = self._inputs(like, n)
         self.exact = _exact(self.x)
         # Rates are no part of a binary. At one half, dropout rounds nothing.
         rates: dict[str, Any] = {
@@ -193,7 +193,7 @@ class _Probe:
 
 
 def forward_fault(launch: "Launch", x: Inputs, out: Outputs) -> str | None:
-    call = _Probe(launch, x)
+    call = _Probe(launch, x, launch.probe_length(rounded_m=out.m.dtype != torch.float32))
     truth = _present(reference_outputs(call.exact, call.options, out))
     faults = (call.mismatch(got, truth) for _, got in call.outputs(out))
     return next(filter(None, faults), None)
@@ -202,7 +202,7 @@ def forward_fault(launch: "Launch", x: Inputs, out: Outputs) -> str | None:
 def backward_fault(
     launch: "Launch", x: Inputs, saved: Outputs, grad_outputs: GradOutputs, grads: Gradients
 ) -> str | None:
-    call = _Probe(launch, x)
+    call = _Probe(launch, x, launch.probe_length(rounded_m=False))
     call.weigh_gradients()
     shape, n = shapes.output_shapes(call.x), call.x.h.shape[1]
     # So that no gradient hides the others: dA is averaged over the tokens, and dS and dℓ are not.

@@ -84,11 +84,11 @@ def fuses_float32(x: Inputs) -> bool:
     if x.h.dtype != torch.float32 or x.w1 is None or x.h.is_meta or cublas_has_tf32():
         return False
     from ....kernels import tiles
+    from ....kernels.launch import batch_of, layer_of
     from ....kernels.launch.card import card_of
 
-    card, tokens = card_of(x.h.device), x.h.shape[:-1].numel()
-    sequences = x.h.shape[:-2].numel() if x.cu_seqlens is None else x.cu_seqlens.numel() - 1
-    return card.fast_tf32 and tiles.float32_fusion_pays(tokens, sequences, card.processors)
+    card = card_of(x.h.device)
+    return card.fast_tf32 and tiles.float32_fusion_pays(layer_of(x), batch_of(x), card.processors)
 
 
 def why_plain(x: Inputs) -> str | None:

@@ -42,6 +42,22 @@ def test_workload_sizes_hold_the_rule_in_float32(kernel, name):
     oracle.check(Case(*sizes, padding="mask", gated=w.gated, outputs="MP"), kernel)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(2000, 20, 600, 350, 30, dtype=torch.bfloat16, padding="lengths", outputs="MP"),
+        Case(2000, 20, 512, 256, 1, dtype=torch.half, padding="packed", gated=True, outputs="M"),
+        Case(1000, 20, 600, 350, 30, padding="mask", outputs="M"),
+        Case(8, 2500, 600, 350, 30, bias=True, precision="tf32", outputs="M"),
+        Case(8, 2500, 256, 128, 300, dtype=torch.bfloat16, padding="mask", bias=True, outputs="M"),
+    ],
+    ids=["large-m", "packed", "float32", "tf32", "many-hops"],
+)
+def test_plain_gemms_over_many_tokens_hold_the_rule_and_repeat(kernel, case):
+    first, second = oracle.check(case, kernel), oracle.run(case, kernel)
+    assert all(torch.equal(first[key], second[key]) for key in first)
+
+
 @pytest.mark.parametrize("padding", ["lengths", "cu_seqlens"])
 def test_nothing_waits_and_a_graph_captures_it(kernel, padding):
     pool = kernel.module(64, 48, 5, bias=True, dtype=torch.bfloat16)

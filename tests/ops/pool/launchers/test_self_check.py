@@ -131,10 +131,11 @@ def test_a_small_gradient_cannot_hide(kernel, auto, result, monkeypatch):
 
 
 @fused
-def test_one_wrong_column_cannot_hide(kernel, auto, monkeypatch):
+@pytest.mark.parametrize(("n", "name", "m"), [(20, "pool", "part_m"), (150, "merge", "m")])
+def test_one_wrong_column_cannot_hide(kernel, auto, n, name, m, monkeypatch):
     """It is 4% of M's norm, which is within that bound."""
-    spoil(monkeypatch, "merge_kernel", lambda a: a["m"][..., 500].zero_())
-    case = replace(SMALL, d=768, da=16, r=4, outputs="M")
+    spoil(monkeypatch, f"{name}_kernel", lambda a: a[m][..., 500].zero_())
+    case = replace(SMALL, n=n, d=768, da=16, r=4, outputs="M")
     with pytest.warns(RuntimeWarning, match="m differs"):
         m = oracle.inferred(case, auto)
     assert not oracle.violations(m, *oracle.limits(case, auto.device))

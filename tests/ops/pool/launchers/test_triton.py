@@ -70,9 +70,9 @@ def test_many_hops_in_many_parts(kernel, card, padding, monkeypatch):
 
 @fused
 def test_wide_weights_on_a_short_call_are_staged(kernel, monkeypatch):
-    from sase_fast.kernels.launch import forward
+    from sase_fast.kernels import tiles
 
-    monkeypatch.setattr(forward, "MAX_SHORT_WEIGHTS", {"short": 0, "float32 short": 0})
+    monkeypatch.setattr(tiles, "MAX_SHORT_WEIGHTS", {"short": 0, "float32 short": 0})
     oracle.check(Case(batch=1, padding="mask", gated=True), kernel)
     for options in ({}, {"gated": True, "hidden_dropout": 0.5, "recompute": True}):
         oracle.check(Case(batch=2, dtype=torch.bfloat16, padding="mask", **options), kernel)
@@ -247,7 +247,7 @@ def test_routes_follow_the_cards_thresholds(kernel, card, monkeypatch):
 def test_float32_is_fused_where_it_fills_the_tiles(kernel, card, monkeypatch, request):
     def route(*lead, **padding):
         with routes.force(None):
-            return get_route(pool, kernel.randn(*lead, 4), **padding).name
+            return get_route(pool, kernel.randn(*lead, pool.ws1.in_features), **padding).name
 
     pool = kernel.module(4, 4, 1)
     pool(kernel.randn(2, 4))
@@ -259,6 +259,8 @@ def test_float32_is_fused_where_it_fills_the_tiles(kernel, card, monkeypatch, re
     assert {route(16, 512), route(64, 130), route(1024, 20), route(6000, 1)} == {"split"}
     assert route(32768, cu_seqlens=[0, 5, 32768]) == "fused"
     assert route(32768, cu_seqlens=list(range(0, 32769, 8))) == "split"
+    pool = kernel.module(256, 128, 1)  # whose GEMM has no tile that ends with a sequence
+    assert [route(1600, 20), route(350, 20)] == ["fused", "split"]
     request.getfixturevalue("tf32")
     assert route(8, 4096) == "split"
 
@@ -272,6 +274,14 @@ def test_m_is_rounded_as_torch_would_however_it_is_cut_up(kernel, card, r, proce
     PLANS.clear()
     trained, inferred = oracle.check(case, kernel), oracle.inferred(case, kernel)
     PLANS.clear()
+    assert all(torch.equal(t, trained[name]) for name, t in inferred.items())
+
+
+@both_routes
+@pytest.mark.parametrize(("n", "outputs"), [(20, "M"), (64, "MAP"), (65, "M")])
+def test_m_is_rounded_likewise_where_a_sequence_is_one_tile(kernel, n, outputs):
+    case = Case(4, n, 11, 7, 3, dtype=torch.bfloat16, padding="lengths", outputs=outputs)
+    trained, inferred = oracle.check(case, kernel), oracle.inferred(case, kernel)
     assert all(torch.equal(t, trained[name]) for name, t in inferred.items())
 
 
@@ -293,7 +303,8 @@ def test_a_checkpoint_keeps_its_route_when_torchs_setting_changes(
 
 @fused
 @pytest.mark.parametrize(("batch", "r"), [(1, 3), (9, 3), (1, 66), (9, 66)])
-def test_the_first_use_check_runs_every_binary_of_a_call(kernel, batch, r, monkeypatch):
+@pytest.mark.parametrize("n", [20, 64, 150])
+def test_the_first_use_check_runs_every_binary_of_a_call(kernel, batch, n, r, monkeypatch):
     from sase_fast.kernels.launch import Launch
     from sase_fast.kernels.launch.cached_kernel import CachedKernel
 
@@ -306,7 +317,7 @@ def test_the_first_use_check_runs_every_binary_of_a_call(kernel, batch, r, monke
         run(*args)
         return {*started}
 
-    pool, h = kernel.module(8, 8, r, dtype=torch.half), kernel.randn(batch, 150, 8).half()
+    pool, h = kernel.module(8, 8, r, dtype=torch.half), kernel.randn(batch, n, 8).half()
     started = set()
     monkeypatch.setattr(CachedKernel, "__call__", note)
     monkeypatch.setattr(probe._Probe, "mismatch", lambda *_: None)
