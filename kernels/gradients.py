@@ -152,7 +152,10 @@ def input_gradient_kernel(
     R: tl.constexpr, R_ROW: tl.constexpr, GATED: tl.constexpr, PRECISION: tl.constexpr,
     TOKENS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, HOP_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """dh = dZ w1 + Aᵀ dM, or one of those terms plus an `addend`. The first is a plain GEMM."""
+    """dh = dZ w1 + Aᵀ dM + addend, of which any term may be absent.
+
+    Only dM belongs to a sequence. Without that term, the tiles and the grid are own_rows's.
+    """
     dtype: tl.constexpr = dx.dtype.element_ty
     if attention is None:
         _, _, rows, owned, real, columns = own_rows(

@@ -1,18 +1,13 @@
 """Tile sizes and route thresholds for each GPU family, and the rules that every tile obeys."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 from .layout import padded
 
 MAX_HOPS = 64  # that pool_kernel takes; more go to score_kernel
 MAX_FLOAT32_HOPS = 32  # likewise; the operands of three products take more shared memory
-SHORT_SEQUENCE = 64  # tokens
-FEW_FLOAT32_TOKENS = 48  # for each multiprocessor
 MAX_SCALAR_HOPS = 4  # in float32, so few hops are cheaper without matrix instructions
-# The most weights that one program multiplies alone, while others would stand idle.
-MAX_SHORT_WEIGHTS = {"short": 1 << 18, "float32 short": 1 << 15}
 
 # For sm_90, ptxas 12.8 and 12.9 overwrite a wgmma's operand in registers while it runs, if its loop
 # prefetches (triton#9433). So a loop that computes an operand has this many stages, unless each
@@ -126,89 +121,6 @@ class LayerSpec(NamedTuple):
     @property
     def many_hops(self) -> bool:
         return self.r > (MAX_FLOAT32_HOPS if self.float32 else MAX_HOPS)
-
-    @property
-    def units(self) -> int:
-        return self.da * (2 if self.gated else 1)
-
-
-class Batch(NamedTuple):
-    """What tiles depend on, besides the layer."""
-
-    tokens: int  # padding included
-    sequences: int
-    masked: bool  # by a mask or lengths
-
-    @property
-    def n(self) -> float:
-        return self.tokens / max(self.sequences, 1)
-
-
-def kinds(layer: LayerSpec, batch: Batch, processors: int) -> dict[str, str]:
-    """The table's row for each kind of work. With "hidden", hidden_kernel makes the projection."""
-    few_tokens = batch.tokens < 128 * processors
-    forward = "short" if few_tokens or batch.n <= SHORT_SEQUENCE else "long"
-    hidden = "short" if few_tokens else "projection"
-    backward, product, scores = "backward", "product", "scores"
-    if layer.float32:
-        few_tokens = batch.tokens < FEW_FLOAT32_TOKENS * processors
-        hidden = "float32 short" if few_tokens else "float32 long"
-        forward = "float32 sweep" if layer.split else hidden
-        backward, product, scores = "float32 backward", "float32 product", "float32 product"
-    if layer.many_hops:
-        hidden = product if layer.float32 else hidden
-        return {"hidden": hidden, "forward": scores, "backward": product, "product": product}
-    found = {"forward": forward, "backward": backward, "product": product}
-    wide = not layer.split and layer.d * layer.units > MAX_SHORT_WEIGHTS.get(forward, NO_LIMIT)
-    return found | {"hidden": hidden} if wide or gemm_pays(layer, batch, processors) else found
-
-
-def max_tile_tokens(batch: Batch) -> int:
-    """A tile holds tokens of one sequence, so a larger one would be half empty."""
-    return next((size for size in (32, SHORT_SEQUENCE) if batch.n <= size), NO_LIMIT)
-
-
-def _rounded_up(size: float, step: int) -> int:
-    return step * math.ceil(size / step)
-
-
-def gemm_pays(layer: LayerSpec, batch: Batch, processors: int) -> bool:
-    """Whether one GEMM over all tokens repays a launch, writing T, and reading h again.
-
-    Its tiles do not end where a sequence does. The numbers were fitted on an H100.
-    """
-    if layer.split or batch.n == 0:
-        return False
-    tile = min(max_tile_tokens(batch), 128)
-    # How much longer pool_kernel takes than on full tiles of 128 tokens. It skips padded tiles.
-    rows = batch.n if batch.masked and batch.n > tile else _rounded_up(batch.n, tile)
-    slowdown = rows / batch.n * {32: 1.9, 64: 1.15, 128: 1}[tile]
-    weights = layer.d * layer.units
-    work = batch.tokens * weights * slowdown * (6 if layer.float32 else 1)
-    if work < processors << 25:
-        return False
-    width = weights / (layer.d + 2 * layer.da)  # multiplications for each further number moved
-    return width * (slowdown - 1) > 80 or (layer.float32 and width >= 64)
-
-
-def dh_in_two_steps(layer: LayerSpec, batch: Batch, processors: int) -> bool:
-    """Whether dZ w1 is a GEMM over all tokens too, which has to read and write dh again."""
-    return batch.n <= 32 and layer.units >= 256 and gemm_pays(layer, batch, processors)
-
-
-def float32_fusion_pays(layer: LayerSpec, batch: Batch, processors: int) -> bool:
-    """Whether three TF32 products beat cuBLAS's float32.
-
-    They are about a third faster on full tiles, in full waves of one for each multiprocessor. The
-    limits were timed with the sm_90 rows, whose tiles have 32 and 128 tokens.
-    """
-    if batch.tokens < FEW_FLOAT32_TOKENS * processors:  # fewer launches matter most here
-        return batch.sequences * _rounded_up(batch.n, 32) <= 64 * processors
-    tile = SHORT_SEQUENCE if batch.n <= SHORT_SEQUENCE else 128
-    blocks, rows = 1, batch.sequences * _rounded_up(batch.n, tile)
-    if "hidden" in kinds(layer, batch, processors):
-        blocks, rows = math.ceil(layer.units / 128), _rounded_up(batch.tokens, 128)
-    return blocks * batch.tokens >= 0.6 * _rounded_up(blocks * rows, 128 * processors)
 
 
 def tile_size(step: int, size: int, least: int = 16) -> int:

@@ -8,7 +8,7 @@ import torch
 
 from ..._core.torch_private import allows_tf32
 from ..._ops.pool.types import Gradients, GradOutputs, Inputs, Options, Outputs
-from .. import tiles
+from .. import schedule, tiles
 from . import backward, forward
 from .cached_kernel import current_stream, has_launch_hooks
 from .card import card_of
@@ -16,7 +16,7 @@ from .context import Context, Setup
 from .replay import Recorder, Recording
 
 
-def layer_of(x: Inputs, activation: str = "tanh") -> tiles.LayerSpec:
+def layer_spec(x: Inputs, activation: str = "tanh") -> tiles.LayerSpec:
     return tiles.LayerSpec(
         d=x.h.shape[-1],
         da=x.da,
@@ -29,11 +29,11 @@ def layer_of(x: Inputs, activation: str = "tanh") -> tiles.LayerSpec:
     )
 
 
-def batch_of(x: Inputs) -> tiles.Batch:
-    """Like layer_of, it also takes an h that has no batch axis yet."""
+def batch_spec(x: Inputs) -> schedule.BatchSpec:
+    """Like layer_spec, it also takes an h that has no batch axis yet."""
     sequences = x.h.shape[:-2].numel() if x.cu_seqlens is None else x.cu_seqlens.numel() - 1
     masked = x.mask is not None or x.lengths is not None
-    return tiles.Batch(x.h.shape[:-1].numel(), sequences, masked)
+    return schedule.BatchSpec(x.h.shape[:-1].numel(), sequences, masked)
 
 
 def _fill_for_empty_input(out: Outputs, r: int) -> None:
@@ -49,20 +49,21 @@ class Launch:
     copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        layer, batch, card = layer_of(x, options.activation), batch_of(x), card_of(x.h.device)
+        layer, batch, card = layer_spec(x, options.activation), batch_spec(x), card_of(x.h.device)
         self.setup = Setup(
             options,
             layer,
             card,
-            tiles.kinds(layer, batch, card.processors),
-            tiles.max_tile_tokens(batch),
-            tiles.dh_in_two_steps(layer, batch, card.processors),
+            schedule.kinds(layer, batch, card.processors),
+            schedule.max_tile_tokens(batch),
+            schedule.dh_in_two_steps(layer, batch, card.processors),
             tiles.merge_columns(layer, x.sequences, card.processors),
             card.processors,
         )
         self.index = x.h.get_device()  # −1 for the CPU
         self.empty = batch.tokens == 0 or x.sequences == 0
-        self.one_tile = not layer.float32 and forward.is_one_tile(x, self.setup)
+        may_round = not (layer.float32 or layer.many_hops)
+        self.pool_rounds_m = may_round and forward.fits_one_tile(x, self.setup)
         self.rounds_m = self.empty or forward.rounds_m_for_free(x, self.setup)
         self.fills_hidden = x.padded and not direct  # an op's every output must be repeatable
         self.recordings: dict[Hashable, Recording | None] = {}  # None if not recordable
@@ -74,17 +75,24 @@ class Launch:
     def options(self) -> Options:
         return self.setup.options
 
-    def probe_length(self, rounded_m: bool) -> int:
-        """An n that runs this call's binaries: of several tiles, if that can."""
-        if rounded_m and self.one_tile:
-            return self.setup.row("forward").tokens - 3
-        return 3 * max(self.setup.row(work).tokens for work in self.setup.kinds) + 5
+    def probe_sizes(self, m: torch.dtype) -> list[tuple[int, int]]:
+        """Small B and n that run this call's binaries, on full tiles and on part of one."""
+        n = 3 * max(self.setup.row(work, work != "hidden").tokens for work in self.setup.kinds) + 5
+        if m == torch.float32 or not self.pool_rounds_m:
+            return [(2, n)]
+        tile = self.setup.row("forward").tokens
+        return [(2 * (n // tile), tile), (2, tile - 3)]
 
     def binaries(self) -> Hashable:
         """What picks them, besides the tensors' presence and dtypes."""
         drops = self.options.input_drop > 0, self.options.hidden_drop > 0
         setup = self.setup
-        flags = setup.tf32, self.options.dm_to_values_only, setup.dh_in_two_steps, self.one_tile
+        flags = (
+            setup.tf32,
+            self.options.dm_to_values_only,
+            setup.dh_in_two_steps,
+            self.pool_rounds_m,
+        )
         return (
             setup.card.index,
             setup.layer,

@@ -51,7 +51,7 @@ def _delta(ctx: Context, a: Arguments, db2: torch.Tensor | None) -> None:
     reads_tokens = any_present(a["dattention"], None if db2 is None else a["dscores"])
     step = 2048 if reads_tokens else tiles.tile_size(1024, a["DV"], least=128)
     warps = 4
-    if ctx.setup.max_tile_tokens <= tiles.SHORT_SEQUENCE:  # many programs with little to do
+    if ctx.setup.short_sequences:  # many programs with little to do
         step, warps = min(step, 256), 1
     DELTA(ctx.sequences * r, a | {"STEP": step, "num_warps": warps, "num_stages": 1})
     if db2 is not None:
@@ -113,14 +113,14 @@ def _to_inputs(ctx: Context, a: Arguments, grad_outputs: GradOutputs, grads: Gra
 
     if grads.h is not None and not split:
         if x.values is not None:
-            _through_w1(ctx, a, grads.h, addend=None)
+            _input_gradient_of_keys(ctx, a, grads.h, addend=None)
         elif ctx.setup.dh_in_two_steps:
-            _by_sequence(ctx, a | {"dz": None}, grads.h)
-            _through_w1(ctx, a, grads.h, addend=grads.h)
+            _input_gradient(ctx, a | {"dz": None}, grads.h)
+            _input_gradient_of_keys(ctx, a, grads.h, addend=grads.h)
         else:
-            _by_sequence(ctx, a, grads.h)
+            _input_gradient(ctx, a, grads.h)
     if grads.values is not None:
-        _by_sequence(ctx, a | {"dz": None}, grads.values)
+        _input_gradient(ctx, a | {"dz": None}, grads.values)
 
     real_rows = a["mask"] if a["real_rows"] is None else a["real_rows"]
     if grads.w2 is not None:
@@ -130,13 +130,15 @@ def _to_inputs(ctx: Context, a: Arguments, grad_outputs: GradOutputs, grads: Gra
         matmul.weight_gradients(ctx, a["dz"], a["h"], real_rows, first, first=True)
 
 
-def _by_sequence(ctx: Context, a: Arguments, dx: torch.Tensor) -> None:
+def _input_gradient(ctx: Context, a: Arguments, dx: torch.Tensor) -> None:
     """dx = Aᵀ dM, plus dZ w1 if there is a dZ."""
     a = a | {"dx": dx, "WIDTH": dx.shape[2], "addend": None}
     ctx.launch_tiles(INPUT_GRADIENT, "WIDTH", "COLUMNS", a)
 
 
-def _through_w1(ctx: Context, a: Arguments, dh: torch.Tensor, addend: torch.Tensor | None) -> None:
+def _input_gradient_of_keys(
+    ctx: Context, a: Arguments, dh: torch.Tensor, addend: torch.Tensor | None
+) -> None:
     """dh = dZ w1 + addend."""
     a = a | ctx.arguments("backward", by_sequence=False)
     a |= {"dx": dh, "WIDTH": dh.shape[2], "addend": addend, "attention": None}

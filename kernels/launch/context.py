@@ -68,6 +68,10 @@ class Setup(NamedTuple):
         return row if fits else row._replace(tokens=self.max_tile_tokens, warps=4)
 
     @property
+    def short_sequences(self) -> bool:
+        return self.max_tile_tokens < tiles.NO_LIMIT
+
+    @property
     def tf32(self) -> bool:
         """Torch's setting is read anew, as it may change between calls."""
         return self.layer.float32 and (self.options.tf32 or allows_tf32())
@@ -113,7 +117,7 @@ class Context:
         }
 
     def arguments(self, work: str, by_sequence: bool = True) -> Arguments:
-        """A new dict, for a key of tiles.kinds. For launch_rows, tiles are not `by_sequence`."""
+        """A new dict, for a key of schedule.kinds. For launch_rows, tiles are not `by_sequence`."""
         row, hopper = self.setup.row(work, by_sequence), tiles.is_hopper(self.card.capability)
         return self.inputs | tiles.kernel_options(self.layer, row, self.tf32, work, hopper)
 
@@ -122,7 +126,7 @@ class Context:
         kernel(parts_of(self.x, a["TOKENS"]) * ceil_div(a[width], a[step]), a)
 
     def launch_rows(self, kernel: CachedKernel, width: str, step: str, a: Arguments) -> None:
-        """Likewise, as own_rows expects."""
+        """A program for each tile of all B n tokens and each block, as own_rows expects."""
         kernel(ceil_div(self.batch * self.n, a["TOKENS"]) * ceil_div(a[width], a[step]), a)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:

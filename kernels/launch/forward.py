@@ -14,7 +14,7 @@ POOL, MERGE = CachedKernel(pool.pool_kernel), CachedKernel(merge.merge_kernel)
 ATTENTION = CachedKernel(whole_sequence.attention_kernel)
 PENALTY = CachedKernel(whole_sequence.penalty_kernel)
 
-PROGRAMS_PER_PROCESSOR = 4  # evens out ragged batches; the workspace grows with it, not with n
+PROGRAMS_PER_PROCESSOR = 4  # evens out ragged batches; the partial results grow with it, not with n
 _PARTS = {"part_m": "m", "part_max": "maximum", "part_sum": "total", "part_gram": "gram"}
 
 
@@ -38,15 +38,15 @@ def _chunk(x: Inputs, setup: Setup) -> int:
     return tile * ceil_div(parts_of(x, tile), PROGRAMS_PER_PROCESSOR * setup.processors)
 
 
-def is_one_tile(x: Inputs, setup: Setup) -> bool:
-    """Whether each sequence is. A packed batch's lengths are not known on the host."""
+def fits_one_tile(x: Inputs, setup: Setup) -> bool:
+    """Whether every sequence does. A packed batch's lengths are not known on the host."""
     return x.cu_seqlens is None and x.h.shape[1] <= setup.row("forward").tokens
 
 
 def rounds_m_for_free(x: Inputs, setup: Setup) -> bool:
     """pool_kernel adds up its tiles in a float32 M. A merge or a product after it can round M."""
     merges = parts_of(x, _chunk(x, setup)) > x.sequences
-    return setup.layer.many_hops or merges or is_one_tile(x, setup)
+    return setup.layer.many_hops or merges or fits_one_tile(x, setup)
 
 
 def _over_chunks(ctx: Context, a: Arguments) -> None:
@@ -62,14 +62,15 @@ def _pool(ctx: Context, a: Arguments) -> None:
     a["chunk"] = _chunk(ctx.x, ctx.setup)
     parts, r, m = parts_of(ctx.x, a["chunk"]), a["R"], a["m"]
     rounded = m is not None and m.dtype != torch.float32
-    merges = parts > ctx.sequences or (rounded and not is_one_tile(ctx.x, ctx.setup))
+    merges = parts > ctx.sequences or (rounded and not fits_one_tile(ctx.x, ctx.setup))
     if merges:
         a["part_max"], a["part_sum"] = ctx.empty32(parts, r), ctx.empty32(parts, r)
         a["part_m"] = None if m is None else ctx.empty32(parts, r, a["DV"])
         a["part_gram"] = None if a["gram"] is None else ctx.empty32(parts, r, r)
     a["statistics"] = int(a["maximum"] is not None)
-    if not a["statistics"]:  # a flag and any float32 pointer, as None would compile other binaries
-        a["maximum"] = a["total"] = a["part_m"] if merges else None if rounded else m
+    if not a["statistics"] and (merges or not rounded):
+        # A flag and any float32 pointer, so that calls with and without them share their binaries.
+        a["maximum"] = a["total"] = a["part_m"] if merges else m
     if not merges:
         _over_chunks(ctx, a | {part: a[whole] for part, whole in _PARTS.items()})
         return

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from .._ops.pool import routes
-from ..kernels import tiles
+from ..kernels import schedule, tiles
 from ..kernels.launch.card import Card, card_of, untuned
 from ..kernels.launch.tuning import Tuning
 from . import peers
@@ -33,10 +33,14 @@ ROWS = {
     "float32 backward": (torch.float32, True),
     "float32 product": (torch.float32, True),
 }
-# Every row has to serve these too, as they need the most shared memory.
+# Every row has to serve these too, as they need the most shared memory. With d = 64, float32 is
+# projected in pool_kernel.
 LARGEST = [
-    Workload("largest", batch, 2048, 600, 350, r, gated=True, bias=True)
-    for batch, r in ((1, 32), (16, 32), (1, 64), (16, 64), (16, 300))
+    Workload("largest", batch, n, d, 350, r, gated=True, bias=True)
+    for batch, n, d, r in [
+        *((batch, 2048, 600, r) for batch in (1, 16) for r in (32, 64)),
+        *((16, 2048, 600, 300), (16, 2048, 64, 32), (2048, 20, 600, 32)),
+    ]
 ]
 # Rising sizes, on which one route is expected to overtake another.
 WIDTHS = [Workload("width", 8, 4096, d, d // 2, 4) for d in (256, 512, 768, 1024, 2048, 4096, 8192)]
@@ -90,8 +94,8 @@ def _steps(kind: str, workloads: Sequence[Workload], device: torch.device) -> It
         layer = tiles.LayerSpec(
             w.d, w.da, w.r, w.d, float32, split=split, gated=w.gated, activation="tanh"
         )
-        batch = tiles.Batch(w.batch * w.n, w.batch, masked=w.lengths() is not None)
-        if kind in tiles.kinds(layer, batch, processors).values():
+        batch = schedule.BatchSpec(w.batch * w.n, w.batch, masked=w.lengths() is not None)
+        if kind in schedule.kinds(layer, batch, processors).values():
             step = peers.fused(make_problem(w, device, dtype, train), "triton")
             yield _on_route(routes.SPLIT if split else routes.FUSED, step)
 

@@ -15,7 +15,7 @@ MAX_TOKENS_PER_HOP = 2  # as the second call reads the tokens again
 
 
 def pays(options: Options, m: Sequence[int], scores: Sequence[int]) -> bool:
-    """By the shapes of M and of the saved scores."""
+    """By the shapes of M and of the saved scores. The limits were timed on a CPU and an H100."""
     (sequences, r, _), (batch, _, n) = m, scores
     large = math.prod(m) >= max(MIN_SIZE[options.backend], MIN_RATIO * math.prod(scores))
     return large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r

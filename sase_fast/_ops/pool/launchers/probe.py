@@ -120,10 +120,10 @@ def excess(
 
 
 class _Probe:
-    def __init__(self, launch: "Launch", like: Inputs, n: int) -> None:
+    def __init__(self, launch: "Launch", like: Inputs, batch: int, n: int) -> None:
         self.drawn = 0
         self.weights: dict[str, Tensor] = {}  # of the terms of some results, by name
-        self.x = self._inputs(like, n)
+        self.x = self._inputs(like, batch, n)
         self.exact = _exact(self.x)
         # Rates are no part of a binary. At one half, dropout rounds nothing.
         rates: dict[str, Any] = {
@@ -146,11 +146,12 @@ class _Probe:
         step = 2.0 ** (round(spread * 2**20).bit_length() - 24)
         return ((drawn * spread / step).round() * step).to(like)
 
-    def _inputs(self, like: Inputs, n: int) -> Inputs:
-        lead = (2, n) if like.cu_seqlens is None else (1, 2 * n)
+    def _inputs(self, like: Inputs, batch: int, n: int) -> Inputs:
+        """`batch` is even, and two if it is packed."""
+        lead = (batch, n) if like.cu_seqlens is None else (1, 2 * n)
         whole_numbers = {
-            "mask": [[i % 7 != 3 for i in range(n)], [i > n // 2 for i in range(n)]],
-            "lengths": [n, n // 3],
+            "mask": [[i % 7 != 3 for i in range(n)], [i > n // 2 for i in range(n)]] * (batch // 2),
+            "lengths": [n, n // 3] * (batch // 2),
             "cu_seqlens": [0, n // 3, 2 * n],
             "seeds": [1, 2, 3],
         }
@@ -192,17 +193,22 @@ class _Probe:
         return None
 
 
-def forward_fault(launch: "Launch", x: Inputs, out: Outputs) -> str | None:
-    call = _Probe(launch, x, launch.probe_length(rounded_m=out.m.dtype != torch.float32))
+def fault_of(launch: "Launch", x: Inputs, out: Outputs, *backward: Any) -> str | None:
+    """The arguments are those of the launch's forward, or of its backward."""
+    check: Callable[..., str | None] = _backward_fault if backward else _forward_fault
+    calls = (_Probe(launch, x, *size) for size in launch.probe_sizes(out.m.dtype))
+    return next(filter(None, (check(call, out, *backward) for call in calls)), None)
+
+
+def _forward_fault(call: _Probe, out: Outputs) -> str | None:
     truth = _present(reference_outputs(call.exact, call.options, out))
     faults = (call.mismatch(got, truth) for _, got in call.outputs(out))
     return next(filter(None, faults), None)
 
 
-def backward_fault(
-    launch: "Launch", x: Inputs, saved: Outputs, grad_outputs: GradOutputs, grads: Gradients
+def _backward_fault(
+    call: _Probe, saved: Outputs, grad_outputs: GradOutputs, grads: Gradients
 ) -> str | None:
-    call = _Probe(launch, x, launch.probe_length(rounded_m=False))
     call.weigh_gradients()
     shape, n = shapes.output_shapes(call.x), call.x.h.shape[1]
     # So that no gradient hides the others: dA is averaged over the tokens, and dS and dℓ are not.

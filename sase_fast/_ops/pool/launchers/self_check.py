@@ -54,9 +54,7 @@ def guard(launch: "Launch") -> None:
 def _fault(launch: "Launch", x: Inputs, records: tuple[Any, ...]) -> str | None:
     try:
         with torch.inference_mode(False), torch.no_grad():  # its tensors will need gradients
-            if isinstance(records[-1], Gradients):
-                return probe.backward_fault(launch, x, *records)
-            return probe.forward_fault(launch, x, *records)
+            return probe.fault_of(launch, x, *records)
     except probe.LaunchError as error:
         return f"it does not compile or start ({summary(error.__cause__ or error)})"
 

@@ -83,12 +83,12 @@ def fuses_float32(x: Inputs) -> bool:
     """Whether, at this B and n, the kernel makes a float32 projection faster than cuBLAS."""
     if x.h.dtype != torch.float32 or x.w1 is None or x.h.is_meta or cublas_has_tf32():
         return False
-    from ....kernels import tiles
-    from ....kernels.launch import batch_of, layer_of
+    from ....kernels.launch import batch_spec, layer_spec
     from ....kernels.launch.card import card_of
+    from ....kernels.schedule import float32_fusion_pays
 
-    card = card_of(x.h.device)
-    return card.fast_tf32 and tiles.float32_fusion_pays(layer_of(x), batch_of(x), card.processors)
+    card, layer = card_of(x.h.device), layer_spec(x._replace(values=None))  # not checked yet
+    return card.fast_tf32 and float32_fusion_pays(layer, batch_spec(x), card.processors)
 
 
 def why_plain(x: Inputs) -> str | None:

@@ -37,8 +37,8 @@ def auto(kernel, monkeypatch):
 
 @pytest.fixture
 def probes(monkeypatch):
-    made, make = [], probe._Probe
-    monkeypatch.setattr(probe, "_Probe", lambda *args: made.append(1) or make(*args))
+    made, make = [], probe.fault_of
+    monkeypatch.setattr(probe, "fault_of", lambda *args: made.append(1) or make(*args))
     return made
 
 
@@ -128,6 +128,26 @@ def test_a_small_gradient_cannot_hide(kernel, auto, result, monkeypatch):
     pool = auto.module(16, 256, 1, bias=True).bfloat16()
     with pytest.warns(RuntimeWarning, match="gradient of [wb]1 differs"):
         pool(auto.randn(3, 16).bfloat16()).sum().backward()
+
+
+@fused
+def test_short_sequences_hide_no_row_of_a_gemms_tile(kernel, auto, monkeypatch):
+    monkeypatch.setattr("sase_fast.kernels.schedule.gemm_pays", lambda *_: True)
+    spoil(monkeypatch, "hidden_kernel", lambda a: a["t"].flatten(0, 1)[64:128].zero_())
+    with pytest.warns(RuntimeWarning, match="m differs"), torch.no_grad():
+        auto.module(8, 8, 2).half()(auto.randn(7, 20, 8).half())
+
+
+@fused
+def test_the_hidden_layer_is_checked_where_m_is_rounded_in_training(kernel, auto, monkeypatch):
+    def fault(a):
+        if a["part_m"].dtype == torch.half:
+            a["hidden"].neg_()
+
+    monkeypatch.setattr("sase_fast._ops.pool.large_m.pays", lambda *_: True)
+    spoil(monkeypatch, "pool_kernel", fault)
+    with pytest.warns(RuntimeWarning, match="gradient of .* differs"):
+        auto.module(8, 8, 2).half()(auto.randn(3, 20, 8).half()).sum().backward()
 
 
 @fused

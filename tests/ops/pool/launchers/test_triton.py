@@ -70,9 +70,9 @@ def test_many_hops_in_many_parts(kernel, card, padding, monkeypatch):
 
 @fused
 def test_wide_weights_on_a_short_call_are_staged(kernel, monkeypatch):
-    from sase_fast.kernels import tiles
+    from sase_fast.kernels import schedule
 
-    monkeypatch.setattr(tiles, "MAX_SHORT_WEIGHTS", {"short": 0, "float32 short": 0})
+    monkeypatch.setattr(schedule, "MAX_SHORT_WEIGHTS", {"short": 0, "float32 short": 0})
     oracle.check(Case(batch=1, padding="mask", gated=True), kernel)
     for options in ({}, {"gated": True, "hidden_dropout": 0.5, "recompute": True}):
         oracle.check(Case(batch=2, dtype=torch.bfloat16, padding="mask", **options), kernel)
@@ -128,7 +128,17 @@ def test_tf32_operands_are_rounded_to_nearest(kernel):
     assert m.tolist() == [[[1 + 1 / 1024, 1, -1 - 1 / 1024, 3]] * 8]
 
 
+@pytest.fixture(params=[80, 90])
+def on_any_card(request, card, monkeypatch):
+    """Backward's TF32 products are three in bfloat16 on Hopper, and one in TF32 elsewhere."""
+    monkeypatch.setattr(card, "capability", request.param)
+    PLANS.clear()
+    yield
+    PLANS.clear()
+
+
 @both_routes
+@pytest.mark.usefixtures("on_any_card")
 def test_tf32_results_are_as_good_as_float16s(kernel, request):
     """Both keep 10 bits. The flag is read on each call, and moves every result."""
     case = Case(n=100, r=9, padding="mask", bias=True, gated=True)
@@ -165,11 +175,13 @@ TF32 = Case(2, 50, 8, 32, 20, bias=True, gated=True, precision="tf32", outputs="
     ],
     ids=lambda case: case.outputs,
 )
+@pytest.mark.usefixtures("on_any_card")
 def test_b2s_gradient_cancels_in_tf32(kernel, case):
     oracle.check(case, kernel)
 
 
 @fused
+@pytest.mark.usefixtures("on_any_card")
 def test_no_bias_gradient_is_summed_from_tf32_roundings(kernel):
     """With w1 = wg = 0 and b1 = 1, T is 1/2, dz is dT / 2 and the gate's dz is dT / 4."""
     pool = kernel.module(4, 4, 8, bias=True, gated=True, activation="relu", precision="tf32")
@@ -259,6 +271,8 @@ def test_float32_is_fused_where_it_fills_the_tiles(kernel, card, monkeypatch, re
     assert {route(16, 512), route(64, 130), route(1024, 20), route(6000, 1)} == {"split"}
     assert route(32768, cu_seqlens=[0, 5, 32768]) == "fused"
     assert route(32768, cu_seqlens=list(range(0, 32769, 8))) == "split"
+    with routes.force(None), pytest.raises(ValueError, match="values has shape"):
+        pool(kernel.randn(2, 4), values=kernel.tensor(1.0))
     pool = kernel.module(256, 128, 1)  # whose GEMM has no tile that ends with a sequence
     assert [route(1600, 20), route(350, 20)] == ["fused", "split"]
     request.getfixturevalue("tf32")
@@ -325,4 +339,4 @@ def test_the_first_use_check_runs_every_binary_of_a_call(kernel, batch, n, r, mo
     with torch.no_grad(), patch.object(Launch, "forward", autospec=True) as run:
         pool(h)
     call = run.call_args.args
-    assert binaries(Launch.forward, *call) <= binaries(probe.forward_fault, *call)
+    assert binaries(Launch.forward, *call) <= binaries(probe.fault_of, *call)

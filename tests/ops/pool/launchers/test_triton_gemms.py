@@ -20,10 +20,10 @@ SHORT = Case(batch=6, n=13, dtype=torch.bfloat16, outputs="M")
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    from sase_fast.kernels import tiles
+    from sase_fast.kernels import schedule
 
     for rule in ("gemm_pays", "dh_in_two_steps"):
-        monkeypatch.setattr(tiles, rule, lambda layer, *_: not layer.split)
+        monkeypatch.setattr(schedule, rule, lambda layer, *_: not layer.split)
     PLANS.clear()
     yield
     PLANS.clear()
@@ -112,8 +112,8 @@ def test_spare_tokens_of_a_packed_batch_reach_nothing(kernel):
     ],
 )
 def test_which_calls_take_them_on_an_h100(batch, n, d, da, masked, float32, gemms):
-    from sase_fast.kernels import tiles
+    from sase_fast.kernels import schedule, tiles
 
     layer = tiles.LayerSpec(d, da, 4, d, float32, split=False, gated=False, activation="tanh")
-    call = layer, tiles.Batch(batch * n, batch, masked), 132
-    assert ("hidden" in tiles.kinds(*call)) + tiles.dh_in_two_steps(*call) == gemms
+    call = layer, schedule.BatchSpec(batch * n, batch, masked), 132
+    assert ("hidden" in schedule.kinds(*call)) + schedule.dh_in_two_steps(*call) == gemms
