@@ -26,6 +26,7 @@ class BatchSpec(NamedTuple):
     tokens: int  # padding included
     sequences: int
     masked: bool  # by a mask or lengths
+    tf32: bool = False  # the call asks for it, so a float32 product is a third of the work
 
     @property
     def mean_length(self) -> float:
@@ -70,13 +71,14 @@ def gemm_pays(layer: LayerSpec, batch: BatchSpec, processors: int) -> bool:
     n, tile = batch.mean_length, min(max_tile_tokens(batch), 128)
     if layer.split or n == 0:
         return False
-    rows = n if batch.masked and n > tile else _rounded_up(n, tile)  # padded tiles are skipped
+    skips = batch.masked and n > tile  # pool_kernel leaves out more of the padding
+    rows, saving = n if skips else _rounded_up(n, tile), 3 if batch.tf32 else 1
     slowdown, weights = rows / n * TIME_PER_TOKEN[tile], layer.d * _units(layer)
-    work = batch.tokens * weights * slowdown * (FLOAT32_COST if layer.float32 else 1)
+    work = batch.tokens * weights * slowdown * (FLOAT32_COST / saving if layer.float32 else 1)
     if work < LAUNCH_COST * processors:
         return False
     intensity = weights / (layer.d + 2 * layer.da)  # T has da numbers, with a gate too
-    if layer.float32 and intensity >= MIN_FLOAT32_INTENSITY:
+    if layer.float32 and not skips and intensity / saving >= MIN_FLOAT32_INTENSITY:
         return True
     return intensity * (slowdown - 1) > MOVE_COST
 

@@ -29,11 +29,11 @@ def layer_spec(x: Inputs, activation: str = "tanh") -> tiles.LayerSpec:
     )
 
 
-def batch_spec(x: Inputs) -> schedule.BatchSpec:
+def batch_spec(x: Inputs, tf32: bool = False) -> schedule.BatchSpec:
     """Like layer_spec, it also takes an h that has no batch axis yet."""
     sequences = x.h.shape[:-2].numel() if x.cu_seqlens is None else x.cu_seqlens.numel() - 1
     masked = x.mask is not None or x.lengths is not None
-    return schedule.BatchSpec(x.h.shape[:-1].numel(), sequences, masked)
+    return schedule.BatchSpec(x.h.shape[:-1].numel(), sequences, masked, tf32)
 
 
 def _fill_for_empty_input(out: Outputs, r: int) -> None:
@@ -49,7 +49,7 @@ class Launch:
     copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        layer, batch, card = layer_spec(x, options.activation), batch_spec(x), card_of(x.h.device)
+        layer, batch, card = layer_spec(x, options.activation), batch_spec(x, options.tf32), card_of(x.h.device)
         self.setup = Setup(
             options,
             layer,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .types import Options
 
-MIN_SIZE = {"cpp": 1 << 19, "triton": 1 << 25}  # of M, to repay the second call
+MIN_SIZE = {"cpp": 1 << 19, "triton": 100_000_000}  # of M, to repay the second call
 MIN_RATIO = 8  # of M's size to A's
 MAX_TOKENS_PER_HOP = 2  # as the second call reads the tokens again
 

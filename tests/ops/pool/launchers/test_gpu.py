@@ -45,7 +45,7 @@ def test_workload_sizes_hold_the_rule_in_float32(kernel, name):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(2000, 20, 600, 350, 30, dtype=torch.bfloat16, padding="lengths", outputs="MP"),
+        Case(1400, 20, 1200, 256, 60, dtype=torch.bfloat16, padding="lengths", outputs="MP"),
         Case(2000, 20, 512, 256, 1, dtype=torch.half, padding="packed", gated=True, outputs="M"),
         Case(1000, 20, 600, 350, 30, padding="mask", outputs="M"),
         Case(8, 2500, 600, 350, 30, bias=True, precision="tf32", outputs="M"),

@@ -108,6 +108,7 @@ def test_spare_tokens_of_a_packed_batch_reach_nothing(kernel):
         (250, 20, 768, 256, False, False, 0),
         (80, 1000, 600, 350, False, False, 0),
         (80, 1000, 600, 350, False, True, 1),
+        (80, 1000, 600, 350, True, True, 0),
         (0, 20, 768, 256, False, False, 0),
     ],
 )
