@@ -102,6 +102,16 @@ def tests_again(check: Check) -> bool:
     return all(job["status"] in ("passed", "skipped") for job in jobs[before:])
 
 
+def resume(check: Check) -> bool:
+    """Adds the timings for which the file's run had no time left."""
+    check.result = json.loads(check.out.read_bytes())
+    jobs, unfinished = check.result["jobs"], ("cut off", "not reached")
+    left = [j["job"] for j in jobs if j["job"].endswith(" peers") and j["status"] in unfinished]
+    jobs[:] = [job for job in jobs if job["job"] not in left]
+    check.stage("resumed", left, 1, 1.0)
+    return all(job["status"] == "passed" for job in jobs if job["job"] in left)
+
+
 def rehearsal(check: Check) -> bool:
     """It passes if each planted fault is reported as what it is, and costs no other job."""
     sizes = _sizes(["recsys"])[::3]
@@ -118,9 +128,10 @@ def rehearsal(check: Check) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="by default bench/results/gpu.json")
-    parser.add_argument("--seconds", type=float, default=560, help="for the whole check")
+    parser.add_argument("--seconds", type=float, default=520, help="for the whole check")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with planted faults")
     parser.add_argument("--tests-again", action="store_true", help="keeps the file's timings")
+    parser.add_argument("--resume", action="store_true", help="adds the timings that it lacks")
     args = parser.parse_args()
     if args.rehearse:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -132,7 +143,8 @@ def main() -> int:
 
     route = ROOT / ("build/gpu-rehearsal.json" if args.rehearse else "bench/results/gpu.json")
     check = Check((args.out or route).resolve(), args.seconds, args.rehearse)
-    passed = (rehearsal if args.rehearse else tests_again if args.tests_again else whole)(check)
+    run = resume if args.resume else tests_again if args.tests_again else whole
+    passed = (rehearsal if args.rehearse else run)(check)
     print(f"{'passed' if passed else 'FAILED or incomplete'}; see {check.out} and {check.logs}")
     return int(not passed)
 
