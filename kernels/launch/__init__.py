@@ -49,7 +49,11 @@ class Launch:
     copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        layer, batch, card = layer_spec(x, options.activation), batch_spec(x, options.tf32), card_of(x.h.device)
+        layer, batch, card = (
+            layer_spec(x, options.activation),
+            batch_spec(x, options.tf32),
+            card_of(x.h.device),
+        )
         self.setup = Setup(
             options,
             layer,

@@ -118,3 +118,11 @@ def test_which_calls_take_them_on_an_h100(batch, n, d, da, masked, float32, gemm
     layer = tiles.LayerSpec(d, da, 4, d, float32, split=False, gated=False, activation="tanh")
     call = layer, schedule.BatchSpec(batch * n, batch, masked), 132
     assert ("hidden" in schedule.kinds(*call)) + schedule.dh_in_two_steps(*call) == gemms
+
+
+@pytest.mark.parametrize(("d", "gated", "taken"), [(600, False, False), (512, True, True)])
+def test_tf32_needs_a_wider_projection(d, gated, taken):
+    from sase_fast.kernels import schedule, tiles
+
+    layer = tiles.LayerSpec(d, 256, 1, d, True, split=False, gated=gated, activation="tanh")
+    assert schedule.gemm_pays(layer, schedule.BatchSpec(20_000, 1, False, tf32=True), 132) == taken
