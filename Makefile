@@ -165,8 +165,8 @@ gpu-model: $(VENV)/.dev $(OTHER_TRITON)
 gpu-host: $(VENV)/.dev $(OTHER_TRITON)
 	$(STAND_IN) bench/gpu_host.py
 
-# Uses the machine's own Python, torch and Triton, and installs nothing. The extension shortens a
-# GPU call's host time too, so it is built if the machine has the tools.
+# Uses the machine's own Python, torch and Triton, and installs nothing. A GPU call uses the C++
+# extension too, so that is built if the machine has the tools.
 gpu-check: export XDG_CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 gpu-check: stage
 	$(if $(filter --rehearse,$(ARGS)),,-$(PYTHON) setup.py -q build_ext -b build/stage -t build/objects)

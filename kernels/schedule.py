@@ -71,14 +71,17 @@ def gemm_pays(layer: LayerSpec, batch: BatchSpec, processors: int) -> bool:
     n, tile = batch.mean_length, min(max_tile_tokens(batch), 128)
     if layer.split or n == 0:
         return False
-    skips = batch.masked and n > tile  # pool_kernel leaves out more of the padding
-    rows, saving = n if skips else _rounded_up(n, tile), 3 if batch.tf32 else 1
-    slowdown, weights = rows / n * TIME_PER_TOKEN[tile], layer.d * _units(layer)
-    work = batch.tokens * weights * slowdown * (FLOAT32_COST / saving if layer.float32 else 1)
+    skips_padding = batch.masked and n > tile  # more of it than the GEMM does
+    rows = n if skips_padding else _rounded_up(n, tile)  # that pool_kernel multiplies
+    slowdown = rows / n * TIME_PER_TOKEN[tile]  # against full tiles of 128 tokens
+    tf32_speedup = 3 if batch.tf32 else 1
+    cost = FLOAT32_COST / tf32_speedup if layer.float32 else 1
+    weights = layer.d * _units(layer)
+    work = batch.tokens * weights * slowdown * cost
     if work < LAUNCH_COST * processors:
         return False
-    intensity = weights / (layer.d + 2 * layer.da)  # T has da numbers, with a gate too
-    if layer.float32 and not skips and intensity / saving >= MIN_FLOAT32_INTENSITY:
+    intensity = weights / (layer.d + 2 * layer.da)  # multiplications per extra number moved
+    if layer.float32 and not skips_padding and intensity / tf32_speedup >= MIN_FLOAT32_INTENSITY:
         return True
     return intensity * (slowdown - 1) > MOVE_COST
 

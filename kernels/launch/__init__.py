@@ -49,11 +49,8 @@ class Launch:
     copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        layer, batch, card = (
-            layer_spec(x, options.activation),
-            batch_spec(x, options.tf32),
-            card_of(x.h.device),
-        )
+        layer, batch = layer_spec(x, options.activation), batch_spec(x, options.tf32)
+        card = card_of(x.h.device)
         self.setup = Setup(
             options,
             layer,
@@ -79,12 +76,13 @@ class Launch:
     def options(self) -> Options:
         return self.setup.options
 
-    def probe_sizes(self, m: torch.dtype) -> list[tuple[int, int]]:
+    def probe_sizes(self, m_dtype: torch.dtype) -> list[tuple[int, int]]:
         """Small B and n that run this call's binaries, on full tiles and on part of one."""
-        n = 3 * max(self.setup.row(work, work != "hidden").tokens for work in self.setup.kinds) + 5
-        if m == torch.float32 or not self.pool_rounds_m:
+        rows = [self.setup.row(work, by_sequence=work != "hidden") for work in self.setup.kinds]
+        n = 3 * max(row.tokens for row in rows) + 5
+        if m_dtype == torch.float32 or not self.pool_rounds_m:
             return [(2, n)]
-        tile = self.setup.row("forward").tokens
+        tile = self.setup.row("forward").tokens  # a longer sequence would take other binaries
         return [(2 * (n // tile), tile), (2, tile - 3)]
 
     def binaries(self) -> Hashable:

@@ -113,10 +113,10 @@ def _to_inputs(ctx: Context, a: Arguments, grad_outputs: GradOutputs, grads: Gra
 
     if grads.h is not None and not split:
         if x.values is not None:
-            _input_gradient_of_keys(ctx, a, grads.h, addend=None)
+            _input_gradient_via_w1(ctx, a, grads.h, addend=None)
         elif ctx.setup.dh_in_two_steps:
             _input_gradient(ctx, a | {"dz": None}, grads.h)
-            _input_gradient_of_keys(ctx, a, grads.h, addend=grads.h)
+            _input_gradient_via_w1(ctx, a, grads.h, addend=grads.h)
         else:
             _input_gradient(ctx, a, grads.h)
     if grads.values is not None:
@@ -136,7 +136,7 @@ def _input_gradient(ctx: Context, a: Arguments, dx: torch.Tensor) -> None:
     ctx.launch_tiles(INPUT_GRADIENT, "WIDTH", "COLUMNS", a)
 
 
-def _input_gradient_of_keys(
+def _input_gradient_via_w1(
     ctx: Context, a: Arguments, dh: torch.Tensor, addend: torch.Tensor | None
 ) -> None:
     """dh = dZ w1 + addend."""
