@@ -218,10 +218,13 @@ def owner_of_memory(t: object) -> Tensor | None:
     t = debug_unwrap(t) if isinstance(t, Tensor) else t
     if not isinstance(t, Tensor) or type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
-    lazy = nn.parameter.is_lazy(t)
-    return t if not lazy and _has_storage(t) and not t.is_nested else None
+    if nn.parameter.is_lazy(t) or t.is_nested or _is_functional(t):
+        return None
+    return t if _has_storage(t) else None
 
 
+# Such a tensor can outlive torch.func.functionalize, and its strides are not its storage's.
+_is_functional = _find("torch:_is_functional_tensor", lambda _: False)
 _has_storage = _find(
     "torch:_C._has_storage", lambda t: t.layout == torch.strided and (t.is_cpu or t.is_cuda)
 )

@@ -138,6 +138,14 @@ def test_a_zero_tensor_is_zeros(backend, name, attention):
     assert_close(*results)
 
 
+def test_a_tensor_left_by_functionalize_trains(kernel):
+    """The gradient of a sum then has dense strides, and the storage of one number."""
+    pool, h, left = kernel.module(6, 5, 3), kernel.randn(2, 7, 6), []
+    torch.func.functionalize(lambda t: left.append(t.clone()))(h)
+    grads = [torch.autograd.grad(pool(t).sum(), [*pool.parameters()]) for t in (left[0], h)]
+    assert_close(*grads)
+
+
 @pytest.mark.parametrize("kernel", ["cpp", "triton"], indirect=True)
 def test_data_replaced_before_backward_raises(kernel):
     pool, h = kernel.module(6, 5, 3), kernel.randn(2, 7, 6, requires_grad=True)
