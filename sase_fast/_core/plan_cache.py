@@ -1,5 +1,6 @@
 """A bounded cache of plans, by the signature of their tensors."""
 
+from collections import deque
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
@@ -7,15 +8,27 @@ Value = TypeVar("Value")
 
 
 class PlanCache(dict[Hashable, Any]):
-    """Starts afresh when it is full. A plan compiles and measures nothing, and is soon made."""
+    """First in, first out. A plan compiles and measures nothing, and is soon made again.
+
+    A full cache frees one plan for each that it takes. Were it to empty and refill, Python would
+    see its objects pile up, and stop for a full garbage collection every few thousand new sizes.
+    """
 
     MOST = 2048
 
+    def __init__(self) -> None:
+        self._oldest_first: deque[Hashable] = deque()
+
     def keep(self, key: Hashable, value: Value) -> Value:
-        if len(self) >= self.MOST:
-            self.clear()
         self[key] = value
+        self._oldest_first.append(key)
+        if len(self._oldest_first) > self.MOST:
+            self.pop(self._oldest_first.popleft(), None)  # two threads may have kept one key
         return value
+
+    def clear(self) -> None:
+        self._oldest_first.clear()
+        super().clear()
 
 
 # For every operation, forward and backward. It holds no tensor and no layer. Named tuples compare

@@ -16,7 +16,7 @@ THREADS = 6
 
 @pytest.mark.parametrize("torch_threads", [1, 2])
 def test_threads_share_layers_while_plans_change(torch_threads, monkeypatch):
-    monkeypatch.setattr(PlanCache, "MOST", 7)  # so that it is cleared all the time
+    monkeypatch.setattr(PlanCache, "MOST", 7)  # so that plans leave it all the time
     monkeypatch.setattr(call, "MIN_WORK", (0, 0))
     torch.set_num_threads(torch_threads)
     linear = sase_fast.FusedLinear(24, 40, activation="gelu")

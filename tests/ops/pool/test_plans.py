@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from sase_fast import StructuredSelfAttention, attention_pool
-from sase_fast._core.plan_cache import PLANS
+from sase_fast._core.plan_cache import PLANS, PlanCache
 from sase_fast._ops.pool import shapes
 from sase_fast._ops.pool.ops import POOL, POOL_BACKWARD
 from sase_fast._ops.pool.types import DIFFERENTIABLE, GradOutputs, Inputs, Options, Outputs
@@ -41,6 +41,22 @@ def test_memory_does_not_grow_with_the_number_of_signatures():
         if step % 100 == 0:
             held.append(sys.getallocatedblocks())
     assert max(held[30:]) - held[0] < 1.3 * (max(held[:30]) - held[0])
+
+
+def test_ever_new_sizes_do_not_wake_the_garbage_collector(monkeypatch):
+    """A full collection goes through all of torch's objects, and stops the program meanwhile."""
+    monkeypatch.setattr(PlanCache, "MOST", 500)
+    pool, h = StructuredSelfAttention(2, 2, 2), torch.ones(4000, 2)
+
+    def collections_in(lengths):
+        before = sum(generation["collections"] for generation in gc.get_stats())
+        for n in lengths:
+            pool(h[:n]).sum().backward()
+        return sum(generation["collections"] for generation in gc.get_stats()) - before
+
+    collections_in(range(1, 3000))  # which fills the cache, and Python's free lists
+    assert collections_in(range(3000, 4000)) < 5
+    assert len(PLANS) == 500
 
 
 def test_a_plan_keeps_no_tensor_and_no_layer():
