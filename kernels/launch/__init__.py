@@ -44,7 +44,7 @@ def _fill_for_empty_input(out: Outputs, r: int) -> None:
 
 
 class Launch:
-    ROUNDS_GRADIENTS = True
+    rounds_gradients = True
     narrow_hidden = False
     copy_of = staticmethod(torch.Tensor.clone)
 

@@ -145,6 +145,6 @@ def backward(
     direct: bool,
 ) -> Gradients:
     """The op returns float32 for the weights. A direct call saves their casts where it can."""
-    grads = empty_gradients(x, needed, rounded=direct and prepared.launch.ROUNDS_GRADIENTS)
+    grads = empty_gradients(x, needed, rounded=direct and prepared.launch.rounds_gradients)
     prepared.launch.backward(x, saved, grad_outputs, grads)
     return grads

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...._core.extension import AMX_DTYPES, Obstacle, load_extension
+from ...._core.records import by_keywords
 from ..types import Gradients, GradOutputs, Inputs, Options, Outputs
 
 __all__ = ["extension", "hidden_layout", "launch_for", "obstacle", "why_plain", "why_split"]
@@ -43,6 +44,7 @@ class KernelSettings(NamedTuple):
     shift_dtype: int
 
 
+_new_settings = by_keywords(KernelSettings)
 _RECORDS = KernelSettings, Inputs, Outputs, GradOutputs, Gradients
 _missing = load_extension({record.__name__: record for record in _RECORDS})
 if _missing is None:
@@ -81,7 +83,7 @@ def hidden_layout(x: Inputs, narrow: bool) -> tuple[tuple[int, ...], torch.dtype
 
 def _gains_by_narrow_hidden(x: Inputs) -> bool:
     """Where the products round it to bfloat16 anyway, and the scores take little room."""
-    if any(t is not None and t.dtype != torch.bfloat16 for t in (x.h, x.w1, x.gate_weight, x.w2)):
+    if any(t is not None and t.dtype != torch.bfloat16 for t in (x.w1, x.gate_weight, x.w2)):
         return False
     native = always_bfloat16 or extension.bfloat16_arithmetic() != "float32"
     return native and 4 * x.r <= (2 * x.da if x.gated else x.da)
@@ -113,11 +115,11 @@ def _with_copies(record: Any, names: list[str]) -> Any:
 
 
 class CppLaunch:
-    ROUNDS_GRADIENTS = rounds_m = True
+    rounds_gradients = rounds_m = True
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        batch, n, d = x.h.shape
-        self.settings = KernelSettings(
+        (batch, n, d), dtype = x.h.shape, x.h.dtype
+        self.settings = _new_settings(
             batch=batch,
             n=n,
             sequences=x.sequences,
@@ -135,11 +137,11 @@ class CppLaunch:
             always_int16=always_int16,
             always_bfloat16=always_bfloat16,
             hidden_is_seen=not direct,
-            dtype=_dtype_code(x.h.dtype),
-            shift_dtype=_dtype_code((x.h if x.shift is None else x.shift).dtype),
+            dtype=_dtype_code(dtype),
+            shift_dtype=_dtype_code(dtype if x.shift is None else x.shift.dtype),
         )
         # An op's outputs must not depend on the CPU, as compilers keep their shapes on disk.
-        self.narrow_hidden = direct and _gains_by_narrow_hidden(x)
+        self.narrow_hidden = direct and dtype == torch.bfloat16 and _gains_by_narrow_hidden(x)
         self.copied = _to_copy(x)
         self.copied_in_backward: tuple[list[str], list[str]] | None = None
 

@@ -11,7 +11,7 @@ from ..types import Gradients, GradOutputs, Inputs, Options, Outputs
 class Launch(Protocol):
     """A kernel, ready for inputs of one signature. It holds no tensor."""
 
-    ROUNDS_GRADIENTS: bool  # whether it can write a weight's gradient in 16 bits
+    rounds_gradients: bool  # whether it can write a weight's gradient in 16 bits
     rounds_m: bool  # and M
     narrow_hidden: bool  # whether it saves the hidden layer in a bfloat16 layout of its own
 
