@@ -13,6 +13,7 @@ import stand_in
 import torch
 from sase_fast.kernels import tiles
 from sase_fast.kernels.launch.cached_kernel import CachedKernel
+from sase_fast.kernels.schedule import rounded_up
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -51,20 +52,16 @@ TRANSPOSING = 0.5  # of that, for a copy that reads across rows
 GAP, HOST = 2e-6, 9e-6
 
 
-def _rounded_up(size: int, step: int) -> int:
-    return -(-size // step) * step
-
-
 def _work(kernel: str, a: dict) -> tuple[float, float]:
     """A token's multiplications and bytes in one of our kernels, whole blocks counted."""
     item, gates = a["h"].itemsize, 2 if a["GATED"] else 1
-    hops, units = _rounded_up(a["R"], a["HOPS"]), _rounded_up(a["DA"], a["UNITS"])
+    hops, units = rounded_up(a["R"], a["HOPS"]), rounded_up(a["DA"], a["UNITS"])
     hidden, scores, by_hop = a["DA_ROW"] * gates * item, 4 * a["R"], a["R_ROW"] * item
 
     def given(**costs: float) -> float:
         return sum(cost for name, cost in costs.items() if a.get(name) is not None)
 
-    projection = gates * units * _rounded_up(a["D"], a["DEPTH"]) * given(w1=1)
+    projection = gates * units * rounded_up(a["D"], a["DEPTH"]) * given(w1=1)
     keys = a["D"] * item * (gates if a["w1"] is None else 1)
     t = a["DA_ROW"] * item
     if kernel == "hidden":
@@ -89,9 +86,9 @@ def _work(kernel: str, a: dict) -> tuple[float, float]:
         return hops * units, by_hop + hidden + given(t=t, dz=hidden, dprojection=t, dgate=t)
     if kernel == "input_gradient":
         inner = given(dz=gates * a["DA_ROW"], attention=hops)
-        return inner * _rounded_up(a["WIDTH"], a["COLUMNS"]), given(dz=hidden, attention=by_hop)
+        return inner * rounded_up(a["WIDTH"], a["COLUMNS"]), given(dz=hidden, attention=by_hop)
     if kernel == "product":
-        block = _rounded_up(a["Y_WIDTH"], a["Y_STEP"]) * _rounded_up(a["X_WIDTH"], a["X_STEP"])
+        block = rounded_up(a["Y_WIDTH"], a["Y_STEP"]) * rounded_up(a["X_WIDTH"], a["X_STEP"])
         return block, (a["Y_ROW"] + a["X_ROW"]) * item
     return 0, 0
 

@@ -38,7 +38,7 @@ def _units(layer: LayerSpec) -> int:
     return layer.da * (2 if layer.gated else 1)
 
 
-def _rounded_up(size: float, step: int) -> int:
+def rounded_up(size: float, step: int) -> int:
     return step * math.ceil(size / step)
 
 
@@ -72,7 +72,7 @@ def gemm_pays(layer: LayerSpec, batch: BatchSpec, processors: int) -> bool:
     if layer.split or n == 0:
         return False
     skips_padding = batch.masked and n > tile  # more of it than the GEMM does
-    rows = n if skips_padding else _rounded_up(n, tile)  # that pool_kernel multiplies
+    rows = n if skips_padding else rounded_up(n, tile)  # that pool_kernel multiplies
     slowdown = rows / n * TIME_PER_TOKEN[tile]  # against full tiles of 128 tokens
     tf32_speedup = 3 if batch.tf32 else 1
     cost = FLOAT32_COST / tf32_speedup if layer.float32 else 1
@@ -99,9 +99,9 @@ def float32_fusion_pays(layer: LayerSpec, batch: BatchSpec, processors: int) -> 
     """
     n = batch.mean_length
     if batch.tokens < FEW_FLOAT32_TOKENS * processors:  # fewer launches matter most here
-        return batch.sequences * _rounded_up(n, 32) <= 64 * processors
+        return batch.sequences * rounded_up(n, 32) <= 64 * processors
     tile = SHORT_SEQUENCE if n <= SHORT_SEQUENCE else 128
-    blocks, rows = 1, batch.sequences * _rounded_up(n, tile)
+    blocks, rows = 1, batch.sequences * rounded_up(n, tile)
     if "hidden" in kinds(layer, batch, processors):
-        blocks, rows = math.ceil(_units(layer) / 128), _rounded_up(batch.tokens, 128)
-    return blocks * batch.tokens >= 0.6 * _rounded_up(blocks * rows, 128 * processors)
+        blocks, rows = math.ceil(_units(layer) / 128), rounded_up(batch.tokens, 128)
+    return blocks * batch.tokens >= 0.6 * rounded_up(blocks * rows, 128 * processors)
