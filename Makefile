@@ -103,8 +103,10 @@ format: $(VENV)/.dev
 # The C++ tests under AddressSanitizer and UBSan, but those whose oracle would take minutes there.
 # Needs GCC on Linux.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+# The checks make huge functions, whose register allocation would take a quarter of the build.
+QUICK_BUILD := -O1 -g1 -fira-region=one --param=ira-max-conflict-table-size=1
 sanitize: $(VENV)/.dev stage
-	CXXFLAGS="-O1 -g1 $(SANITIZERS)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/sanitize
+	CXXFLAGS="$(QUICK_BUILD) $(SANITIZERS)" $(BIN)/python setup.py -q build_ext -b build/stage -t build/sanitize
 	cd build/stage && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(SUITE) --capture=sys ../../tests --backends cpp -k "not 4000_steps"
