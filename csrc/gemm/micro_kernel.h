@@ -152,8 +152,10 @@ SASE_INLINE void multiply_tile(MicroKernelArgs args, Index rows, Index columns) 
   run_micro_kernel<Dot>(whole, rows, vectors, kShapes);
   for (Index i = 0; i < rows; ++i, args.c += args.c_stride) {
     const float* beta = args.beta.from_row(i).values;
-    for (Index j = 0; j < columns; ++j) {
-      args.c[j] = beta ? edge[i][j] + *beta * args.c[j] : edge[i][j];
+    for (Index j = 0; j < columns; j += kLanes) {
+      Vec sum = load(edge[i] + j);
+      if (beta) sum += *beta * read_lanes<Float32>(args.c + j, 1, columns - j);
+      write_lanes<Float32>(args.c + j, sum, columns - j);
     }
   }
 }

@@ -128,9 +128,25 @@ SASE_INLINE void load_into(Packed& x, Range lanes, const Element* from) {
   }
 }
 
+#if defined(__AVX2__) && SASE_VECTOR_BYTES == 32
+SASE_INLINE void load_into(Vec& x, Range lanes, const float* from) {
+  const Ints mask = (lane_numbers() >= static_cast<std::int32_t>(lanes.begin)) &
+                    (lane_numbers() < static_cast<std::int32_t>(lanes.end));
+  x = _mm256_blendv_ps(x, _mm256_maskload_ps(from - lanes.begin, (__m256i)mask), (Vec)mask);
+}
+#endif
+
+// A store for each bit of `count`, which is below kLanes. AVX2's masked store is slow on Zen.
 template <class Element, class Packed>
 SASE_INLINE void store_some(Element* to, Packed x, Index count) {
-  std::memcpy(to, &x, count * sizeof *to);
+  const char* from = reinterpret_cast<const char*>(&x);
+  SASE_UNROLL
+  for (int bit = kLanes / 2; bit > 0; bit /= 2) {
+    if (!(count & bit)) continue;
+    std::memcpy(to, from, bit * sizeof *to);
+    to += bit;
+    from += bit * sizeof *to;
+  }
 }
 #endif
 
