@@ -44,16 +44,22 @@ Index tile_slack(const Call& call) {
   return std::min(kTile / 2, kPassWork * call.r * call.dv / projection_work(call));
 }
 
+// Tasks end at multiples of this many tokens.
+Index task_granule(const Call& call, Index tokens, Index tasks, Index threads) {
+  // A narrow last panel is slow, but less so than waiting for a thread that has one more.
+  if (tokens >= 4 * kTile * tasks) return tasks > threads ? kNrMultiple : kGroup;
+  return is_int16(call.arithmetic) ? kGroup : kGroup / 2;
+}
+
 // Equal ranges of tokens. To keep a sequence whole, each may end up to `reach` tokens off, but by
 // less than half a range.
 ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Index threads,
                      Index tasks, Index reach = 0) {
   ThreadPlan plan{by, threads, {}, {}};
-  // A narrow last panel is slow, so tasks that are long enough end with whole ones.
-  const Index group = padding.tokens >= 4 * kTile * tasks ? kNrMultiple : kGroup;
-  const Index groups = ceil_div(padding.tokens, group);
-  tasks = std::min(tasks, groups);
-  reach = std::min(reach, (groups / std::max<Index>(tasks, 1) * group - 1) / 2);
+  tasks = std::min(tasks, ceil_div(padding.tokens, kGroup));
+  const Index granule = task_granule(call, padding.tokens, tasks, threads);
+  const Index granules = ceil_div(padding.tokens, granule);
+  reach = std::min(reach, (granules / std::max<Index>(tasks, 1) * granule - 1) / 2);
   Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
   // int16 falls back for a vector of tokens at a time, which must be the same in every partition.
   if (is_int16(call.arithmetic)) reach = slack = 0;
@@ -63,7 +69,9 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   Index sequence = -1, left = 0, position = 0, token = 0, passed = 0;
   Range across = {0, 0};  // the tokens of the sequence in which an even share ends
   for (Index task = 1; task <= tasks; ++task) {
-    const Index even = std::min(padding.tokens, groups * task / tasks * group);
+    // The longer tasks come first, so that the threads end together.
+    const Index done = granules / tasks * task + std::min(task, granules % tasks);
+    const Index even = std::min(padding.tokens, done * granule);
     while (across.end < even) across = {across.end, across.end + padding.real[passed++].count};
     const Index end = nearest_end(even, across.begin, across.end, reach);
     if (end <= token) continue;
@@ -84,10 +92,15 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   return plan;
 }
 
-// Whether each thread would go through all of the weights for too few tokens.
-bool is_short(const Call& call, const Padding& padding, Index threads, Index tokens_each) {
+// The tokens for each thread that repay its going through all of the weights.
+struct MinTokens {
+  Index large_weights, huge_weights;
+};
+constexpr MinTokens kForwardTokens = {32, 48}, kBackwardTokens = {kTile / 2 + 1, 128};
+
+bool is_short(const Call& call, const Padding& padding, Index threads, MinTokens least) {
   const Index weights = projection_work(call) + hop_work(call);
-  if (weights >= kHugeWeights) tokens_each = 128;
+  const Index tokens_each = weights >= kHugeWeights ? least.huge_weights : least.large_weights;
   return threads > 1 && weights >= kLargeWeights && padding.tokens < threads * tokens_each;
 }
 
@@ -114,8 +127,8 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
       hops > kHugeWeights && call.r >= kManyHops && padding.tokens > 2 * kTile * call.sequences;
   // G needs every hop at once, so one thread would do all of the pooling.
   const bool hops_can_be_cut = !gram || 4 * hops < projection_work(call);
-  if (hops_can_be_cut &&
-      (many_hops || (threads - 1) * own > kCopiedFloats || is_short(call, padding, threads, 32))) {
+  if (hops_can_be_cut && (many_hops || (threads - 1) * own > kCopiedFloats ||
+                          is_short(call, padding, threads, kForwardTokens))) {
     return partition(call, padding, Partition::kByOutputs, threads, 1);
   }
 
@@ -135,7 +148,7 @@ ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads
   // Weight gradients, and a tile's S, A and dA.
   const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);
   if (hops > kHugeWeights || (threads - 1) * own > kCopiedFloats ||
-      is_short(call, padding, threads, 64)) {
+      is_short(call, padding, threads, kBackwardTokens)) {
     return partition(call, padding, Partition::kByOutputs, threads, 1);
   }
   return partition(call, padding, Partition::kByTokens, threads, threads);
