@@ -29,6 +29,11 @@ static constexpr bool reads_m(const Call& call) {
   return !empty && !call.dm_to_values_only && !call.grad.attention;
 }
 
+// Whether backward packs all of w1 ahead, for the gradient of h.
+static constexpr bool shares_packed_w1(const Call& call) {
+  return call.grad.h && call.in.w1 && !call.packs_w1_as_used;
+}
+
 // Whether the products read a tensor's tokens as bfloat16, with no copy in float32.
 static constexpr bool stays_bfloat16(const Call& call, const Tokens& tensor) {
   return is_bfloat16(call.arithmetic) && (tensor.feature_stride == 1 || channels_first(tensor));
@@ -64,6 +69,7 @@ constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd numbe
 constexpr Index kHopBlock = kTile;  // rows of dM packed at a time
 
 constexpr Index kColumnBlock = 16 * kNrMultiple;  // of a token gradient, that stay in L2
+constexpr Index kW1Block = 2 * kNrMultiple;       // columns of w1 packed at a time
 
 // Softmax pooling over some of a sequence's tokens, normalised by its own sum.
 struct Partial {
@@ -123,12 +129,13 @@ struct Scratch {
   float *s, *a, *at;  // in forward: hops by tokens, and A transposed
   float* rescale;     // the factor of each hop's earlier M
   float *dattention, *dm;
+  float* w1;    // a block of its columns, if it is packed as it is used
   float* gemm;  // for operands that are converted
 };
 
 // Backward reads the weights along their other axis.
 struct BackwardWeights {
-  float* w1;        // w1 above the gate's weight, in panels
+  float* w1;        // w1 above the gate's weight, in panels, unless it is packed as it is used
   TypedPointer w2;  // [da, r]
 };
 

@@ -147,8 +147,11 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
     });
   }
 
-  const Index packed = panel_floats(call.units, call.d);
-  const BackwardWeights weights = {workspace.take(call.grad.h && call.in.w1 ? packed : 0),
+  // A shared copy would go out to memory and back, only for each thread to read it once.
+  call.packs_w1_as_used = call.grad.h && call.in.w1 && call.arithmetic == kFloat32Fma &&
+                          padding.tokens <= plan.threads * kTile;
+  const Index packed = shares_packed_w1(call) ? panel_floats(call.units, call.d) : 0;
+  const BackwardWeights weights = {workspace.take(packed),
                                    {workspace.take(call.da * call.r), call.in.w2.dtype}};
   const std::vector<WeightGradients> sums = take_sums(call, tasks, workspace);
 

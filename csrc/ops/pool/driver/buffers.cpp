@@ -85,6 +85,7 @@ Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool ba
   s.rescale = workspace.take(hops);
   s.dattention = workspace.take(buffer_floats(hops, backward));
   s.dm = workspace.take(buffer_floats(call.dv, call.grad.h || call.grad.values));
+  s.w1 = workspace.take(call.packs_w1_as_used ? panel_floats(call.units, kW1Block) : 0);
   s.gemm = workspace.take(call.dtype == kFloat32 ? 0 : kGemmScratchFloats);
   return s;
 }

@@ -268,6 +268,33 @@ inline void projection_gradient(const Call& call, const Work& work, void* gradie
   }
 }
 
+// Some columns of w1 above the gate's weight.
+inline void pack_w1(const Call& call, Matrix to, Range columns) {
+  const auto row = [&](Index i) {
+    const TypedPointer weight = i < call.da ? call.in.w1 : call.in.gate_weight;
+    return weight + ((i < call.da ? i : i - call.da) * call.d + columns.begin);
+  };
+  pack_b_rows(call.arithmetic, to, row, call.units, size(columns));
+}
+
+// dx = dZ^T w1
+inline void key_gradient(const Call& call, const Work& work, Range columns) {
+  const auto multiply = [&](float* w1, Index its_first, Range some) {
+    for (const Tile& tile : tiles_of(work)) {
+      gemm(dx_of(tile).from_panel(its_first), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+           packed_b(call.arithmetic, panels(w1, call.units)),
+           {tile.count, round_up(some.end - its_first, kLanes), call.units, some.begin - its_first},
+           for_large_product(call, work, nullptr, for_token_gradient(call, tile)));
+    }
+  };
+  if (!call.packs_w1_as_used) return multiply(work.weights->w1, 0, columns);
+  for (Index left = columns.begin; left < columns.end; left += kW1Block) {
+    const Range block = {left, min(left + kW1Block, columns.end)};
+    pack_w1(call, panels(work.scratch->w1, call.units), block);
+    multiply(work.scratch->w1, left, block);
+  }
+}
+
 // dh = dZ^T w1 + A^T dM, where the second term goes to the values if they are separate.
 inline void token_gradient(const Call& call, const Work& work) {
   if (!call.in.w1) {
@@ -276,11 +303,8 @@ inline void token_gradient(const Call& call, const Work& work) {
     return;
   }
   each_column_block(work.range, [&](Range columns) {
+    key_gradient(call, work, columns);
     for (const Tile& tile : tiles_of(work)) {
-      gemm(dx_of(tile), kOverwrite, {tile.buffers.dz, 1, kRowStride},
-           packed_b(call.arithmetic, panels(work.weights->w1, call.units)),
-           {tile.count, round_up(columns.end, kLanes), call.units, columns.begin},
-           for_large_product(call, work, nullptr, for_token_gradient(call, tile)));
       Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
     }
     if (!call.in.values.data) pooled_gradient(call, work, columns, kAccumulate);
@@ -302,13 +326,9 @@ inline void value_gradient(const Call& call, const Work& work) {
 inline void pack_weights(const Call& call, const BackwardWeights& to, ThreadShare share) {
   // The same columns as this thread's share of a short call's token gradient.
   const Range columns = range_of(share, call.d, kNrMultiple);
-  if (call.grad.h && call.in.w1 && size(columns) > 0) {
+  if (shares_packed_w1(call) && size(columns) > 0) {
     const Matrix w1 = panels(to.w1, call.units);
-    const auto row = [&](Index i) {
-      const TypedPointer weight = i < call.da ? call.in.w1 : call.in.gate_weight;
-      return weight + ((i < call.da ? i : i - call.da) * call.d + columns.begin);
-    };
-    pack_b_rows(call.arithmetic, w1.from_panel(columns.begin), row, call.units, size(columns));
+    pack_w1(call, w1.from_panel(columns.begin), columns);
     if (uses_int16(call)) quantize_weight_columns(call, w1, columns);
   }
   const Range units = range_of(share, call.da, kGroup);

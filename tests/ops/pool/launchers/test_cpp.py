@@ -1,6 +1,9 @@
 """Threads, processes and arithmetic that are particular to the C++ kernel."""
 
+import ctypes
+import mmap
 import multiprocessing
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -23,8 +26,11 @@ pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
     [
         Case(batch=1, n=20_000, d=12, da=9, padding="mask", bias=True, peak=20),
         Case(batch=9, n=300, d=50, da=40, padding="packed", gated=True),
+        # w1 is packed as it is used if a thread has one tile, and ahead if it has more.
+        Case(batch=8, n=18, d=810, da=20, gated=True, layout="channels-first", input_dropout=0.5),
+        Case(batch=7, n=99, d=810, da=20, gated=True),
     ],
-    ids=["one-long", "ragged"],
+    ids=["one-long", "ragged", "wide-and-short", "wide"],
 )
 def test_thread_counts(backend, threads, case):
     torch.set_num_threads(threads)
@@ -104,6 +110,30 @@ def test_the_thread_count_may_change_before_backward(backend):
         torch.set_num_threads(threads)
         grads += torch.autograd.grad(m.square().sum(), h)
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("repeated", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_h_may_border_on_unreadable_memory(backend, dtype, repeated, channels_first):
+    """A masked load reaches beyond its elements, where AddressSanitizer does not look."""
+    page, (n, d) = mmap.PAGESIZE, (5, 11)
+    pages = torch.frombuffer(mmap.mmap(-1, 3 * page), dtype=dtype).view(3, -1)
+    for guard in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.data_ptr()), page, 0) == 0
+    pool, size = backend.module(d, 7, 3).to(dtype), n * d * (1 if repeated else 3)
+
+    def step(h):
+        m = pool(h.requires_grad_())
+        return m, *torch.autograd.grad(m.square().sum(), [h, *pool.parameters()])
+
+    for memory in pages[1, :size], pages[1, -size:]:
+        layouts = [
+            (t.view(-1, d, n).mT if channels_first else t.view(-1, n, d)).expand(3, n, d)
+            for t in (memory.normal_(), memory.clone())
+        ]
+        torch.testing.assert_close(*map(step, layouts))
 
 
 def test_python_threads(backend):
