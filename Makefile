@@ -12,7 +12,7 @@ STRICT := -Wall -Wextra -Wshadow -Werror
 	test-libraries wheel wheels test-windows test-free-threaded test-stand-in test-tritons \
 	gpu-scan gpu-model gpu-host gpu-check \
 	bench bench-save bench-check bench-record bench-record-models bench-record-bfloat16 bench-record-recurrent \
-	bench-record-builds
+	bench-record-builds bench-record-short bench-record-tf32
 
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(NATIVE)
@@ -186,14 +186,24 @@ bench-check: $(VENV)/.dev
 	mkdir -p .benchmarks
 	$(BIN)/python bench/check.py $(BASELINE) --out .benchmarks/latest.json $(ARGS)
 
-PROFILE := $(BIN)/sase-fast profile --rounds 3
-bench-record: $(VENV)/.dev
+build/mkl_intel.so: bench/mkl_intel.c
+	mkdir -p build && $(CC) -shared -fPIC -o $@ $<
+
+FAIR := LD_PRELOAD=$(abspath build/mkl_intel.so)
+PROFILE := $(FAIR) $(BIN)/sase-fast profile --rounds 3
+bench-record: $(VENV)/.dev build/mkl_intel.so
 	$(PROFILE) --workload all --peers all --json bench/results/cpu-forward.json
 	$(PROFILE) --workload all --peers all --train --json bench/results/cpu-train.json
 	$(PROFILE) --sweep 410,1300,4096,13000,40960 --plot docs/length.png --json bench/results/cpu-length.json
-	$(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
+	$(FAIR) $(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
+	$(FAIR) $(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"
+
+bench-record-short: $(VENV)/.dev
 	$(BIN)/python bench/short_calls.py bench/results/cpu-short.json
-	$(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
+	$(BIN)/python bench/tables.py --cpu "$(CPU)"
+
+bench-record-tf32: $(VENV)/.dev
 	$(BIN)/python bench/precision.py bench/results/cpu-tf32.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"
 
