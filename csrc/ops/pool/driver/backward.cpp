@@ -148,8 +148,10 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   }
 
   // A shared copy would go out to memory and back, only for each thread to read it once.
+  // But the threads' blocks must not take more memory than that copy.
   call.packs_w1_as_used = call.grad.h && call.in.w1 && call.arithmetic == kFloat32Fma &&
-                          padding.tokens <= plan.threads * kTile;
+                          padding.tokens <= plan.threads * kTile &&
+                          plan.threads * kW1Block <= call.d;
   const Index packed = shares_packed_w1(call) ? panel_floats(call.units, call.d) : 0;
   const BackwardWeights weights = {workspace.take(packed),
                                    {workspace.take(call.da * call.r), call.in.w2.dtype}};

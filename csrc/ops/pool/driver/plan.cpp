@@ -92,7 +92,8 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   return plan;
 }
 
-// The tokens for each thread that repay its going through all of the weights.
+// The tokens for each thread that repay its going through all of the weights. With large
+// ones, two threads in backward gain from sharing the outputs of one tile, and lose with two tiles.
 struct MinTokens {
   Index large_weights, huge_weights;
 };

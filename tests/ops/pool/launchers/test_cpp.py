@@ -16,6 +16,7 @@ from oracle import Case
 from sase_fast import StructuredSelfAttention
 from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool.launchers import cpp
+from sase_fast._profiler.memory import extra_bytes
 
 pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 
@@ -40,6 +41,20 @@ def test_thread_counts(backend, threads, case):
 def test_threads_share_out_thousands_of_hops(backend):
     torch.set_num_threads(6)
     oracle.check(Case(batch=1, n=70, d=4, da=8, r=3500, dv=1000, outputs="MS", bias=True), backend)
+
+
+def test_a_short_backward_keeps_no_copy_of_w1_for_each_thread(backend):
+    torch.set_num_threads(16)
+    pool = backend.module(96, 4096, 2)
+
+    def memory_at(n):
+        h = torch.randn(1, n, 96, requires_grad=True)
+        m = pool(h).sum()
+        return extra_bytes(lambda: torch.autograd.grad(m, h, retain_graph=True), h.device)
+
+    if memory_at(1537) is None:  # this also starts the threads
+        pytest.skip("this system does not report peak memory")
+    assert memory_at(1536) < memory_at(1537) + 8 * pool.ws1.weight.nbytes  # 96 tokens each
 
 
 # Each is cut by units, hops and columns, and not by tokens.
