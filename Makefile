@@ -189,14 +189,14 @@ bench-check: $(VENV)/.dev
 build/mkl_intel.so: bench/mkl_intel.c
 	mkdir -p build && $(CC) -shared -fPIC -o $@ $<
 
-FAIR := LD_PRELOAD=$(abspath build/mkl_intel.so)
-PROFILE := $(FAIR) $(BIN)/sase-fast profile --rounds 3
+WITH_INTEL_MKL := LD_PRELOAD=$(abspath build/mkl_intel.so)
+PROFILE := $(WITH_INTEL_MKL) $(BIN)/sase-fast profile --rounds 3
 bench-record: $(VENV)/.dev build/mkl_intel.so
 	$(PROFILE) --workload all --peers all --json bench/results/cpu-forward.json
 	$(PROFILE) --workload all --peers all --train --json bench/results/cpu-train.json
 	$(PROFILE) --sweep 410,1300,4096,13000,40960 --plot docs/length.png --json bench/results/cpu-length.json
-	$(FAIR) $(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
-	$(FAIR) $(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
+	$(WITH_INTEL_MKL) $(BIN)/python bench/scaling.py bench/results/cpu-scaling.json
+	$(WITH_INTEL_MKL) $(BIN)/python bench/drawn.py --json bench/results/cpu-drawn.json
 	$(BIN)/python bench/tables.py --cpu "$(CPU)"
 
 bench-record-short: $(VENV)/.dev

@@ -44,9 +44,10 @@ Index tile_slack(const Call& call) {
   return std::min(kTile / 2, kPassWork * call.r * call.dv / projection_work(call));
 }
 
-// Tasks end at multiples of this many tokens.
+// Tasks end at multiples of this many tokens. A narrow last panel is slow, so long tasks end with
+// whole ones where a free thread can take another task. Otherwise even sizes matter more. int16
+// needs whole groups.
 Index task_granule(const Call& call, Index tokens, Index tasks, Index threads) {
-  // A narrow last panel is slow, but less so than waiting for a thread that has one more.
   if (tokens >= 4 * kTile * tasks) return tasks > threads ? kNrMultiple : kGroup;
   return is_int16(call.arithmetic) ? kGroup : kGroup / 2;
 }
@@ -92,8 +93,8 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   return plan;
 }
 
-// The tokens for each thread that repay its going through all of the weights. With large
-// ones, two threads in backward gain from sharing the outputs of one tile, and lose with two tiles.
+// With fewer tokens than this for each thread, a call is partitioned by outputs. In backward with
+// large weights, that pays on two threads only while all the tokens fit in one tile.
 struct MinTokens {
   Index large_weights, huge_weights;
 };

@@ -279,11 +279,12 @@ inline void pack_w1(const Call& call, Matrix to, Range columns) {
 
 // dx = dZ^T w1
 inline void key_gradient(const Call& call, const Work& work, Range columns) {
-  const auto multiply = [&](float* w1, Index its_first, Range some) {
+  // `w1` is packed from column `offset` on.
+  const auto multiply = [&](float* w1, Index offset, Range block) {
     for (const Tile& tile : tiles_of(work)) {
-      gemm(dx_of(tile).from_panel(its_first), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+      gemm(dx_of(tile).from_panel(offset), kOverwrite, {tile.buffers.dz, 1, kRowStride},
            packed_b(call.arithmetic, panels(w1, call.units)),
-           {tile.count, round_up(some.end - its_first, kLanes), call.units, some.begin - its_first},
+           {tile.count, round_up(block.end - offset, kLanes), call.units, block.begin - offset},
            for_large_product(call, work, nullptr, for_token_gradient(call, tile)));
     }
   };

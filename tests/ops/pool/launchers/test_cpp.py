@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import multiprocessing
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -127,7 +126,7 @@ def test_the_thread_count_may_change_before_backward(backend):
     torch.testing.assert_close(*grads)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.posix
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("repeated", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
