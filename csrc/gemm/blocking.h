@@ -12,8 +12,6 @@ namespace {
 // block beats a shallow and wide one, as it calls the micro-kernel less often.
 constexpr Index kKc = kLanes == 16 ? 1024 : kLanes == 8 ? 640 : 320;
 constexpr Index kMinNc = kLanes == 8 ? kNrMultiple : 2 * kNrMultiple;
-// Each step of a transposed A takes a cache line of its own, and 640 would not stay in L1.
-constexpr Index kTransposedKc = kLanes == 8 ? kKc / 2 : kKc;
 constexpr Index kL2BlockFloats = 40 * 1024;  // the block of B that is to stay in L2
 
 // C is [m, n], A is [m, k] and B is [k, n].

@@ -53,7 +53,7 @@ struct Float32Dot {
 template <class Epilogue>
 SASE_INLINE void float32_gemm(Matrix c, Beta beta, StridedView a, Matrix b, GemmSize size,
                               Prefetch* prefetch, const Epilogue& epilogue) {
-  const Index kc = even_depth(size.k, a.column_stride == 1 ? kKc : kTransposedKc);
+  const Index kc = even_depth(size.k, kKc);
   each_tile(size, kc, kc, [&](const TileRange& tile) SASE_INLINED {
     run_tile<Float32Dot>(args_for(tile, tile.depth, c, beta, a, b), tile, prefetch, c, size.k,
                          epilogue);

@@ -34,6 +34,13 @@ static constexpr bool shares_packed_w1(const Call& call) {
   return call.grad.h && call.in.w1 && !call.packs_w1_as_used;
 }
 
+// Whether dZ is transposed for the product dZ^T w1, which then reads contiguous rows. With fewer
+// units it stays in L1 as it is, and with fewer features it is read too seldom to repay that.
+static constexpr bool transposes_dz(const Call& call) {
+  return call.grad.h && call.in.w1 && call.arithmetic == kFloat32Fma && call.units >= 128 &&
+         call.d >= 64;
+}
+
 // Whether the products read a tensor's tokens as bfloat16, with no copy in float32.
 static constexpr bool stays_bfloat16(const Call& call, const Tokens& tensor) {
   return is_bfloat16(call.arithmetic) && (tensor.feature_stride == 1 || channels_first(tensor));
@@ -108,7 +115,8 @@ struct TileBuffers {
   float* u;                                // both branches after their activations: units by tokens
   float *t, *tt;                           // T: da by tokens, and transposed
   float *s, *a;                            // in backward, S and then dS, and A: r by tokens
-  float *dz, *dx;                          // units by tokens, and tokens by d or dv
+  float *dz, *dzt;                         // units by tokens, and transposed
+  float* dx;                               // tokens by d or dv
   float *int16_x, *int16_gate_x, *int16_xt, *int16_dz, *int16_dzt;  // as integers
 };
 
@@ -166,6 +174,7 @@ struct Kernel {
   Stage hidden_gradient;     // by units
   Stage quantize_gradient;   // cannot be cut; this and the next only with integers
   Stage weight_gradient;     // by units
+  Stage transpose_gradient;  // by the units of both branches
   Stage token_gradient;      // by columns of h, at multiples of kNrMultiple
   Stage value_gradient;      // by columns of the values, likewise
 

@@ -47,6 +47,7 @@ TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
   b.s = take(buffer_floats(call.r, backward));
   b.a = take(buffer_floats(call.r, backward));
   b.dz = take(buffer_floats(call.units, backward));
+  b.dzt = take(transposes_dz(call) ? kTile * padded_stride(call.units) : 0);
   b.dx = take(buffer_floats(std::max(call.d, call.dv), token_gradients));
   const bool weight_gradients = call.grad.w1 || call.grad.gate_weight;
   b.int16_x = take(int16_floats(call, call.d, kTile, call.grad.w1.data));

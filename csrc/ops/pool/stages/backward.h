@@ -223,6 +223,18 @@ inline void hidden_gradient(const Call& call, const Work& work) {
     weight_gradient(call, work);  // only quantising has to wait for all the units
 }
 
+inline void transpose_gradient(const Call& call, const Work& work) {
+  for (const Tile& tile : tiles_of(work)) {
+    transpose_rows(row_major(tile.buffers.dzt, padded_stride(call.units)),
+                   tile_rows(tile.buffers.dz), work.range, tile.count);
+  }
+}
+
+inline OperandA dzt_of(const Call& call, const Tile& tile) {
+  return transposes_dz(call) ? OperandA{tile.buffers.dzt, padded_stride(call.units), 1}
+                             : OperandA{tile.buffers.dz, 1, kRowStride};
+}
+
 inline Matrix dx_of(const Tile& tile) { return panels(tile.buffers.dx, kTile); }
 
 // Calls body(columns) on even blocks of a share's columns, whose dx then stays in cache.
@@ -282,7 +294,7 @@ inline void key_gradient(const Call& call, const Work& work, Range columns) {
   // `w1` is packed from column `offset` on.
   const auto multiply = [&](float* w1, Index offset, Range block) {
     for (const Tile& tile : tiles_of(work)) {
-      gemm(dx_of(tile).from_panel(offset), kOverwrite, {tile.buffers.dz, 1, kRowStride},
+      gemm(dx_of(tile).from_panel(offset), kOverwrite, dzt_of(call, tile),
            packed_b(call.arithmetic, panels(w1, call.units)),
            {tile.count, round_up(block.end - offset, kLanes), call.units, block.begin - offset},
            for_large_product(call, work, nullptr, for_token_gradient(call, tile)));

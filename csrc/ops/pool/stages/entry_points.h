@@ -23,6 +23,7 @@ constexpr Kernel entry_points() {
   kernel.hidden_gradient = hidden_gradient;
   kernel.quantize_gradient = quantize_gradient;
   kernel.weight_gradient = weight_gradient;
+  kernel.transpose_gradient = transpose_gradient;
   kernel.token_gradient = token_gradient;
   kernel.value_gradient = value_gradient;
   kernel.merge = merge;
