@@ -70,6 +70,17 @@ static constexpr Arithmetic value_arithmetic(const Call& call) {
   return stays_bfloat16(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
 }
 
+// Whether that product reads the values in place, as dot products. These are slower than the GEMM,
+// but spare a transpose, which few hops would not repay.
+static constexpr bool reads_values_in_place(const Call& call) {
+  return call.dtype == kFloat32 && values_of(call).feature_stride == 1 && 64 * call.r <= call.dv;
+}
+
+// Whether backward needs the values transposed for it.
+static constexpr bool transposes_values(const Call& call) {
+  return !call.dm_to_values_only && !reads_values_in_place(call);
+}
+
 constexpr Index kGroup = kMaxLanes;       // tokens that are saved together, and fill whole vectors
 constexpr Index kTile = 2 * kNrMultiple;  // tokens that go through the weights together
 constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd number of cache lines

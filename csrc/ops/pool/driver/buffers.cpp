@@ -17,6 +17,7 @@ Index int16_floats(const Call& call, Index lines, Index depth, bool used) {
 template <class Take>
 void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const bool own_values = has_own_values(call), projects = !(backward && call.out.hidden);
+  const bool needs_vt = backward && transposes_values(call);
   const bool x_bfloat16 = keys_stay_bfloat16(call);
   const bool v_bfloat16 = own_values && stays_bfloat16(call, values_of(call));
   const auto addresses = [&](bool used) {
@@ -27,11 +28,11 @@ void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const bool x_transposed = channels_first(call.in.h),
              v_transposed = channels_first(values_of(call));
   b.x = take(buffer_floats(x_words, !x_bfloat16 || x_transposed));
-  b.xt = take(buffer_floats(x_words, projects || !own_values || x_transposed));
+  b.xt = take(buffer_floats(x_words, projects || (needs_vt && !own_values) || x_transposed));
   b.x_rows = addresses(x_bfloat16);
   b.gt = take(buffer_floats(call.da, projects && call.in.gate.data));
   b.v = take(buffer_floats(v_words, own_values && (!v_bfloat16 || v_transposed)));
-  b.vt = take(buffer_floats(v_words, own_values && (backward || v_transposed)));
+  b.vt = take(buffer_floats(v_words, own_values && (needs_vt || v_transposed)));
   b.v_rows = addresses(v_bfloat16);
   b.int16_xt = take(int16_floats(call, kTile, call.d, projects));
 }

@@ -25,9 +25,9 @@ inline void read_for_backward(const Call& call, const Work& work) {
   const bool projects = !call.out.hidden && needs_hidden(call);
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    if (has_own_values(call) || call.dm_to_values_only) {
+    if (has_own_values(call) || !transposes_values(call)) {
       scorer.read_keys(projects, keeps_rows);
-      if (!call.dm_to_values_only) scorer.v.read(tile, values_of(call), call.dtype, false, true);
+      if (transposes_values(call)) scorer.v.read(tile, values_of(call), call.dtype, false, true);
     } else {  // the projection and dM h^T both take h transposed
       scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
       if (projects && uses_int16(call)) quantize_keys(call, tile, scorer.x.transposed);
@@ -91,18 +91,34 @@ inline void add_grad_outputs(const Call& call, const Tile& tile, Range hops, Mat
   }
 }
 
+// dM h^T for each run of a segment's tokens that has no padding in it.
+inline void dot_with_values(Matrix to, const Call& call, const Tile& tile, const Segment& segment,
+                            StridedView dm, Index hops) {
+  const Tokens& values = values_of(call);
+  for (Index first = segment.begin, end; first < segment.end; first = end) {
+    end = first + 1;
+    while (end < segment.end && tile.position[end] == tile.position[end - 1] + 1) ++end;
+    const TypedPointer tokens = {const_cast<float*>(token_in<Float32>(values, tile, first)),
+                                 kFloat32};
+    few_rows_by_columns(to.at(0, first), to.row_stride, dm, tokens, values.token_stride,
+                        {hops, end - first, call.dv});
+  }
+}
+
 // dM h^T + Q A for a segment's tokens, into `to`, which has a row for each of the hops.
 inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
                                const Segment& segment, const Work& work) {
   const Range hops = work.range;
   const Index r = call.r, dv = call.dv, hop = segment.chunk->sequence * r + hops.begin;
   const Index left = segment.begin / kLanes * kLanes, right = round_up(segment.end, kLanes);
+  const OperandA dm = row_major_a(call.grad_out.dm + hop * dv, dv);
   if (call.dm_to_values_only) {
     each_vector({0, size(hops)}, right - left,
                 [&](Index i, Index j) { store(to.at(i, left + j), Vec{}); });
+  } else if (reads_values_in_place(call)) {
+    dot_with_values(to, call, tile, segment, dm.floats(), size(hops));
   } else {
-    gemm(to, kOverwrite, row_major_a(call.grad_out.dm + hop * dv, dv),
-         Scorer(call, tile).v.columns(), {size(hops), right, dv, left},
+    gemm(to, kOverwrite, dm, Scorer(call, tile).v.columns(), {size(hops), right, dv, left},
          {value_arithmetic(call), work.scratch->gemm});
   }
   if (!call.q) return;
