@@ -253,6 +253,30 @@ inline OperandA dzt_of(const Call& call, const Tile& tile) {
 
 inline Matrix dx_of(const Tile& tile) { return panels(tile.buffers.dx, kTile); }
 
+// The gradient of h or of the values, [batch, n, width]. Products write a tile's rows of it in place
+// if those are floats that follow each other, and otherwise by way of the tile's buffer.
+struct TokenGradient {
+  const Call& call;
+  void* data;
+  Index width;
+
+  bool in_place(const Tile& tile) const {
+    return call.dtype == kFloat32 && !call.input_drop &&
+           row_of(call, tile, tile.count - 1) - row_of(call, tile, 0) == tile.count - 1;
+  }
+  Matrix rows(const Tile& tile) const {
+    if (!in_place(tile)) return dx_of(tile);
+    return row_major(static_cast<float*>(data) + row_of(call, tile, 0) * width, width);
+  }
+  // The buffer has room for whole vectors, which are quicker to write.
+  Index columns(const Tile& tile, Index count) const {
+    return in_place(tile) ? count : round_up(count, kLanes);
+  }
+  void finish(const Tile& tile, Range columns) const {
+    if (!in_place(tile)) write_tokens(data, call, width, tile, columns, dx_of(tile));
+  }
+};
+
 // Calls body(columns) on even blocks of a share's columns, whose dx then stays in cache.
 template <class Body>
 SASE_INLINE void each_column_block(Range all, Body body) {
@@ -262,7 +286,7 @@ SASE_INLINE void each_column_block(Range all, Body body) {
 }
 
 // dx = beta dx + A^T dM. A block of dM is packed once for all the tiles of its sequence.
-inline void pooled_gradient(const Call& call, const Work& work, Range columns, Beta beta) {
+inline void pooled_gradient(const Call& call, const Work& work, const TokenGradient& dx, Range columns, Beta beta) {
   const Matrix dm = panels(work.scratch->dm, kHopBlock);
   for (Index hop = 0; hop < call.r; hop += kHopBlock) {
     const Index hops = min(kHopBlock, call.r - hop);
@@ -274,11 +298,11 @@ inline void pooled_gradient(const Call& call, const Work& work, Range columns, B
         const auto row = [&](Index i) { return dm_rows + (i * call.dv + columns.begin); };
         if (sequence != packed) pack_b_rows(call.hop_arithmetic, dm, row, hops, size(columns));
         packed = sequence;
-        gemm(dx_of(tile).from_row(segment.begin).from_panel(columns.begin),
+        gemm(dx.rows(tile).from_row(segment.begin).from_panel(columns.begin),
              hop ? kAccumulate : beta,
              {tile.buffers.a + hop * kRowStride + segment.begin, 1, kRowStride},
              packed_b(call.hop_arithmetic, dm),
-             {segment.end - segment.begin, round_up(size(columns), kLanes), hops},
+             {segment.end - segment.begin, dx.columns(tile, size(columns)), hops},
              for_hops(call, work));
       }
     }
@@ -306,13 +330,13 @@ inline void pack_w1(const Call& call, Matrix to, Range columns) {
 }
 
 // dx = dZ^T w1
-inline void key_gradient(const Call& call, const Work& work, Range columns) {
+inline void key_gradient(const Call& call, const Work& work, const TokenGradient& dx, Range columns) {
   // `w1` is packed from column `offset` on.
   const auto multiply = [&](float* w1, Index offset, Range block) {
     for (const Tile& tile : tiles_of(work)) {
-      gemm(dx_of(tile).from_panel(offset), kOverwrite, dzt_of(call, tile),
+      gemm(dx.rows(tile).from_panel(offset), kOverwrite, dzt_of(call, tile),
            packed_b(call.arithmetic, panels(w1, call.units)),
-           {tile.count, round_up(block.end - offset, kLanes), call.units, block.begin - offset},
+           {tile.count, dx.columns(tile, block.end - offset), call.units, block.begin - offset},
            for_large_product(call, work, nullptr, for_token_gradient(call, tile)));
     }
   };
@@ -331,24 +355,22 @@ inline void token_gradient(const Call& call, const Work& work) {
     projection_gradient(call, work, call.grad.gate, call.da);
     return;
   }
+  const TokenGradient dx = {call, call.grad.h, call.d};
   each_column_block(work.range, [&](Range columns) {
-    key_gradient(call, work, columns);
+    key_gradient(call, work, dx, columns);
     for (const Tile& tile : tiles_of(work)) {
       Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
     }
-    if (!call.in.values.data) pooled_gradient(call, work, columns, kAccumulate);
-    for (const Tile& tile : tiles_of(work)) {
-      write_tokens(call.grad.h, call, call.d, tile, columns, dx_of(tile));
-    }
+    if (!call.in.values.data) pooled_gradient(call, work, dx, columns, kAccumulate);
+    for (const Tile& tile : tiles_of(work)) dx.finish(tile, columns);
   });
 }
 
 inline void value_gradient(const Call& call, const Work& work) {
+  const TokenGradient dx = {call, call.grad.values, call.dv};
   each_column_block(work.range, [&](Range columns) {
-    pooled_gradient(call, work, columns, kOverwrite);
-    for (const Tile& tile : tiles_of(work)) {
-      write_tokens(call.grad.values, call, call.dv, tile, columns, dx_of(tile));
-    }
+    pooled_gradient(call, work, dx, columns, kOverwrite);
+    for (const Tile& tile : tiles_of(work)) dx.finish(tile, columns);
   });
 }
 
