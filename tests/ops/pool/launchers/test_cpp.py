@@ -37,6 +37,22 @@ def test_thread_counts(backend, threads, case):
     oracle.check(case, backend)
 
 
+# With few hops dA reads the values in place, and from 128 units on dZ is transposed.
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=3, n=70, d=131, da=67, r=2, gated=True, padding="mask", outputs="MAP"),
+        Case(batch=5, n=41, d=65, da=129, r=7, dv=451, padding="packed", recompute=True),
+        Case(batch=2, n=125, d=801, da=700, r=1, padding="lengths", outputs="M"),
+    ],
+    ids=["gaps", "values", "by-outputs"],
+)
+def test_few_hops_and_many_units(backend, threads, case):
+    torch.set_num_threads(threads)
+    oracle.check(case, backend)
+
+
 def test_threads_share_out_thousands_of_hops(backend):
     torch.set_num_threads(6)
     oracle.check(Case(batch=1, n=70, d=4, da=8, r=3500, dv=1000, outputs="MS", bias=True), backend)
@@ -130,13 +146,14 @@ def test_the_thread_count_may_change_before_backward(backend):
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("repeated", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_h_may_border_on_unreadable_memory(backend, dtype, repeated, channels_first):
+@pytest.mark.parametrize("d, r", [(11, 3), (67, 1)])
+def test_h_may_border_on_unreadable_memory(backend, d, r, dtype, repeated, channels_first):
     """A masked load reaches beyond its elements, where AddressSanitizer does not look."""
-    page, (n, d) = mmap.PAGESIZE, (5, 11)
+    page, n = mmap.PAGESIZE, 5
     pages = torch.frombuffer(mmap.mmap(-1, 3 * page), dtype=dtype).view(3, -1)
     for guard in pages[::2]:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.data_ptr()), page, 0) == 0
-    pool, size = backend.module(d, 7, 3).to(dtype), n * d * (1 if repeated else 3)
+    pool, size = backend.module(d, 7, r).to(dtype), n * d * (1 if repeated else 3)
 
     def step(h):
         m = pool(h.requires_grad_())
