@@ -87,6 +87,7 @@ constexpr Index kRowStride = 112;   // a tile, one vector of slack, an odd numbe
 constexpr Index kHopBlock = kTile;  // rows of dM packed at a time
 
 constexpr Index kColumnBlock = 16 * kNrMultiple;  // of a token gradient, that stay in L2
+constexpr Index kGramBlock = kNrMultiple;         // rows of G that end at the same column
 constexpr Index kW1Block = 2 * kNrMultiple;       // columns of w1 packed at a time
 
 // Softmax pooling over some of a sequence's tokens, normalised by its own sum.
@@ -125,9 +126,11 @@ struct TileBuffers {
   float *v, *vt;                           // the pooled values: tokens by dv, and transposed
   float* u;                                // both branches after their activations: units by tokens
   float *t, *tt;                           // T: da by tokens, and transposed
-  float *s, *a;                            // in backward, S and then dS, and A: r by tokens
-  float *dz, *dzt;                         // units by tokens, and transposed
-  float* dx;                               // tokens by d or dv
+  float* s;                                // in backward, S and then dS: r by tokens
+  float *a, *at;    // A, in backward or for G: r by tokens; and transposed, for G
+  float* rescale;   // for G, the factor of each hop's earlier sums
+  float *dz, *dzt;  // units by tokens, and transposed
+  float* dx;        // tokens by d or dv
   float *int16_x, *int16_gate_x, *int16_xt, *int16_dz, *int16_dzt;  // as integers
 };
 
@@ -145,8 +148,8 @@ struct Tile {
 
 // A thread's own memory, for the hops that it has in hand.
 struct Scratch {
-  float *s, *a, *at;  // in forward: hops by tokens, and A transposed
-  float* rescale;     // the factor of each hop's earlier M
+  float *s, *a;    // in forward: hops by tokens
+  float* rescale;  // the factor of each hop's earlier M
   float *dattention, *dm;
   float* w1;    // a block of its columns, if it is packed as it is used
   float* gemm;  // for operands that are converted
@@ -173,9 +176,11 @@ using Stage = void (*)(const Call&, const Work&);
 
 // A tile goes through the stages in this order. Shares of one stage write to different memory.
 struct Kernel {
-  Stage read;            // cannot be cut
-  Stage project;         // by units, at multiples of kGroup
-  Stage score_and_pool;  // by hops, unless G is wanted
+  Stage read;                 // cannot be cut
+  Stage project;              // by units, at multiples of kGroup
+  Stage score_and_pool;       // by hops
+  Stage transpose_attention;  // by hops, at multiples of kGroup; this and the next only for G
+  Stage gram;                 // by hops, at multiples of kGramBlock
 
   Stage read_for_backward;
   Stage hidden_layer;        // by units

@@ -46,7 +46,10 @@ TileBuffers tile_buffers(const Call& call, bool backward, Take take) {
   b.t = take(buffer_floats(call.da, has_own_t(call)));
   b.tt = take(buffer_floats(call.da, call.grad.w2.data));
   b.s = take(buffer_floats(call.r, backward));
-  b.a = take(buffer_floats(call.r, backward));
+  const bool gram = !backward && call.out.gram;
+  b.a = take(buffer_floats(call.r, backward || gram));
+  b.at = take(buffer_floats(call.r, gram));
+  b.rescale = take(gram ? call.r : 0);
   b.dz = take(buffer_floats(call.units, backward));
   b.dzt = take(transposes_dz(call) ? kTile * padded_stride(call.units) : 0);
   b.dx = take(buffer_floats(std::max(call.d, call.dv), token_gradients));
@@ -82,8 +85,7 @@ Index tile_floats(const Call& call, bool backward) {
 Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool backward) {
   Scratch s;
   s.s = workspace.take(buffer_floats(hops, !backward));
-  s.a = workspace.take(buffer_floats(hops, !backward));
-  s.at = workspace.take(buffer_floats(hops, !backward && call.out.gram));
+  s.a = workspace.take(buffer_floats(hops, !backward && !call.out.gram));
   s.rescale = workspace.take(hops);
   s.dattention = workspace.take(buffer_floats(hops, backward));
   s.dm = workspace.take(buffer_floats(call.dv, call.grad.h || call.grad.values));

@@ -99,14 +99,16 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
 
 void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
                 Workspace& workspace, Index threads) {
-  const Index hops = call.out.gram ? call.r : kHopGranule;
-  const StagePlan read = {kernel.read, 1, 1, 1, kCopyWork * (call.d + call.dv), false};
-  const StagePlan project = {kernel.project,        call.da, kGroup, call.da,
-                             projection_work(call), false};
-  const StagePlan pool = {
-      kernel.score_and_pool, call.r, hops, call.out.gram ? call.r : cached_hops(call),
-      hop_work(call),        true};
-  run_pass(call, plan, {{read, project, pool}, false, nullptr, nullptr}, workspace, threads);
+  const Index r = call.r;
+  const auto for_gram = [&](Stage stage) { return call.out.gram ? stage : nullptr; };
+  const std::initializer_list<StagePlan> steps = {
+      {kernel.read, 1, 1, 1, kCopyWork * (call.d + call.dv), false},
+      {kernel.project, call.da, kGroup, call.da, projection_work(call), false},
+      {kernel.score_and_pool, r, kHopGranule, cached_hops(call), hop_work(call), true},
+      {for_gram(kernel.transpose_attention), r, kGroup, r, kCopyWork * r, false},
+      {for_gram(kernel.gram), r, kGramBlock, kGramBlock, r * r / 2, true},
+  };
+  run_pass(call, plan, {steps, false, nullptr, nullptr}, workspace, threads);
 }
 
 void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index threads) {

@@ -127,15 +127,12 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // Only a sequence of several tiles reads its M again and again.
   const bool many_hops =
       hops > kHugeWeights && call.r >= kManyHops && padding.tokens > 2 * kTile * call.sequences;
-  // G needs every hop at once, so one thread would do all of the pooling.
-  const bool hops_can_be_cut = !gram || 4 * hops < projection_work(call);
-  if (hops_can_be_cut && (many_hops || (threads - 1) * own > kCopiedFloats ||
-                          is_short(call, padding, threads, kForwardTokens))) {
+  if (many_hops || (threads - 1) * own > kCopiedFloats ||
+      is_short(call, padding, threads, kForwardTokens)) {
     return partition(call, padding, Partition::kByOutputs, threads, 1);
   }
 
   // Several tasks per thread let a fast core take over from a slow or interrupted one.
-  threads = std::min(threads, 2 + kCopiedFloats / own);
   const Index most = std::min(padding.tokens / (4 * kTile), kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
   // A task that starts within a group wastes half of one, on average.

@@ -69,7 +69,7 @@ void share_out(const StagePlan& step, const Tile* tiles, Index count, Threads th
 
 std::vector<Scratch> scratch_for_shares(const Call& call, const ThreadPlan& plan, const Pass& pass,
                                         Workspace& workspace) {
-  const Index hops = call.out.gram && !pass.backward ? call.r : std::min(call.r, cached_hops(call));
+  const Index hops = std::min(call.r, cached_hops(call));
   std::vector<Scratch> scratch(plan.threads);
   for (Scratch& one : scratch) one = take_scratch(workspace, call, hops, pass.backward);
   return scratch;

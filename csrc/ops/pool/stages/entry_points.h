@@ -5,6 +5,7 @@
 #include "ops/pool/stages/delta.h"
 #include "ops/pool/stages/finish.h"
 #include "ops/pool/stages/forward.h"
+#include "ops/pool/stages/gram.h"
 #include "ops/pool/stages/merge.h"
 
 namespace sase::pool {
@@ -15,6 +16,8 @@ constexpr Kernel entry_points() {
   kernel.read = read;
   kernel.project = project;
   kernel.score_and_pool = score_and_pool;
+  kernel.transpose_attention = transpose_attention;
+  kernel.gram = gram;
   kernel.read_for_backward = read_for_backward;
   kernel.hidden_layer = hidden_layer;
   kernel.attention = attention;

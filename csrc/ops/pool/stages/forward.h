@@ -1,4 +1,4 @@
-// The forward stages: T, S, then A, M and the Gram matrix by an online softmax.
+// The forward stages: T, S, then A and M by an online softmax.
 #pragma once
 
 #include "ops/pool/stages/saved_hidden.h"
@@ -62,13 +62,17 @@ SASE_INLINE Vec softmax_steps(float* a, const float* s, Index count, float* max,
   return earlier / (sums == 0.f ? splat(1.f) : sums);
 }
 
-inline void pool_segment(const Call& call, const Work& work, const Segment& segment,
-                         const TileViews& values) {
+inline void pool_segment(const Call& call, const Work& work, const Tile& tile,
+                         const Segment& segment, const TileViews& values) {
   const Range hops = work.range;
   const Scratch& scratch = *work.scratch;
   const Partial& out = segment.chunk->partial;
   const Index count = segment.end - segment.begin, r = call.r;
-  float* rescale = scratch.rescale;
+  // G needs all of a tile's A, and the factors of its first segment, which alone continues a chunk.
+  float* const attention =
+      out.gram ? tile.buffers.a + hops.begin * kRowStride + segment.begin : scratch.a;
+  float* const rescale =
+      out.gram && !segment.opens_chunk ? tile.buffers.rescale + hops.begin : scratch.rescale;
 
   // A = softmax(S)
   float *max = out.max + hops.begin, *sum = out.sum + hops.begin;
@@ -76,7 +80,7 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
     max[i] = -__FLT_MAX__, sum[i] = 0.f;  // finite, as real scores may be -inf
   }
   for (Index i = 0; i < size(hops);) {
-    float *to = scratch.a + i * kRowStride, *from = scratch.s + i * kRowStride + segment.begin;
+    float *to = attention + i * kRowStride, *from = scratch.s + i * kRowStride + segment.begin;
     if (i + kLanes <= size(hops)) {
       store(rescale + i, softmax_steps(to, from, count, max + i, sum + i));
       i += kLanes;
@@ -85,7 +89,7 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
       ++i;
     }
   }
-  const OperandA a = {scratch.a, kRowStride, 1};
+  const OperandA a = {attention, kRowStride, 1};
   const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};
 
   // M = A h
@@ -99,15 +103,6 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
   } else {
     pool(NoEpilogue{});
   }
-
-  // G = A A^T, whose earlier value is scaled on both sides
-  if (!out.gram) return;
-  for (Index i = 0; beta.values && i < r; ++i) {
-    for (Index j = 0; j < r; ++j) out.gram[i * r + j] *= rescale[j];
-  }
-  const Matrix at = panels(scratch.at, kTile);
-  transpose(at, tile_rows(scratch.a), r, count);
-  gemm(row_major(out.gram, r), beta, a, at, {r, r, count}, for_hops(call, work));
 }
 
 inline void read(const Call& call, const Work& work) {
@@ -139,7 +134,7 @@ inline void score_and_pool(const Call& call, const Work& work) {
     if (call.out.scores) write_hops(call.out.scores, call, tile, work.range, s);
 
     for (const Segment& segment : segments_of(tile)) {
-      pool_segment(call, work, segment, scorer.v);
+      pool_segment(call, work, tile, segment, scorer.v);
     }
   }
 }

@@ -113,6 +113,26 @@ def test_sequences_that_are_kept_whole(backend, threads, dtype, case, monkeypatc
     oracle.check(replace(case, dtype=dtype), backend)
 
 
+# G is made in blocks of 48 hops. Its upper triangle is a copy, unless a chunk is short.
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=2, n=333, d=8, da=9, r=107, peak=30),
+        Case(batch=11, n=47, d=8, da=9, r=96, padding="lengths"),
+        Case(batch=1, n=50, d=90, da=16, r=401, padding="mask"),
+        Case(batch=2, n=70, d=8, da=9, r=1029, padding="packed"),
+    ],
+    ids=["several-chunks", "short-and-long", "one-tile-by-hops", "two-tiles-by-hops"],
+)
+def test_the_penalty_of_many_hops(backend, threads, dtype, case, monkeypatch):
+    monkeypatch.setattr(cpp, "always_bfloat16", True)
+    monkeypatch.setattr(PLANS, "keep", lambda _, plan: plan)
+    torch.set_num_threads(threads)
+    oracle.check(replace(case, dtype=dtype, outputs="MP"), backend)
+
+
 def test_many_hops_over_more_than_one_piece(backend):
     torch.set_num_threads(3)
     oracle.check(
