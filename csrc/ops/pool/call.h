@@ -31,6 +31,7 @@ struct Call : KernelSettings {
 
   // The driver works out the rest.
   Index units;                // rows of the hidden layer: da, or 2 da with a gate
+  Index lanes;                // floats in one of the kernel's vectors
   const Span* spans;          // [B]
   float* delta;               // [B, r]
   TypedPointer q;             // [B, r, r], when a gradient arrives on G or P

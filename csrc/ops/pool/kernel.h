@@ -176,6 +176,8 @@ using Stage = void (*)(const Call&, const Work&);
 
 // A tile goes through the stages in this order. Shares of one stage write to different memory.
 struct Kernel {
+  Index lanes;  // floats in a vector
+
   Stage read;                 // cannot be cut
   Stage project;              // by units, at multiples of kGroup
   Stage score_and_pool;       // by hops

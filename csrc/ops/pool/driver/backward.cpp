@@ -132,6 +132,7 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
 void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
   SASE_CHECK(!reads_m(call) || call.out.m.dtype == kFloat32);
   call.units = call.gated ? 2 * call.da : call.da;
+  call.lanes = kernel.lanes;
   Workspace workspace;
   const Padding padding(call, workspace);
   choose_arithmetic(fastest, call, padding.tokens);

@@ -17,8 +17,9 @@ constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balanc
 constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
 constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 
-// Cutting by hops makes every thread pack all the tokens. With fewer hops, that costs too much.
-constexpr Index kManyHops = 256;
+// Cutting by hops makes every thread fetch all the tokens. From the first count on, that costs less
+// than a poor partition by tokens, and from the second, less than a pass over M for every tile.
+constexpr Index kManyHops = 256, kVeryManyHops = 3072;
 
 // What cutting a sequence in two costs for each number of its M, in multiply-adds.
 constexpr Index kMergeWork = 128;  // between tasks: a second partial result, and the merge
@@ -45,11 +46,12 @@ Index tile_slack(const Call& call) {
 }
 
 // Tasks end at multiples of this many tokens. A narrow last panel is slow, so long tasks end with
-// whole ones where a free thread can take another task. Otherwise even sizes matter more. int16
-// needs whole groups.
-Index task_granule(const Call& call, Index tokens, Index tasks, Index threads) {
+// whole ones where a free thread can take another task. Otherwise even sizes matter more, down to
+// whole vectors, or to tokens if the cuts will move to ends of sequences. int16 needs whole groups.
+Index task_granule(const Call& call, Index tokens, Index tasks, Index threads, Index reach) {
   if (tokens >= 4 * kTile * tasks) return tasks > threads ? kNrMultiple : kGroup;
-  return is_int16(call.arithmetic) ? kGroup : kGroup / 2;
+  if (is_int16(call.arithmetic)) return kGroup;
+  return reach >= kGroup && call.sequences >= tasks ? 1 : std::max(call.lanes, kGroup / 2);
 }
 
 // Equal ranges of tokens. To keep a sequence whole, each may end up to `reach` tokens off, but by
@@ -58,7 +60,7 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
                      Index tasks, Index reach = 0) {
   ThreadPlan plan{by, threads, {}, {}};
   tasks = std::min(tasks, ceil_div(padding.tokens, kGroup));
-  const Index granule = task_granule(call, padding.tokens, tasks, threads);
+  const Index granule = task_granule(call, padding.tokens, tasks, threads, reach);
   const Index granules = ceil_div(padding.tokens, granule);
   reach = std::min(reach, (granules / std::max<Index>(tasks, 1) * granule - 1) / 2);
   Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
@@ -100,10 +102,20 @@ struct MinTokens {
 };
 constexpr MinTokens kForwardTokens = {32, 48}, kBackwardTokens = {kTile / 2 + 1, 128};
 
-bool is_short(const Call& call, const Padding& padding, Index threads, MinTokens least) {
-  const Index weights = projection_work(call) + hop_work(call);
+bool is_short(Index weights, const Padding& padding, Index threads, MinTokens least) {
   const Index tokens_each = weights >= kHugeWeights ? least.huge_weights : least.large_weights;
   return threads > 1 && weights >= kLargeWeights && padding.tokens < threads * tokens_each;
+}
+
+// The work that a partition by tokens loses to uneven tasks and to merges, in tokens.
+Index lost_tokens(const ThreadPlan& plan, const Padding& padding, Index per_merge) {
+  Index longest = 0, merges = 0;
+  for (const Task& task : plan.tasks) longest = std::max(longest, task.count);
+  for (std::size_t i = 1; i < plan.chunks.size(); ++i) {
+    merges += plan.chunks[i].sequence == plan.chunks[i - 1].sequence;
+  }
+  const Index tasks = std::max<Index>(plan.tasks.size(), plan.threads);
+  return longest * tasks - padding.tokens + merges * per_merge;
 }
 
 }  // namespace
@@ -120,34 +132,44 @@ Index hop_work(const Call& call) { return call.r * (call.da + call.dv); }
 
 ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads) {
   const Index gram = call.out.gram ? call.r * call.r : 0, partial = call.r * call.dv + gram;
-  const Index hops = hop_work(call) + gram;
-  threads = useful_threads(padding.tokens * (projection_work(call) + hops), threads);
+  const Index weights = projection_work(call) + hop_work(call), work = weights + gram;
+  threads = useful_threads(padding.tokens * work, threads);
+  const auto by_outputs = [&] {
+    return partition(call, padding, Partition::kByOutputs, threads, 1);
+  };
 
   const Index own = partial + 2 * call.r * kRowStride;  // with a tile's S and A
+  const bool large_hops = hop_work(call) > kHugeWeights && call.r >= kManyHops;
   // Only a sequence of several tiles reads its M again and again.
-  const bool many_hops =
-      hops > kHugeWeights && call.r >= kManyHops && padding.tokens > 2 * kTile * call.sequences;
-  if (many_hops || (threads - 1) * own > kCopiedFloats ||
-      is_short(call, padding, threads, kForwardTokens)) {
-    return partition(call, padding, Partition::kByOutputs, threads, 1);
+  const bool rereads_m = padding.tokens > 2 * kTile * call.sequences;
+  // G is slow to cut by hops, as each thread writes to the others' rows.
+  const bool mostly_gram = gram > std::max(weights, kLargeWeights);
+  if ((large_hops && call.r >= kVeryManyHops && rereads_m) || (threads - 1) * own > kCopiedFloats ||
+      (!mostly_gram && is_short(weights, padding, threads, kForwardTokens))) {
+    return by_outputs();
   }
 
   // Several tasks per thread let a fast core take over from a slow or interrupted one.
   const Index most = std::min(padding.tokens / (4 * kTile), kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
+  const Index per_merge = kMergeWork * partial / work;  // in tokens
   // A task that starts within a group wastes half of one, on average.
-  const Index reach = kMergeWork * partial / (projection_work(call) + hops) - kGroup / 2;
-  return partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
+  const Index reach = per_merge - kGroup / 2;
+  ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
+  const Index lost = lost_tokens(plan, padding, per_merge);
+  if (mostly_gram ? lost >= padding.tokens : large_hops && lost > padding.tokens / 6) {
+    return by_outputs();
+  }
+  return plan;
 }
 
 ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads) {
-  const Index hops =
-      hop_work(call) + (call.grad_out.dgram || call.grad_out.dpenalty ? call.r * call.r : 0);
-  threads = useful_threads(2 * padding.tokens * (projection_work(call) + hops), threads);
+  const Index q = call.grad_out.dgram || call.grad_out.dpenalty ? call.r * call.r : 0;
+  const Index work = projection_work(call) + hop_work(call) + q;
+  threads = useful_threads(2 * padding.tokens * work, threads);
   // Weight gradients, and a tile's S, A and dA.
   const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);
-  if (hops > kHugeWeights || (threads - 1) * own > kCopiedFloats ||
-      is_short(call, padding, threads, kBackwardTokens)) {
+  if ((threads - 1) * own > kCopiedFloats || is_short(work, padding, threads, kBackwardTokens)) {
     return partition(call, padding, Partition::kByOutputs, threads, 1);
   }
   return partition(call, padding, Partition::kByTokens, threads, threads);

@@ -13,6 +13,7 @@ namespace {
 
 constexpr Kernel entry_points() {
   Kernel kernel{};
+  kernel.lanes = kLanes;
   kernel.read = read;
   kernel.project = project;
   kernel.score_and_pool = score_and_pool;

@@ -72,7 +72,7 @@ def test_a_short_backward_keeps_no_copy_of_w1_for_each_thread(backend):
     assert memory_at(1536) < memory_at(1537) + 8 * pool.ws1.weight.nbytes  # 96 tokens each
 
 
-# Each is cut by units, hops and columns, and not by tokens.
+# On 7 threads each is cut by units, hops and columns, and not by tokens.
 @pytest.mark.parametrize("threads", [2, 7])
 @pytest.mark.parametrize(
     "case",
@@ -83,10 +83,10 @@ def test_a_short_backward_keeps_no_copy_of_w1_for_each_thread(backend):
         Case(
             batch=2, n=40, d=250, da=140, gated=True, layout="channels-first", dtype=torch.float16
         ),
-        Case(batch=3, n=900, d=300, da=60, r=1500, padding="packed", bias=True, outputs="MAS"),
+        Case(batch=2, n=390, d=120, da=60, r=3100, padding="packed", bias=True, outputs="MAS"),
         Case(batch=2, n=150, d=40, da=30, r=700, padding="lengths", outputs="MP", recompute=True),
     ],
-    ids=["sentence", "gated", "values", "channels-first", "hops-in-rounds", "hops-and-penalty"],
+    ids=["sentence", "gated", "values", "channels-first", "very-many-hops", "hops-and-penalty"],
 )
 def test_short_calls_and_many_hops(backend, threads, case):
     torch.set_num_threads(threads)
@@ -122,7 +122,7 @@ def test_sequences_that_are_kept_whole(backend, threads, dtype, case, monkeypatc
         Case(batch=2, n=333, d=8, da=9, r=107, peak=30),
         Case(batch=11, n=47, d=8, da=9, r=96, padding="lengths"),
         Case(batch=1, n=50, d=90, da=16, r=401, padding="mask"),
-        Case(batch=2, n=70, d=8, da=9, r=1029, padding="packed"),
+        Case(batch=2, n=61, d=8, da=9, r=749),
     ],
     ids=["several-chunks", "short-and-long", "one-tile-by-hops", "two-tiles-by-hops"],
 )
@@ -133,8 +133,14 @@ def test_the_penalty_of_many_hops(backend, threads, dtype, case, monkeypatch):
     oracle.check(replace(case, dtype=dtype, outputs="MP"), backend)
 
 
-def test_many_hops_over_more_than_one_piece(backend):
-    torch.set_num_threads(3)
+def test_more_tiles_than_go_through_the_stages_together(backend):
+    torch.set_num_threads(16)  # too many for a partition by tokens
+    oracle.check(Case(batch=2, n=650, d=8, da=8, dv=1800, r=300, bias=True), backend)
+
+
+@pytest.mark.parametrize("threads", [1, 66], ids=["by-tokens", "by-outputs"])
+def test_many_hops_over_more_than_one_chunk(backend, threads):
+    torch.set_num_threads(threads)
     oracle.check(
         Case(batch=1, n=8300, d=8, da=8, dv=2200, r=250, outputs="M", frozen=("values",)), backend
     )
