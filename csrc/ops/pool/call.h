@@ -38,6 +38,7 @@ struct Call : KernelSettings {
   Arithmetic arithmetic;      // of the projection and of backward's two large products
   Arithmetic hop_arithmetic;  // of the products that have r as a size
   Int16Weights int16;
+  bool packs_tokens;      // whether a tile's are copied, even where they could be read in place
   bool packs_w1_as_used;  // backward: each thread packs blocks of it, in place of one shared copy
 };
 

@@ -50,6 +50,16 @@ static constexpr bool keys_stay_bfloat16(const Call& call) {
   return call.in.w1 && !call.input_drop && stays_bfloat16(call, call.in.h);
 }
 
+// Whether tokens are packed for a product that has this many rows: A h, or dZ h in backward.
+static constexpr bool repays_packing_tokens(const Call& call, Index rows) {
+  return call.dtype != kFloat32 || rows > 8 * call.lanes;
+}
+
+// Whether the scorer's rows are written to, or read beyond a tile's tokens.
+static constexpr bool needs_copy_of_keys(const Call& call) {
+  return call.input_drop || call.in.gate.data || is_int16(call.arithmetic);
+}
+
 // What is pooled.
 static constexpr const Tokens& values_of(const Call& call) {
   return call.in.values.data ? call.in.values : call.in.h;

@@ -133,6 +133,7 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   SASE_CHECK(!reads_m(call) || call.out.m.dtype == kFloat32);
   call.units = call.gated ? 2 * call.da : call.da;
   call.lanes = kernel.lanes;
+  call.packs_tokens = repays_packing_tokens(call, call.units);
   Workspace workspace;
   const Padding padding(call, workspace);
   choose_arithmetic(fastest, call, padding.tokens);

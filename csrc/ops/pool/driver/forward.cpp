@@ -134,6 +134,7 @@ void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index 
 void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
   call.units = call.gated ? 2 * call.da : call.da;
   call.lanes = kernel.lanes;
+  call.packs_tokens = repays_packing_tokens(call, call.r);
   Workspace workspace;
   const Padding padding(call, workspace);
   choose_arithmetic(fastest, call, padding.tokens);

@@ -33,8 +33,10 @@ struct Scorer {
   Scorer(const Call& c, const Tile& tokens)
       : call(c),
         tile(tokens),
-        x(tile.buffers.x, tile.buffers.xt, tile.buffers.x_rows, c.d),
-        v(has_own_values(c) ? TileViews(tile.buffers.v, tile.buffers.vt, tile.buffers.v_rows, c.dv)
+        x(tile.buffers.x, tile.buffers.xt, tile.buffers.x_rows, c.d,
+          needs_copy_of_keys(c) ? nullptr : rows_in_place(c, tile, c.in.h, c.d)),
+        v(has_own_values(c) ? TileViews(tile.buffers.v, tile.buffers.vt, tile.buffers.v_rows, c.dv,
+                                        rows_in_place(c, tile, values_of(c), c.dv))
                             : x),
         gt(panels(tile.buffers.gt, c.da)),
         u(panels(tile.buffers.u, c.units)),

@@ -28,6 +28,11 @@ inline Index row_of(const Call& call, const Tile& tile, Index i) {
   return tile.batch[i] * call.n + tile.position[i];
 }
 
+// Whether no padding lies between a tile's tokens.
+inline bool is_gapless(const Call& call, const Tile& tile) {
+  return row_of(call, tile, tile.count - 1) - row_of(call, tile, 0) == tile.count - 1;
+}
+
 template <class Type>
 SASE_INLINE const typename Type::Element* token_in(const Tokens& tensor, const Tile& tile,
                                                    Index i) {
@@ -164,6 +169,23 @@ inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype
   }
 }
 
+// A tile's rows of a tensor, if products are to read them in place. They must follow each other,
+// and the last one's last vector must end within the tensor.
+inline const float* rows_in_place(const Call& call, const Tile& tile, const Tokens& tensor,
+                                  Index width) {
+  if (call.packs_tokens) return nullptr;
+  if (tensor.feature_stride != 1 || tensor.token_stride != width) return nullptr;
+  // Such rows fall into few sets of the cache, which slows a narrow register tile.
+  if (kLanes < kMaxLanes && width % 512 == 0) return nullptr;
+  const Index steps = tile.count - 1;
+  const float *first = token_in<Float32>(tensor, tile, 0),
+              *last = token_in<Float32>(tensor, tile, steps);
+  const float* end = static_cast<const float*>(tensor.data) +
+                     (call.batch - 1) * tensor.batch_stride + call.n * width;
+  const bool follow = is_gapless(call, tile) && last - first == steps * width;
+  return follow && round_up(width, kLanes) <= end - last ? first : nullptr;
+}
+
 // A tile's tokens in both layouts. Either may be filled through the other.
 struct TileViews {
   Matrix rows, transposed;  // tokens by width, and width by tokens
@@ -171,12 +193,15 @@ struct TileViews {
   // If not null, the tokens stay in bfloat16: this has the address of each one's features, and
   // `transposed` holds pairs.
   const std::uint16_t** addresses;
+  bool in_place;  // whether `rows` is the caller's tensor, which must not be written
 
-  TileViews(float* by_row, float* by_column, const std::uint16_t** of_rows, Index features)
-      : rows(panels(by_row, kTile)),
+  TileViews(float* by_row, float* by_column, const std::uint16_t** of_rows, Index features,
+            const float* given)
+      : rows(given ? row_major(const_cast<float*>(given), features) : panels(by_row, kTile)),
         transposed(panels(by_column, of_rows ? ceil_div(features, 2) : features)),
         width(features),
-        addresses(of_rows) {}
+        addresses(of_rows),
+        in_place(given) {}
 
   OperandB rows_from(Index token) const {
     return addresses ? OperandB(addresses + token) : OperandB(rows.from_row(token));
@@ -205,15 +230,21 @@ struct TileViews {
       });
       if (want_rows) transpose_whole(rows, transposed, width, tile.lanes);
     } else {
-      read_rows(rows, tile, tensor, dtype, width);
+      if (!in_place) read_rows(rows, tile, tensor, dtype, width);
       if (want_transposed) transpose_tile(tile);
     }
   }
 
   void transpose_tile(const Tile& tile) const {
-    if (!addresses) return transpose(transposed, rows, tile.lanes, width);
-    const auto token = [from = addresses](Index i) -> const void* { return from[i]; };
-    pack_b_columns(kBFloat16Dot, transposed, kBFloat16, token, width, tile.count);
+    if (addresses) {
+      const auto token = [from = addresses](Index i) -> const void* { return from[i]; };
+      pack_b_columns(kBFloat16Dot, transposed, kBFloat16, token, width, tile.count);
+    } else if (in_place) {
+      const auto token = [from = rows](Index i) -> const void* { return from.at(i, 0); };
+      pack_b_columns(kFloat32Fma, transposed, kFloat32, token, width, tile.count);
+    } else {
+      transpose(transposed, rows, tile.lanes, width);
+    }
   }
 
  private:

@@ -29,8 +29,7 @@ struct TokenGradient {
   Index width;
 
   bool in_place(const Tile& tile) const {
-    return call.dtype == kFloat32 && !call.input_drop &&
-           row_of(call, tile, tile.count - 1) - row_of(call, tile, 0) == tile.count - 1;
+    return call.dtype == kFloat32 && !call.input_drop && is_gapless(call, tile);
   }
   Matrix rows(const Tile& tile) const {
     if (!in_place(tile)) return dx_of(tile);

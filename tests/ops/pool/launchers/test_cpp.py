@@ -53,6 +53,31 @@ def test_few_hops_and_many_units(backend, threads, case):
     oracle.check(case, backend)
 
 
+# With few hops and units, a tile's tokens are not copied if their rows follow each other.
+@pytest.mark.parametrize("padding", ["none", "lengths", "packed"])
+@pytest.mark.parametrize("layout", ["contiguous", "time-major", "offset"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"d": 48, "recompute": True}, {"dv": 67, "r": 1}, {"input_dropout": 0.5}, {"d": 1}],
+    ids=str,
+)
+def test_tokens_that_are_read_in_place(backend, padding, layout, options):
+    oracle.check(replace(Case(n=230, d=37, padding=padding, layout=layout), **options), backend)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_batch_of_overlapping_windows_is_read_and_not_written(backend, dropout):
+    pool = backend.module(19, 7, 3, input_dropout=dropout)
+    tokens = torch.randn(300, 19)
+    before, results = tokens.clone(), []
+    for h in (windows := tokens.unfold(0, 130, 40).mT, windows.contiguous()):
+        torch.manual_seed(0)
+        m = pool(h.requires_grad_())
+        results.append((m, *torch.autograd.grad(m.square().sum(), [h, *pool.parameters()])))
+    torch.testing.assert_close(*results)
+    assert torch.equal(tokens, before)
+
+
 def test_threads_share_out_thousands_of_hops(backend):
     torch.set_num_threads(6)
     oracle.check(Case(batch=1, n=70, d=4, da=8, r=3500, dv=1000, outputs="MS", bias=True), backend)
@@ -172,7 +197,7 @@ def test_the_thread_count_may_change_before_backward(backend):
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("repeated", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("d, r", [(11, 3), (67, 1)])
+@pytest.mark.parametrize("d, r", [(11, 3), (67, 1), (32, 3)])
 def test_h_may_border_on_unreadable_memory(backend, d, r, dtype, repeated, channels_first):
     """A masked load reaches beyond its elements, where AddressSanitizer does not look."""
     page, n = mmap.PAGESIZE, 5
