@@ -1,4 +1,5 @@
-// Transposing between a caller's own buffers of floats, which have room for whole squares.
+// Transposing. All but the last function are for a caller's own buffers of floats, which have room
+// for whole squares.
 #pragma once
 
 #include "gemm/views.h"
@@ -27,6 +28,30 @@ inline void transpose_rows(Matrix to, Matrix from, Range rows, Index columns) {
 
 inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
   transpose_rows(to, from, {0, rows}, columns);
+}
+
+// Between row-major matrices of any dtype that have no such room. `from` is [rows, columns].
+template <class Type, class Element>
+void transpose_exactly(Element* to, Index to_stride, const Element* from, Index from_stride,
+                       Index rows, Index columns) {
+  const auto square_at = [=](Index i, Index j, Index height, Index width) SASE_INLINED {
+    Vec square[kLanes] = {};
+    SASE_UNROLL
+    for (int k = 0; k < kLanes; ++k) {
+      if (k < height) square[k] = read_lanes<Type>(from + (i + k) * from_stride + j, 1, width);
+    }
+    transpose_square(square);
+    SASE_UNROLL
+    for (int k = 0; k < kLanes; ++k) {
+      if (k < width) write_lanes<Type>(to + (j + k) * to_stride + i, square[k], height);
+    }
+  };
+  for (Index j = 0; j < columns; j += kLanes) {
+    for (Index i = 0; i < rows; i += kLanes) {
+      const bool whole = i + kLanes <= rows && j + kLanes <= columns;
+      whole ? square_at(i, j, kLanes, kLanes) : square_at(i, j, rows - i, columns - j);
+    }
+  }
 }
 
 }  // namespace

@@ -251,15 +251,11 @@ inline void pack_weights(const Call& call, const BackwardWeights& to, ThreadShar
   }
   const Range units = range_of(share, call.da, kGroup);
   with_dtype(to.w2.dtype, [&](auto type) {
-    using Element = typename decltype(type)::Element;
-    const auto* w2 = static_cast<const Element*>(call.in.w2.data);
-    auto* transposed = static_cast<Element*>(to.w2.data);
-    const Index r = call.r, da = call.da;
-    for (Index hop = 0; hop < r; hop += kGroup) {
-      for (Index i = units.begin; i < units.end; ++i) {
-        for (Index j = hop; j < min(hop + kGroup, r); ++j) transposed[i * r + j] = w2[j * da + i];
-      }
-    }
+    using Type = decltype(type);
+    const auto* w2 = static_cast<const typename Type::Element*>(call.in.w2.data);
+    auto* transposed = static_cast<typename Type::Element*>(to.w2.data);
+    transpose_exactly<Type>(transposed + units.begin * call.r, call.r, w2 + units.begin, call.da,
+                            call.r, size(units));
   });
 }
 
