@@ -156,11 +156,12 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // A task that starts within a group wastes half of one, on average.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
-  const Index lost = lost_tokens(plan, padding, per_merge);
-  if (mostly_gram ? lost >= padding.tokens : large_hops && lost > padding.tokens / 6) {
-    return by_outputs();
-  }
-  return plan;
+  if (!mostly_gram && !large_hops) return plan;
+
+  // What a partition by outputs loses, likewise in tokens.
+  const Index other = padding.tokens / (mostly_gram ? 1 : call.r < kVeryManyHops ? 6 : 16);
+  if (lost_tokens(plan, padding, per_merge) < other) return plan;
+  return by_outputs();
 }
 
 ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads) {
