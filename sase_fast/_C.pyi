@@ -2,7 +2,8 @@
 FIELDS: dict[str, list[str]]
 DTYPES: dict[str, int]
 
-def pool_forward(settings: object, inputs: object, outputs: object, threads: int, /) -> None: ...
+# These two return whether the threads shared the outputs, and not the tokens.
+def pool_forward(settings: object, inputs: object, outputs: object, threads: int, /) -> bool: ...
 def pool_backward(
     settings: object,
     inputs: object,
@@ -11,7 +12,7 @@ def pool_backward(
     grads: object,
     threads: int,
     /,
-) -> None: ...
+) -> bool: ...
 def recurrent_forward(
     settings: object, inputs: object, outputs: object, threads: int, /
 ) -> None: ...

@@ -1,5 +1,4 @@
-// Transposing. All but the last function are for a caller's own buffers of floats, which have room
-// for whole squares.
+// Transposing matrices.
 #pragma once
 
 #include "gemm/views.h"
@@ -20,6 +19,7 @@ SASE_INLINE void transpose_square_at(Matrix to, Matrix from, Index row, Index co
   for (int k = 0; k < kLanes; ++k) store(target + k * to.row_stride, square[k]);
 }
 
+// This and the next are for buffers of floats that have room for whole squares.
 inline void transpose_rows(Matrix to, Matrix from, Range rows, Index columns) {
   for (Index j = 0; j < columns; j += kLanes) {
     for (Index i = rows.begin; i < rows.end; i += kLanes) transpose_square_at(to, from, i, j);

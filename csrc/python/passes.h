@@ -11,10 +11,10 @@ const InstructionSet& active_instruction_set();
 
 // pass(kernel, fastest, call, threads), with that operation's kernel.
 template <class Pass, class Kernel, class Call>
-void run_without_gil(Pass pass, Kernel Kernels::* kernel, const Call& call, Index threads) {
+auto run_without_gil(Pass pass, Kernel Kernels::* kernel, const Call& call, Index threads) {
   const InstructionSet& isa = active_instruction_set();
   const py::gil_scoped_release released;
-  pass(isa.kernels->*kernel, isa.fastest, call, threads);
+  return pass(isa.kernels->*kernel, isa.fastest, call, threads);
 }
 
 }  // namespace sase

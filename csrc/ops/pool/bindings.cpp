@@ -12,16 +12,18 @@ Call make_call(py::handle settings, py::handle inputs, py::handle outputs) {
   return call;
 }
 
-void run_forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
-  run_without_gil(forward, &Kernels::pool, make_call(settings, inputs, outputs), threads);
+// Both return whether the partition was by outputs.
+bool run_forward(py::handle settings, py::handle inputs, py::handle outputs, Index threads) {
+  const Call call = make_call(settings, inputs, outputs);
+  return run_without_gil(forward, &Kernels::pool, call, threads) == Partition::kByOutputs;
 }
 
-void run_backward(py::handle settings, py::handle inputs, py::handle outputs, py::handle grad_out,
+bool run_backward(py::handle settings, py::handle inputs, py::handle outputs, py::handle grad_out,
                   py::handle gradients, Index threads) {
   Call call = make_call(settings, inputs, outputs);
   call.grad_out = from_tuple<GradOutputs>(grad_out);
   call.grad = from_tuple<Gradients>(gradients);
-  run_without_gil(backward, &Kernels::pool, call, threads);
+  return run_without_gil(backward, &Kernels::pool, call, threads) == Partition::kByOutputs;
 }
 
 }  // namespace

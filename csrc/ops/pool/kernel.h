@@ -52,7 +52,7 @@ static constexpr bool keys_stay_bfloat16(const Call& call) {
 
 // Whether tokens are packed for a product that has this many rows: A h, or dZ h in backward.
 static constexpr bool repays_packing_tokens(const Call& call, Index rows) {
-  return call.dtype != kFloat32 || rows > 8 * call.lanes;
+  return rows > 8 * call.vector_width;
 }
 
 // Whether the scorer's rows are written to, or read beyond a tile's tokens.
@@ -80,15 +80,15 @@ static constexpr Arithmetic value_arithmetic(const Call& call) {
   return stays_bfloat16(call, values_of(call)) ? call.arithmetic : call.hop_arithmetic;
 }
 
-// Whether that product reads the values in place, as dot products. These are slower than the GEMM,
-// but spare a transpose, which few hops would not repay.
-static constexpr bool reads_values_in_place(const Call& call) {
+// Whether that product is made of dot products with the values' rows. These are slower than the
+// GEMM, but spare a transpose, which few hops would not repay.
+static constexpr bool takes_dot_products(const Call& call) {
   return call.dtype == kFloat32 && values_of(call).feature_stride == 1 && 64 * call.r <= call.dv;
 }
 
-// Whether backward needs the values transposed for it.
+// Whether backward needs the values transposed, for dM h^T.
 static constexpr bool transposes_values(const Call& call) {
-  return !call.dm_to_values_only && !reads_values_in_place(call);
+  return !call.dm_to_values_only && !takes_dot_products(call);
 }
 
 constexpr Index kGroup = kMaxLanes;       // tokens that are saved together, and fill whole vectors
@@ -186,7 +186,7 @@ using Stage = void (*)(const Call&, const Work&);
 
 // A tile goes through the stages in this order. Shares of one stage write to different memory.
 struct Kernel {
-  Index lanes;  // floats in a vector
+  Index vector_width;  // in floats
 
   Stage read;                 // cannot be cut
   Stage project;              // by units, at multiples of kGroup
@@ -202,7 +202,7 @@ struct Kernel {
   Stage hidden_gradient;     // by units
   Stage quantize_gradient;   // cannot be cut; this and the next only with integers
   Stage weight_gradient;     // by units
-  Stage transpose_gradient;  // by the units of both branches
+  Stage transpose_dz;        // by the units of both branches
   Stage token_gradient;      // by columns of h, at multiples of kNrMultiple
   Stage value_gradient;      // by columns of the values, likewise
 

@@ -118,7 +118,7 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
       {quantizes_dz ? kernel.quantize_gradient : nullptr, 1, 1, 1,
        kCopyWork * (call.d + call.units), false},
       by_units(quantizes_dz ? kernel.weight_gradient : nullptr, projection, true),
-      {transposes_dz(call) ? kernel.transpose_gradient : nullptr, call.units, kGroup, call.units,
+      {transposes_dz(call) ? kernel.transpose_dz : nullptr, call.units, kGroup, call.units,
        kCopyWork * call.units, false},
       by_columns(grad.h || grad.gate ? kernel.token_gradient : nullptr, call.d,
                  projection + pooling),
@@ -129,10 +129,10 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
 
 }  // namespace
 
-void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
+Partition backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
   SASE_CHECK(!reads_m(call) || call.out.m.dtype == kFloat32);
   call.units = call.gated ? 2 * call.da : call.da;
-  call.lanes = kernel.lanes;
+  call.vector_width = kernel.vector_width;
   call.packs_tokens = repays_packing_tokens(call, call.units);
   Workspace workspace;
   const Padding padding(call, workspace);
@@ -146,9 +146,10 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   prepare_hop_gradient(call, padding, call.grad.scores, threads);
   prepare_hop_gradient(call, padding, call.grad.attention, threads);
   if (tasks == 0) {
-    return each_weight(call, [](TypedPointer gradient, auto, Index count) {
+    each_weight(call, [](TypedPointer gradient, auto, Index count) {
       std::memset(gradient.data, 0, count * element_bytes(gradient.dtype));
     });
+    return plan.partition;
   }
 
   // A shared copy would go out to memory and back, only for each thread to read it once.
@@ -170,6 +171,7 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
   }
   run_stages(kernel, call, plan, weights, sums.data(), workspace, threads);
   add_up(kernel, call, sums, threads);
+  return plan.partition;
 }
 
 }  // namespace sase::pool

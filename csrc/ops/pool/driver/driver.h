@@ -1,11 +1,12 @@
 // Whole calls: plan, allocate, run the kernel on each task, and combine the results.
 #pragma once
 
-#include "ops/pool/kernel.h"
+#include "ops/pool/driver/plan.h"
 
 namespace sase::pool {
 
-void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads);
-void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads);
+// Each returns the partition that it ran in, which tests check.
+Partition forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads);
+Partition backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads);
 
 }  // namespace sase::pool

@@ -131,9 +131,9 @@ void finish(const Kernel& kernel, const Call& call, Workspace& workspace, Index 
 
 }  // namespace
 
-void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
+Partition forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
   call.units = call.gated ? 2 * call.da : call.da;
-  call.lanes = kernel.lanes;
+  call.vector_width = kernel.vector_width;
   call.packs_tokens = repays_packing_tokens(call, call.r);
   Workspace workspace;
   const Padding padding(call, workspace);
@@ -157,6 +157,7 @@ void forward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index t
   run_stages(kernel, call, plan, workspace, threads);
   merge_chunks(kernel, call, plan.chunks, threads);
   finish(kernel, call, workspace, threads);
+  return plan.partition;
 }
 
 }  // namespace sase::pool

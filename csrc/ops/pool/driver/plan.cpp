@@ -17,8 +17,9 @@ constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balanc
 constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
 constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 
-// Cutting by hops makes every thread fetch all the tokens. From the first count on, that costs less
-// than a poor partition by tokens, and from the second, less than a pass over M for every tile.
+// Cutting by hops makes every thread fetch all the tokens. From the first count on, that costs
+// about a sixth of the work. From the second it costs a sixteenth, which is less than a pass over M
+// for every tile.
 constexpr Index kManyHops = 256, kVeryManyHops = 3072;
 
 // What cutting a sequence in two costs for each number of its M, in multiply-adds.
@@ -51,7 +52,7 @@ Index tile_slack(const Call& call) {
 Index task_granule(const Call& call, Index tokens, Index tasks, Index threads, Index reach) {
   if (tokens >= 4 * kTile * tasks) return tasks > threads ? kNrMultiple : kGroup;
   if (is_int16(call.arithmetic)) return kGroup;
-  return reach >= kGroup && call.sequences >= tasks ? 1 : std::max(call.lanes, kGroup / 2);
+  return reach >= kGroup && call.sequences >= tasks ? 1 : std::max(call.vector_width, kGroup / 2);
 }
 
 // Equal ranges of tokens. To keep a sequence whole, each may end up to `reach` tokens off, but by
@@ -108,7 +109,7 @@ bool is_short(Index weights, const Padding& padding, Index threads, MinTokens le
 }
 
 // The work that a partition by tokens loses to uneven tasks and to merges, in tokens.
-Index lost_tokens(const ThreadPlan& plan, const Padding& padding, Index per_merge) {
+Index lost_by_tokens(const ThreadPlan& plan, const Padding& padding, Index per_merge) {
   Index longest = 0, merges = 0;
   for (const Task& task : plan.tasks) longest = std::max(longest, task.count);
   for (std::size_t i = 1; i < plan.chunks.size(); ++i) {
@@ -116,6 +117,13 @@ Index lost_tokens(const ThreadPlan& plan, const Padding& padding, Index per_merg
   }
   const Index tasks = std::max<Index>(plan.tasks.size(), plan.threads);
   return longest * tasks - padding.tokens + merges * per_merge;
+}
+
+// The same for a partition by outputs. G takes twice as long, as threads write to each other's
+// rows.
+Index lost_by_outputs(const Call& call, const Padding& padding, bool mostly_gram) {
+  if (mostly_gram) return padding.tokens;
+  return padding.tokens / (call.r < kVeryManyHops ? 6 : 16);
 }
 
 }  // namespace
@@ -142,7 +150,6 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   const bool large_hops = hop_work(call) > kHugeWeights && call.r >= kManyHops;
   // Only a sequence of several tiles reads its M again and again.
   const bool rereads_m = padding.tokens > 2 * kTile * call.sequences;
-  // G is slow to cut by hops, as each thread writes to the others' rows.
   const bool mostly_gram = gram > std::max(weights, kLargeWeights);
   if ((large_hops && call.r >= kVeryManyHops && rereads_m) || (threads - 1) * own > kCopiedFloats ||
       (!mostly_gram && is_short(weights, padding, threads, kForwardTokens))) {
@@ -157,20 +164,18 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
   if (!mostly_gram && !large_hops) return plan;
-
-  // What a partition by outputs loses, likewise in tokens.
-  const Index other = padding.tokens / (mostly_gram ? 1 : call.r < kVeryManyHops ? 6 : 16);
-  if (lost_tokens(plan, padding, per_merge) < other) return plan;
+  if (lost_by_tokens(plan, padding, per_merge) < lost_by_outputs(call, padding, mostly_gram))
+    return plan;
   return by_outputs();
 }
 
 ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads) {
   const Index q = call.grad_out.dgram || call.grad_out.dpenalty ? call.r * call.r : 0;
-  const Index work = projection_work(call) + hop_work(call) + q;
-  threads = useful_threads(2 * padding.tokens * work, threads);
+  const Index weights = projection_work(call) + hop_work(call) + q;  // Q is read as they are
+  threads = useful_threads(2 * padding.tokens * weights, threads);
   // Weight gradients, and a tile's S, A and dA.
   const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);
-  if ((threads - 1) * own > kCopiedFloats || is_short(work, padding, threads, kBackwardTokens)) {
+  if ((threads - 1) * own > kCopiedFloats || is_short(weights, padding, threads, kBackwardTokens)) {
     return partition(call, padding, Partition::kByOutputs, threads, 1);
   }
   return partition(call, padding, Partition::kByTokens, threads, threads);

@@ -117,7 +117,7 @@ inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
   if (call.dm_to_values_only) {
     each_vector({0, size(hops)}, right - left,
                 [&](Index i, Index j) { store(to.at(i, left + j), Vec{}); });
-  } else if (reads_values_in_place(call)) {
+  } else if (takes_dot_products(call)) {
     dot_with_values(to, call, tile, segment, dm.floats(), size(hops));
   } else {
     gemm(to, kOverwrite, dm, Scorer(call, tile).v.columns(), {size(hops), right, dv, left},

@@ -7,13 +7,14 @@
 #include "ops/pool/stages/forward.h"
 #include "ops/pool/stages/gram.h"
 #include "ops/pool/stages/merge.h"
+#include "ops/pool/stages/token_gradient.h"
 
 namespace sase::pool {
 namespace {
 
 constexpr Kernel entry_points() {
   Kernel kernel{};
-  kernel.lanes = kLanes;
+  kernel.vector_width = kLanes;
   kernel.read = read;
   kernel.project = project;
   kernel.score_and_pool = score_and_pool;
@@ -27,7 +28,7 @@ constexpr Kernel entry_points() {
   kernel.hidden_gradient = hidden_gradient;
   kernel.quantize_gradient = quantize_gradient;
   kernel.weight_gradient = weight_gradient;
-  kernel.transpose_gradient = transpose_gradient;
+  kernel.transpose_dz = transpose_dz;
   kernel.token_gradient = token_gradient;
   kernel.value_gradient = value_gradient;
   kernel.merge = merge;

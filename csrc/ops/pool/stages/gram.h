@@ -1,4 +1,5 @@
-// Forward's last stages: G = A A^T, of which only the lower triangle is multiplied, as in SYRK.
+// Forward's last stages: G = A A^T. As in SYRK, the blocks above the diagonal are not multiplied,
+// unless a chunk is short.
 #pragma once
 
 #include "ops/pool/stages/scorer.h"
@@ -14,17 +15,6 @@ inline Matrix at_of(const Tile& tile) { return panels(tile.buffers.at, kTile); }
 inline void transpose_attention(const Call&, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     transpose_rows(at_of(tile), tile_rows(tile.buffers.a), work.range, tile.count);
-  }
-}
-
-// Copies what lies left of a block of rows to above it.
-inline void mirror(Matrix g, Range rows) {
-  const Index whole = rows.begin + size(rows) / kLanes * kLanes;
-  for (Index j = 0; j < rows.begin; j += kLanes) {
-    for (Index i = rows.begin; i < whole; i += kLanes) transpose_square_at(g, g, i, j);
-  }
-  for (Index j = 0; whole < rows.end && j < rows.begin; ++j) {
-    for (Index i = whole; i < rows.end; ++i) *g.at(j, i) = *g.at(i, j);
   }
 }
 
@@ -44,7 +34,10 @@ inline void add_to_gram(const Call& call, const Work& work, const Tile& tile,
        {tile.buffers.a + rows.begin * kRowStride + segment.begin, kRowStride, 1},
        at_of(tile).from_row(segment.begin), {size(rows), columns, segment.end - segment.begin},
        for_hops(call, work));
-  if (mirrors && segment.closes_chunk) mirror(g, rows);
+  if (!mirrors || !segment.closes_chunk) return;
+  // What lies left of the diagonal block goes above it.
+  transpose_exactly<Float32>(g.at(0, rows.begin), call.r, g.at(rows.begin, 0), call.r, size(rows),
+                             rows.begin);
 }
 
 inline void gram(const Call& call, const Work& work) {

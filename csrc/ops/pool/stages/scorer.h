@@ -24,7 +24,7 @@ inline GemmOptions for_hops(const Call& call, const Work& work) {
 struct Scorer {
   const Call& call;
   const Tile& tile;
-  const TileViews x;  // the scorer's copy of h
+  const TileViews x;  // h as the scorer sees it, after input dropout
   const TileViews v;  // what is pooled
   const Matrix gt;    // the gate's projection, on the split route
   const Matrix u;     // the activation's rows, then the gate's. GELU's hold its input.
@@ -47,7 +47,7 @@ struct Scorer {
   // projection.
   void read_keys(bool projects, bool keeps_rows) const {
     if (projects && call.in.gate.data) {
-      read_rows(x.rows, tile, call.in.gate, call.dtype, call.da);
+      read_rows(x.rows_to_write(), tile, call.in.gate, call.dtype, call.da);
       transpose(gt, x.rows, tile.lanes, call.da);
     }
     if (!projects && !keeps_rows) return;
@@ -58,7 +58,7 @@ struct Scorer {
       return;
     }
     x.read(tile, call.in.h, call.dtype, true, false);
-    dropout.apply(x.rows, tile.count, {0, call.d});
+    if (dropout.active()) dropout.apply(x.rows_to_write(), tile.count, {0, call.d});
     if (!projects) return;
     if (uses_int16(call)) {
       quantize_and_transpose_keys(call, tile, x);

@@ -1,4 +1,5 @@
-// Moving a tile's tokens between the caller's tensors and its buffers. Padding is never read.
+// Moving a tile's tokens between the caller's tensors and its buffers. Padding is never used: a row
+// that is read in place may end with some of it, in lanes that are dropped.
 #pragma once
 
 #include "gemm/gemm.h"
@@ -173,7 +174,7 @@ inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype
 // and the last one's last vector must end within the tensor.
 inline const float* rows_in_place(const Call& call, const Tile& tile, const Tokens& tensor,
                                   Index width) {
-  if (call.packs_tokens) return nullptr;
+  if (call.packs_tokens || call.dtype != kFloat32) return nullptr;
   if (tensor.feature_stride != 1 || tensor.token_stride != width) return nullptr;
   // Such rows fall into few sets of the cache, which slows a narrow register tile.
   if (kLanes < kMaxLanes && width % 512 == 0) return nullptr;
@@ -203,6 +204,10 @@ struct TileViews {
         addresses(of_rows),
         in_place(given) {}
 
+  Matrix rows_to_write() const {
+    SASE_CHECK(!in_place);
+    return rows;
+  }
   OperandB rows_from(Index token) const {
     return addresses ? OperandB(addresses + token) : OperandB(rows.from_row(token));
   }
@@ -228,7 +233,7 @@ struct TileViews {
       with_dtype(dtype, [&](auto type) {
         read_by_token<decltype(type)>(transposed, tile, tensor, {0, width});
       });
-      if (want_rows) transpose_whole(rows, transposed, width, tile.lanes);
+      if (want_rows) transpose_whole(rows_to_write(), transposed, width, tile.lanes);
     } else {
       if (!in_place) read_rows(rows, tile, tensor, dtype, width);
       if (want_transposed) transpose_tile(tile);

@@ -6,7 +6,7 @@
 namespace sase::pool {
 namespace {
 
-inline void transpose_gradient(const Call& call, const Work& work) {
+inline void transpose_dz(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     transpose_rows(row_major(tile.buffers.dzt, padded_stride(call.units)),
                    tile_rows(tile.buffers.dz), work.range, tile.count);
@@ -27,9 +27,10 @@ struct TokenGradient {
   const Call& call;
   void* data;
   Index width;
+  bool has_dropout;
 
   bool in_place(const Tile& tile) const {
-    return call.dtype == kFloat32 && !call.input_drop && is_gapless(call, tile);
+    return call.dtype == kFloat32 && !has_dropout && is_gapless(call, tile);
   }
   Matrix rows(const Tile& tile) const {
     if (!in_place(tile)) return dx_of(tile);
@@ -125,11 +126,11 @@ inline void token_gradient(const Call& call, const Work& work) {
     projection_gradient(call, work, call.grad.gate, call.da);
     return;
   }
-  const TokenGradient dx = {call, call.grad.h, call.d};
+  const TokenGradient dx = {call, call.grad.h, call.d, call.input_drop != 0};
   each_column_block(work.range, [&](Range columns) {
     key_gradient(call, work, dx, columns);
     for (const Tile& tile : tiles_of(work)) {
-      Dropout(call, tile, kInputDropout).apply(dx_of(tile), tile.count, columns);
+      Dropout(call, tile, kInputDropout).apply(dx.rows(tile), tile.count, columns);
     }
     if (!call.in.values.data) pooled_gradient(call, work, dx, columns, kAccumulate);
     for (const Tile& tile : tiles_of(work)) dx.finish(tile, columns);
@@ -137,7 +138,7 @@ inline void token_gradient(const Call& call, const Work& work) {
 }
 
 inline void value_gradient(const Call& call, const Work& work) {
-  const TokenGradient dx = {call, call.grad.values, call.dv};
+  const TokenGradient dx = {call, call.grad.values, call.dv, false};
   each_column_block(work.range, [&](Range columns) {
     pooled_gradient(call, work, dx, columns, kOverwrite);
     for (const Tile& tile : tiles_of(work)) dx.finish(tile, columns);

@@ -20,6 +20,21 @@ from sase_fast._profiler.memory import extra_bytes
 pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
 
 
+@pytest.fixture
+def by_outputs(monkeypatch):
+    """For each pass, the set of its calls' answers to whether they were partitioned by outputs."""
+    seen = {"forward": set(), "backward": set()}
+    for name, answers in seen.items():
+        run = getattr(cpp.extension, f"pool_{name}")
+        monkeypatch.setattr(
+            cpp.extension, f"pool_{name}", lambda *args, run=run, to=answers: to.add(run(*args))
+        )
+    return seen
+
+
+BOTH_BY_OUTPUTS = {"forward": {True}, "backward": {True}}
+
+
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize(
     "case",
@@ -46,7 +61,7 @@ def test_thread_counts(backend, threads, case):
         Case(batch=5, n=41, d=65, da=129, r=7, dv=451, padding="packed", recompute=True),
         Case(batch=2, n=125, d=801, da=700, r=1, padding="lengths", outputs="M"),
     ],
-    ids=["gaps", "values", "by-outputs"],
+    ids=["gaps", "values", "large-w1"],
 )
 def test_few_hops_and_many_units(backend, threads, case):
     torch.set_num_threads(threads)
@@ -97,7 +112,6 @@ def test_a_short_backward_keeps_no_copy_of_w1_for_each_thread(backend):
     assert memory_at(1536) < memory_at(1537) + 8 * pool.ws1.weight.nbytes  # 96 tokens each
 
 
-# On 7 threads each is cut by units, hops and columns, and not by tokens.
 @pytest.mark.parametrize("threads", [2, 7])
 @pytest.mark.parametrize(
     "case",
@@ -113,10 +127,12 @@ def test_a_short_backward_keeps_no_copy_of_w1_for_each_thread(backend):
     ],
     ids=["sentence", "gated", "values", "channels-first", "very-many-hops", "hops-and-penalty"],
 )
-def test_short_calls_and_many_hops(backend, threads, case):
+def test_short_calls_and_many_hops(backend, threads, case, by_outputs):
     torch.set_num_threads(threads)
     first, second = oracle.check(case, backend), oracle.run(case, backend)
     assert all(torch.equal(first[name], second[name]) for name in first)
+    if threads == 7 and backend.route != "split":  # which leaves the kernel few weights
+        assert by_outputs == BOTH_BY_OUTPUTS
 
 
 # M is large, so tasks and tiles end with sequences, and start within a group of saved tokens.
@@ -147,28 +163,31 @@ def test_sequences_that_are_kept_whole(backend, threads, dtype, case, monkeypatc
         Case(batch=2, n=333, d=8, da=9, r=107, peak=30),
         Case(batch=11, n=47, d=8, da=9, r=96, padding="lengths"),
         Case(batch=1, n=50, d=90, da=16, r=401, padding="mask"),
-        Case(batch=2, n=61, d=8, da=9, r=749),
+        Case(batch=1, n=122, d=8, da=9, r=749),
     ],
     ids=["several-chunks", "short-and-long", "one-tile-by-hops", "two-tiles-by-hops"],
 )
-def test_the_penalty_of_many_hops(backend, threads, dtype, case, monkeypatch):
+def test_the_penalty_of_many_hops(backend, threads, dtype, case, monkeypatch, by_outputs):
     monkeypatch.setattr(cpp, "always_bfloat16", True)
     monkeypatch.setattr(PLANS, "keep", lambda _, plan: plan)
     torch.set_num_threads(threads)
     oracle.check(replace(case, dtype=dtype, outputs="MP"), backend)
+    assert by_outputs["forward"] == {threads > 1 and case.batch == 1}
 
 
-def test_more_tiles_than_go_through_the_stages_together(backend):
-    torch.set_num_threads(16)  # too many for a partition by tokens
+def test_more_tiles_than_go_through_the_stages_together(backend, by_outputs):
+    torch.set_num_threads(16)
     oracle.check(Case(batch=2, n=650, d=8, da=8, dv=1800, r=300, bias=True), backend)
+    assert by_outputs == BOTH_BY_OUTPUTS
 
 
 @pytest.mark.parametrize("threads", [1, 66], ids=["by-tokens", "by-outputs"])
-def test_many_hops_over_more_than_one_chunk(backend, threads):
+def test_many_hops_over_more_than_one_chunk(backend, threads, by_outputs):
     torch.set_num_threads(threads)
     oracle.check(
         Case(batch=1, n=8300, d=8, da=8, dv=2200, r=250, outputs="M", frozen=("values",)), backend
     )
+    assert by_outputs == {"forward": {threads > 1}, "backward": {threads > 1}}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -197,7 +216,7 @@ def test_the_thread_count_may_change_before_backward(backend):
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("repeated", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("d, r", [(11, 3), (67, 1), (32, 3)])
+@pytest.mark.parametrize(("d", "r"), [(11, 3), (67, 1), (32, 3)])
 def test_h_may_border_on_unreadable_memory(backend, d, r, dtype, repeated, channels_first):
     """A masked load reaches beyond its elements, where AddressSanitizer does not look."""
     page, n = mmap.PAGESIZE, 5
