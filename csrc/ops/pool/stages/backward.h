@@ -123,9 +123,14 @@ inline void gradient_from_sums(Matrix to, const Call& call, const Tile& tile,
     gemm(to, kOverwrite, dm, Scorer(call, tile).v.columns(), {size(hops), right, dv, left},
          {value_arithmetic(call), work.scratch->gemm});
   }
-  if (!call.q) return;
-  gemm(to, kAccumulate, row_major_a(call.q + hop * r, r), tile_rows(tile.buffers.a),
-       {size(hops), right, r, left}, for_hops(call, work));
+  // Flat attention makes the terms alike, so their rounding errors add up, and delta then cancels
+  // all but those. Short sums keep them small. bfloat16's own rounding would hide the gain.
+  const Index terms = is_bfloat16(call.hop_arithmetic) ? r : 128;
+  for (Index k = 0; call.q && k < r; k += terms) {
+    gemm(to, kAccumulate, row_major_a(call.q + hop * r, r).from(0, k),
+         tile_rows(tile.buffers.a).from_row(k), {size(hops), right, min(terms, r - k), left},
+         for_hops(call, work));
+  }
 }
 
 // dA = dM h^T + Q A, for a caller who holds A.

@@ -175,6 +175,13 @@ def test_the_penalty_of_many_hops(backend, threads, dtype, case, monkeypatch, by
     assert by_outputs["forward"] == {threads > 1 and case.batch == 1}
 
 
+@pytest.mark.parametrize(("n", "seed"), [(3, 10), (8, 25)])
+def test_the_penalty_of_a_thousand_hops_that_attend_alike(backend, n, seed):
+    """Its gradient is a small difference of two sums of a thousand nearly equal terms."""
+    case = Case(batch=5, n=n, r=1009, peak=0.1, padding="lengths", outputs="MP", seed=seed)
+    oracle.check(case, backend)
+
+
 def test_more_tiles_than_go_through_the_stages_together(backend, by_outputs):
     torch.set_num_threads(16)
     oracle.check(Case(batch=2, n=650, d=8, da=8, dv=1800, r=300, bias=True), backend)
