@@ -10,7 +10,8 @@ import torch
 
 from sase_fast._ops.pool.launchers import cpp
 from sase_fast._profiler import peers, timing
-from sase_fast._profiler.measure import errors, machine
+from sase_fast._profiler.measure import machine
+from sase_fast._profiler.pooling import errors
 from sase_fast._profiler.workloads import WORKLOADS, make_problem
 
 CPU = torch.device("cpu")

@@ -5,9 +5,12 @@ import runpy
 import time
 from pathlib import Path
 
+import pytest
+
 from sase_fast._profiler import timing
 
 BENCH = Path(__file__).parents[2] / "bench"
+RECORDERS = re.findall(r"/python bench/(\w+\.py)", (BENCH.parent / "Makefile").read_text("utf-8"))
 
 
 def test_the_gpu_check_accounts_for_every_job_at_its_deadline(tmp_path):
@@ -15,6 +18,12 @@ def test_the_gpu_check_accounts_for_every_job_at_its_deadline(tmp_path):
     worker = workers["Worker"]("late", ["rehearse hang", "rehearse error"], tmp_path, events.append)
     workers["run"]([worker], limit=60, deadline=time.monotonic() + 0.3)
     assert [event["status"] for event in events] == ["cut off", "not reached"]
+
+
+@pytest.mark.parametrize("script", sorted(set(RECORDERS)))
+def test_the_scripts_that_record_figures_can_be_imported(script, monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    assert any(map(callable, runpy.run_path(str(BENCH / script)).values()))
 
 
 def test_the_random_shapes_run(monkeypatch, capsys):
