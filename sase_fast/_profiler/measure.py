@@ -111,7 +111,7 @@ def measure(
 ) -> Record:
     device, operation = p.h.device, operation_of(p.workload)
     ours = operation.fused(p, backend, recompute=recompute, precision=precision)
-    timer = InterleavedTimer(device)
+    timer = InterleavedTimer(device, min_warm_ups=1)
     log("checking against the reference")
     error = operation.errors(p, ours)
     if not all(map(math.isfinite, error.values())):

@@ -34,7 +34,8 @@ def wait_until_idle() -> None:
 class InterleavedTimer:
     """Seconds per call of several steps: one sample of each per round."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, min_warm_ups: int = 0) -> None:
+        self.min_warm_ups = min_warm_ups  # untimed calls before each sample, however slow they are
         self.wait: Callable[[], None] = lambda: None
         if device.type == "cuda":
             self.wait = lambda: torch.cuda.synchronize(device)
@@ -60,7 +61,8 @@ class InterleavedTimer:
 
     def prepare(self, name: str) -> None:
         wait_until_idle()
-        for _ in range(self.repeats[name] // 2):  # wakes its threads and refills the caches
+        # This wakes its threads, and brings back its memory and its share of the caches.
+        for _ in range(max(self.repeats[name] // 2, self.min_warm_ups)):
             self.steps[name]()
 
     def sample(self, name: str) -> None:
