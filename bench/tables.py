@@ -283,7 +283,7 @@ def blocks():
     forward, train, models = read("cpu-forward"), read("cpu-train"), read("cpu-models")
     short, scaling, runs = read("cpu-short"), read("cpu-scaling"), forward["runs"] + train["runs"]
     bfloat16 = read("cpu-drawn-bfloat16"), read("cpu-drawn-amx")
-    tf32 = read("cpu-tf32"), read("cpu-tf32-avx-vnni")
+    tf32 = read("cpu-tf32"), read("cpu-tf32-no-vnni"), read("cpu-tf32-avx-vnni")
     native = read("cpu-bfloat16-forward"), read("cpu-bfloat16-train")
     text = read("cpu-text")
     return (
