@@ -104,3 +104,12 @@ def python(tmp_path):
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     return run
+
+
+@pytest.fixture
+def always_bfloat16(monkeypatch):
+    """The pooling multiplies in bfloat16, by a model of the instruction if the CPU lacks it."""
+    monkeypatch.setattr("sase_fast._ops.pool.launchers.cpp.always_bfloat16", True)
+    PLANS.clear()  # launches hold that setting
+    yield
+    PLANS.clear()

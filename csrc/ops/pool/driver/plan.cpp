@@ -171,7 +171,7 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
 
 ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads) {
   const Index q = call.grad_out.dgram || call.grad_out.dpenalty ? call.r * call.r : 0;
-  const Index weights = projection_work(call) + hop_work(call) + q;  // Q is read as they are
+  const Index weights = projection_work(call) + hop_work(call) + q;  // Q counts as a weight
   threads = useful_threads(2 * padding.tokens * weights, threads);
   // Weight gradients, and a tile's S, A and dA.
   const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);

@@ -68,7 +68,7 @@ inline void pool_segment(const Call& call, const Work& work, const Tile& tile,
   const Scratch& scratch = *work.scratch;
   const Partial& out = segment.chunk->partial;
   const Index count = segment.end - segment.begin, r = call.r;
-  // G needs all of a tile's A, and the factors of its first segment, which alone continues a chunk.
+  // G's stage reads A later, and the factors of the segment that continues a chunk, if one does.
   float* const attention =
       out.gram ? tile.buffers.a + hops.begin * kRowStride + segment.begin : scratch.a;
   float* const rescale =

@@ -176,7 +176,7 @@ inline const float* rows_in_place(const Call& call, const Tile& tile, const Toke
                                   Index width) {
   if (call.packs_tokens || call.dtype != kFloat32) return nullptr;
   if (tensor.feature_stride != 1 || tensor.token_stride != width) return nullptr;
-  // Such rows fall into few sets of the cache, which slows a narrow register tile.
+  // Rows a multiple of 2 KiB apart fall into few cache sets, which slows a narrow register tile.
   if (kLanes < kMaxLanes && width % 512 == 0) return nullptr;
   const Index steps = tile.count - 1;
   const float *first = token_in<Float32>(tensor, tile, 0),

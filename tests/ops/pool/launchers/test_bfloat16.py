@@ -15,19 +15,14 @@ from sase_fast._ops.pool.call import look_up
 from sase_fast._ops.pool.launchers import cpp
 from sase_fast._ops.pool.types import NO_LAYERS, Inputs, Request
 
-pytestmark = pytest.mark.parametrize("backend", ways.CPP, indirect=True)
+pytestmark = [
+    pytest.mark.parametrize("backend", ways.CPP, indirect=True),
+    pytest.mark.usefixtures("always_bfloat16"),
+]
 
 BF16 = Case(dtype=torch.bfloat16)
 # With few hops only the large products take bfloat16.
 HOPS = pytest.mark.parametrize("r", [3, 19])
-
-
-@pytest.fixture(autouse=True)
-def _on_any_cpu(monkeypatch):
-    monkeypatch.setattr(cpp, "always_bfloat16", True)
-    PLANS.clear()  # launches hold that setting
-    yield
-    PLANS.clear()
 
 
 @pytest.mark.smoke

@@ -13,7 +13,6 @@ import ways
 from oracle import Case
 
 from sase_fast import StructuredSelfAttention
-from sase_fast._core.plan_cache import PLANS
 from sase_fast._ops.pool.launchers import cpp
 from sase_fast._profiler.memory import extra_bytes
 
@@ -147,9 +146,8 @@ def test_short_calls_and_many_hops(backend, threads, case, by_outputs):
     ],
     ids=["three-to-a-tile", "longer-than-a-tile", "shorter-than-a-group"],
 )
-def test_sequences_that_are_kept_whole(backend, threads, dtype, case, monkeypatch):
-    monkeypatch.setattr(cpp, "always_bfloat16", True)
-    monkeypatch.setattr(PLANS, "keep", lambda _, plan: plan)  # a launch would keep that setting
+@pytest.mark.usefixtures("always_bfloat16")
+def test_sequences_that_are_kept_whole(backend, threads, dtype, case):
     torch.set_num_threads(threads)
     oracle.check(replace(case, dtype=dtype), backend)
 
@@ -167,9 +165,8 @@ def test_sequences_that_are_kept_whole(backend, threads, dtype, case, monkeypatc
     ],
     ids=["several-chunks", "short-and-long", "one-tile-by-hops", "two-tiles-by-hops"],
 )
-def test_the_penalty_of_many_hops(backend, threads, dtype, case, monkeypatch, by_outputs):
-    monkeypatch.setattr(cpp, "always_bfloat16", True)
-    monkeypatch.setattr(PLANS, "keep", lambda _, plan: plan)
+@pytest.mark.usefixtures("always_bfloat16")
+def test_the_penalty_of_many_hops(backend, threads, dtype, case, by_outputs):
     torch.set_num_threads(threads)
     oracle.check(replace(case, dtype=dtype, outputs="MP"), backend)
     assert by_outputs["forward"] == {threads > 1 and case.batch == 1}
