@@ -33,13 +33,14 @@ struct Call : KernelSettings {
   Index units;                // rows of the hidden layer: da, or 2 da with a gate
   Index vector_width;         // the kernel's, in floats
   const Span* spans;          // [B]
-  float* delta;               // [B, r]
+  float* delta;               // [B, r], if it is summed ahead
   TypedPointer q;             // [B, r, r], when a gradient arrives on G or P
   Arithmetic arithmetic;      // of the projection and of backward's two large products
   Arithmetic hop_arithmetic;  // of the products that have r as a size
   Int16Weights int16;
   bool packs_tokens;      // whether a tile's tokens are copied even if they could be read in place
   bool packs_w1_as_used;  // backward: each thread packs blocks of it, in place of one shared copy
+  bool sums_delta_in_tiles;  // backward: tiles hold whole sequences, and delta is rowsum(A dA)
 };
 
 }  // namespace sase::pool

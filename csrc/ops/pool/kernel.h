@@ -23,10 +23,15 @@ static constexpr bool needs_hidden(const Call& call) {
   return wants_dz(call.grad) || call.grad.w2 || !(call.out.scores || saves_scores(call));
 }
 
-// Whether backward reads M. dA alone needs no delta.
+// Whether backward sums delta in a pass of its own. dA alone needs no delta.
+static constexpr bool sums_delta_ahead(const Call& call) {
+  return !call.grad.attention && !call.sums_delta_in_tiles;
+}
+
+// Whether backward reads M.
 static constexpr bool reads_m(const Call& call) {
   const bool empty = call.batch * call.n == 0;  // an empty dA is null, even if asked for
-  return !empty && !call.dm_to_values_only && !call.grad.attention;
+  return !empty && !call.dm_to_values_only && sums_delta_ahead(call);
 }
 
 // Whether backward packs all of w1 ahead, for the gradient of h.

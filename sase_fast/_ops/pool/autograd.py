@@ -123,6 +123,8 @@ def _without_reading_m(
     require_allocated(grad_outputs)
     dm, da = grad_outputs.dm.contiguous(), None
     saved, grad_outputs = saved._replace(m=dm), grad_outputs._replace(dm=dm)
+    if large_m.in_one_call(options, x.r, x.h.shape[1]):
+        return input_gradients(x, options, saved, grad_outputs, needs)
     if any(needs[name] for name in DIFFERENTIABLE if name != "values"):
         da = through_kernel(x, options, saved, grad_outputs, ["attention"])["attention"]
     from_da = new_grad_outputs(dm=dm, dattention=da)

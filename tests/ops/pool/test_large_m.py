@@ -37,6 +37,7 @@ def at_any_size(monkeypatch):
         Case(dv=9, outputs="M", frozen=("h", "w1", "w2")),
         Case(r=20, outputs="M", bias=True, precision="tf32"),
         Case(n=0, outputs="MP"),
+        Case(n=9, r=20, outputs="MP"),
     ],
 )
 def test_accuracy(kernel, case, dtype):
@@ -65,6 +66,10 @@ def test_m_may_be_changed_in_place_and_differentiated_twice(kernel, create_graph
         (8, 64, 128, True, False),
         (128, 16, 8, False, True),
         (128, 17, 8, False, False),
+        (1, 48, 96, False, True),
+        (1, 48, 95, False, False),
+        (1, 49, 98, False, False),
+        (1, 48, 96, True, False),
     ],
 )
 def test_which_calls_take_it(batch, n, r, recompute, taken):
@@ -72,9 +77,9 @@ def test_which_calls_take_it(batch, n, r, recompute, taken):
     assert pool(torch.randn(batch, n, 512)).grad_fn.m_is_large == taken
 
 
-@pytest.fixture
-def large():
-    return StructuredSelfAttention(512, 8, 128, backend="cpp"), torch.randn(8, 20, 512)
+@pytest.fixture(params=[20, 50], ids=["one-call", "two-calls"])
+def large(request):
+    return StructuredSelfAttention(512, 8, 128, backend="cpp"), torch.randn(8, request.param, 512)
 
 
 def gradients_of(pool, m):

@@ -75,11 +75,12 @@ void add_up(const Kernel& kernel, const Call& call, const std::vector<WeightGrad
 
 void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
   const Index hops = call.sequences * call.r;
-  call.delta = workspace.take(hops);
+  if (sums_delta_ahead(call)) call.delta = workspace.take(hops);
   if (call.grad_out.dgram || call.grad_out.dpenalty) {
     const Dtype dtype = is_bfloat16(call.hop_arithmetic) ? kBFloat16 : kFloat32;
     call.q = {workspace.take(ceil_div(hops * call.r * element_bytes(dtype), sizeof(float))), dtype};
   }
+  if (!call.delta && !call.q) return;
   const Index tokens_each = call.batch * call.n / call.sequences;
   const Index floats = (reads_m(call) ? call.dv : 1) + (call.q ? 2 * call.r : 0) +
                        (call.grad_out.dattention ? 4 * tokens_each : 0);
@@ -130,6 +131,10 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
 }  // namespace
 
 Partition backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
+  // Scores that are made again must come from tiles like forward's.
+  call.sums_delta_in_tiles =
+      call.whole_sequences && call.out.scores && !call.grad_out.dsum && !call.grad.attention;
+  SASE_CHECK(!call.sums_delta_in_tiles || call.n <= kTile);
   SASE_CHECK(!reads_m(call) || call.out.m.dtype == kFloat32);
   call.units = call.gated ? 2 * call.da : call.da;
   call.vector_width = kernel.vector_width;

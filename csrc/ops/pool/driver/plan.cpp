@@ -67,6 +67,7 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
   // int16 falls back for a vector of tokens at a time, which must be the same in every partition.
   if (is_int16(call.arithmetic)) reach = slack = 0;
+  if (call.sums_delta_in_tiles) reach = slack = kTile;
   // Every chunk ends at the end of a sequence, of a task or of kMaxChunk tokens.
   plan.chunks.reserve(call.sequences + tasks + padding.tokens / kMaxChunk);
 
@@ -175,10 +176,15 @@ ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads
   threads = useful_threads(2 * padding.tokens * weights, threads);
   // Weight gradients, and a tile's S, A and dA.
   const Index own = projection_work(call) + call.r * (call.da + 3 * kRowStride);
-  if ((threads - 1) * own > kCopiedFloats || is_short(weights, padding, threads, kBackwardTokens)) {
-    return partition(call, padding, Partition::kByOutputs, threads, 1);
+  if ((threads - 1) * own <= kCopiedFloats &&
+      !is_short(weights, padding, threads, kBackwardTokens)) {
+    ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads);
+    // A few whole sequences may be shared unevenly.
+    const bool is_uneven = call.sums_delta_in_tiles && weights >= kLargeWeights &&
+                           lost_by_tokens(plan, padding, 0) > lost_by_outputs(call, padding, false);
+    if (!is_uneven) return plan;
   }
-  return partition(call, padding, Partition::kByTokens, threads, threads);
+  return partition(call, padding, Partition::kByOutputs, threads, 1);
 }
 
 }  // namespace sase::pool

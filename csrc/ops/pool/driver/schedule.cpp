@@ -89,9 +89,12 @@ void by_outputs(const Call& call, const ThreadPlan& plan, const Pass& pass, Work
   }
 
   TileIterator walk(call, plan.tasks.front());
-  for (Index done = 0; done < all; done += size) {
-    const Index count = std::min(size, all - done);
-    for (Index i = 0; i < count; ++i) walk.next(tiles[i]);
+  const auto next_batch = [&] {
+    Index count = 0;
+    while (count < size && walk.next(tiles[count])) ++count;
+    return count;
+  };
+  while (const Index count = next_batch()) {
     for (const StagePlan& step : pass.steps) {
       if (!step.stage) continue;
       share_out(step, &tiles[0], count, {threads, plan.threads},

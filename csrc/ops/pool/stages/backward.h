@@ -72,8 +72,29 @@ inline void attention(const Call& call, const Work& work) {
   }
 }
 
-// Adds to dS the gradients of A and of S. `scratch` has a row for each of the hops.
-inline void add_grad_outputs(const Call& call, const Tile& tile, Range hops, Matrix scratch) {
+// From A dA to A (dA - delta), for whole sequences. A sequence's last vector overlaps the next
+// one's first, so other rows come between that store and that load.
+inline void subtract_delta(const Tile& tile, Range hops) {
+  for (Index first = hops.begin; first < hops.end; first += kGroup) {
+    for (const Segment& segment : segments_of(tile)) {
+      const Index count = segment.end - segment.begin;
+      for (Index i = first; i < min(first + kGroup, hops.end); ++i) {
+        float* const ds = tile.buffers.s + i * kRowStride + segment.begin;
+        const float* const a = tile.buffers.a + i * kRowStride + segment.begin;
+        Vec sum = {};
+        for (Index j = 0; j < count; j += kLanes) sum += first_lanes(load(ds + j), count - j, 0.f);
+        const float delta = sum_lanes(sum);
+        for (Index j = 0; j < count; j += kLanes) {
+          store(ds + j, load(ds + j) - first_lanes(load(a + j) * delta, count - j, 0.f));
+        }
+      }
+    }
+  }
+}
+
+// Adds to dS the gradients of A and of S, and -A delta if that was not summed ahead. `scratch` has
+// a row for each of the hops.
+inline void complete_ds(const Call& call, const Tile& tile, Range hops, Matrix scratch) {
   const Matrix ds = tile_rows(tile.buffers.s).from_row(hops.begin);
   const Matrix a = tile_rows(tile.buffers.a).from_row(hops.begin);
   const Range rows = {0, size(hops)};
@@ -85,6 +106,7 @@ inline void add_grad_outputs(const Call& call, const Tile& tile, Range hops, Mat
             load(ds.at(i, j)) + (weight == 0.f ? Vec{} : weight * load(scratch.at(i, j))));
     });
   }
+  if (call.sums_delta_in_tiles) subtract_delta(tile, hops);
   if (call.grad_out.dscores) {
     read_hops(scratch, call, tile, call.grad_out.dscores, hops);
     each_vector(rows, tile.count, [&](Index i, Index j) {
@@ -165,12 +187,13 @@ inline void score_gradient(const Call& call, const Work& work) {
       gradient_from_sums(dattention, call, tile, segment, work);
       for (Index i = 0; i < rows; ++i) {
         const Index row = i * kRowStride;
+        const float delta = call.delta ? call.delta[hop + i] : 0.f;
         for (Index j = row + segment.begin; j < row + segment.end; j += kLanes) {
-          store(ds + j, load(a + j) * (load(dattention.data + j) - call.delta[hop + i]));
+          store(ds + j, load(a + j) * (load(dattention.data + j) - delta));
         }
       }
     }
-    add_grad_outputs(call, tile, hops, dattention);
+    complete_ds(call, tile, hops, dattention);
     if (call.grad.scores) write_hops(call.grad.scores, call, tile, hops, tile_rows(ds));
 
     // dw2 = dS T^T

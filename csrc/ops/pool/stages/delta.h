@@ -63,13 +63,14 @@ inline float write_q(const Call& call, const Hop& at, Index number) {
   return sum;
 }
 
-// delta = rowsum(dM M) + rowsum(G Q) + rowsum(dA A) - sum dsum
+// Q, and if it is summed ahead, delta = rowsum(dM M) + rowsum(G Q) + rowsum(dA A) - sum dsum
 inline void start_backward(const Call& call, Range hops) {
   const GradOutputs& grad_out = call.grad_out;
   for (Index number = hops.begin; number < hops.end; ++number) {
     const Hop at(call, number);
-    float delta = reads_m(call) ? dm_dot_m(call, number) : 0.f;
-    if (call.q) delta += write_q(call, at, number);
+    float delta = call.q ? write_q(call, at, number) : 0.f;
+    if (!call.delta) continue;
+    if (reads_m(call)) delta += dm_dot_m(call, number);
     if (grad_out.dattention) delta += da_dot_a(grad_out.dattention, at);
     if (grad_out.dsum) delta -= call.out.sum[number] * grad_out.dsum[number];
     call.delta[number] = delta;

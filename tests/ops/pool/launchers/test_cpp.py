@@ -172,6 +172,35 @@ def test_the_penalty_of_many_hops(backend, threads, dtype, case, by_outputs):
     assert by_outputs["forward"] == {threads > 1 and case.batch == 1}
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=29, n=13, r=41, outputs="MP"),
+        Case(batch=7, n=33, r=70, padding="mask", peak=60),
+        Case(batch=11, n=48, r=96, dv=19, padding="lengths", outputs="MS"),
+        Case(batch=3, n=12, r=75, padding="packed", outputs="MA"),
+        replace(oracle.EVERYTHING, batch=20, n=7, r=17, outputs="M"),
+    ],
+    ids=["penalty", "every-output", "scores", "packed", "dropout"],
+)
+@pytest.mark.usefixtures("always_bfloat16")
+def test_delta_within_tiles(backend, threads, dtype, case):
+    torch.set_num_threads(threads)
+    oracle.check(replace(case, dtype=dtype), backend)
+
+
+# The last has more tiles than its tokens would fill, and than go through the stages together.
+@pytest.mark.parametrize(
+    ("batch", "threads", "uneven"), [(4, 2, False), (3, 2, True), (34, 16, True)]
+)
+def test_whole_sequences_that_threads_cannot_share(backend, batch, threads, uneven, by_outputs):
+    torch.set_num_threads(threads)
+    oracle.check(Case(batch=batch, n=33, d=400, da=100, r=70, outputs="M"), backend)
+    assert by_outputs["backward"] == {uneven}
+
+
 @pytest.mark.parametrize(("n", "seed"), [(3, 10), (8, 25)])
 def test_the_penalty_of_a_thousand_hops_that_attend_alike(backend, n, seed):
     """Its gradient is a small difference of two sums of a thousand nearly equal terms."""

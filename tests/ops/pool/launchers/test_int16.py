@@ -163,6 +163,12 @@ def test_recomputing_changes_nothing_where_tiles_could_end_with_sequences(
     assert 0 < int16_share() < 1
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_tiles_of_whole_sequences(backend, recompute, int16_share):
+    check(replace(WIDE, batch=23, n=13, r=26, recompute=recompute), backend)
+    assert int16_share() > 0.95
+
+
 @pytest.mark.parametrize("d", [7, 200, 531])
 def test_scores_do_not_depend_on_the_layout(backend, d, int16_share):
     """One is transposed as it is quantised. Outliers and fallbacks need its floats as well."""
