@@ -18,7 +18,15 @@ constexpr Index kL2BlockFloats = 40 * 1024;  // the block of B that is to stay i
 struct GemmSize {
   Index m, n, k;
   Index first_column = 0;  // columns of B and C before it are left alone
+  bool in_order = false;
 };
+
+// A last tile of one or two rows keeps several partial sums, and so rounds otherwise than the rest.
+// With this it does not, and a number of C has the same bits however the product is cut.
+SASE_INLINE GemmSize summed_in_order(GemmSize size) {
+  size.in_order = true;
+  return size;
+}
 
 SASE_INLINE void check_gemm(Matrix c, GemmSize size) {
   SASE_CHECK(size.m >= 0 && size.k > 0);
@@ -34,6 +42,7 @@ SASE_INLINE Index even_depth(Index k, Index limit) { return ceil_div(k, ceil_div
 struct TileRange {
   Range rows, columns, depth;
   Index block;  // counted along the depth
+  bool in_order;
 };
 
 // nc, if a column of B's block takes `floats`.
@@ -43,11 +52,14 @@ SASE_INLINE Index block_width(Index floats) {
 
 template <class Body>
 SASE_INLINE void each_tile_of_block(Range rows, Range columns, Range depth, Index block,
-                                    Body body) {
-  for (Index i = rows.begin; i < rows.end; i += kMr) {
+                                    bool in_order, Body body) {
+  for (Index i = rows.begin, last; i < rows.end; i = last) {
+    // One or two rows in order would wait on FMA latency, so the tile before leaves them some.
+    const Index left = rows.end - i;
+    last = i + (in_order && left > kMr && left <= kMr + 2 ? left / 2 : min(left, kMr));
     for (Index j = columns.begin; j < columns.end;) {
       const Index end = min(round_up(j + 1, kNr), columns.end);
-      body(TileRange{{i, min(i + kMr, rows.end)}, {j, end}, depth, block});
+      body(TileRange{{i, last}, {j, end}, depth, block, in_order});
       j = end;
     }
   }
@@ -60,7 +72,7 @@ SASE_INLINE void each_tile(GemmSize size, Index kc, Index floats, Body body) {
   for (Index left = size.first_column; left < size.n; left += nc) {
     for (Index k = 0, block = 0; k < size.k; k += kc, ++block) {
       each_tile_of_block({0, size.m}, {left, min(left + nc, size.n)}, {k, min(k + kc, size.k)},
-                         block, body);
+                         block, size.in_order, body);
     }
   }
 }
@@ -77,6 +89,7 @@ SASE_INLINE MicroKernelArgs args_for(const TileRange& tile, Matrix c, Beta beta,
   args.b_stride = b.row_stride;
   args.c_stride = c.row_stride;
   args.steps = steps;
+  args.in_order = tile.in_order;
   args.beta = tile.block ? kAccumulate : beta.from_row(args.row);
   return args;
 }
@@ -103,15 +116,15 @@ SASE_INLINE void take_lines(MicroKernelArgs& args, Prefetch* prefetch) {
 }
 
 template <class Dot>
-SASE_INLINE void run_tile(MicroKernelArgs args, const TileRange& tile, Prefetch* prefetch) {
+SASE_INLINE void run_tile(MicroKernelArgs& args, const TileRange& tile, Prefetch* prefetch) {
   take_lines(args, prefetch);
   multiply_tile<Dot>(args, size(tile.rows), size(tile.columns));
 }
 
 // The same, and then the epilogue if this is the last block of the depth `k`.
 template <class Dot, class Epilogue>
-SASE_INLINE void run_tile(MicroKernelArgs args, const TileRange& tile, Prefetch* prefetch, Matrix c,
-                          Index k, const Epilogue& epilogue) {
+SASE_INLINE void run_tile(MicroKernelArgs& args, const TileRange& tile, Prefetch* prefetch,
+                          Matrix c, Index k, const Epilogue& epilogue) {
   const bool finishes = kHasEpilogue<Epilogue> && tile.depth.end == k;
   if (finishes && size(tile.rows) == kMr && size(tile.columns) == kNr && is_contiguous(args)) {
     take_lines(args, prefetch);

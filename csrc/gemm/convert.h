@@ -97,12 +97,12 @@ void converting_gemm(Matrix c, Beta beta, OperandA a, const OperandB& b, GemmSiz
           b_block = pack_b<Packing>(options.scratch + kPackedAFloats, b, depth, columns);
         }
         const Range wanted = {left == first ? extent.first_column : left, columns.end};
-        each_tile_of_block(rows, wanted, depth, block, [&](const TileRange& tile) SASE_INLINED {
-          const MicroKernelArgs args =
-              args_for(tile, c, beta, a_block.from(tile.rows.begin - top, 0),
-                       b_block.from_panel(tile.columns.begin - left), steps);
-          run_tile<Packing>(args, tile, options.prefetch, c, extent.k, epilogue);
-        });
+        each_tile_of_block(
+            rows, wanted, depth, block, extent.in_order, [&](const TileRange& tile) SASE_INLINED {
+              MicroKernelArgs args = args_for(tile, c, beta, a_block.from(tile.rows.begin - top, 0),
+                                              b_block.from_panel(tile.columns.begin - left), steps);
+              run_tile<Packing>(args, tile, options.prefetch, c, extent.k, epilogue);
+            });
       }
     }
   }

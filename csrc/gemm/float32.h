@@ -55,8 +55,8 @@ SASE_INLINE void float32_gemm(Matrix c, Beta beta, StridedView a, Matrix b, Gemm
                               Prefetch* prefetch, const Epilogue& epilogue) {
   const Index kc = even_depth(size.k, kKc);
   each_tile(size, kc, kc, [&](const TileRange& tile) SASE_INLINED {
-    run_tile<Float32Dot>(args_for(tile, tile.depth, c, beta, a, b), tile, prefetch, c, size.k,
-                         epilogue);
+    MicroKernelArgs args = args_for(tile, tile.depth, c, beta, a, b);
+    run_tile<Float32Dot>(args, tile, prefetch, c, size.k, epilogue);
   });
 }
 

@@ -11,7 +11,8 @@
 namespace sase {
 namespace {
 
-// Up to kMr rows of A and C, and up to kNr columns of B and C.
+// Up to kMr rows of A and C, and up to kNr columns of B and C. It is filled in place: a copy
+// would wait for the stores before it, for as long as a shallow tile takes.
 struct MicroKernelArgs {
   StridedView a;
   const float* b;  // read in whole vectors
@@ -23,6 +24,7 @@ struct MicroKernelArgs {
   const char* prefetch;  // cache lines to fetch meanwhile, one for every kStepsPerLine steps
   Index lines;
   const float *a_scales, *b_scales;  // of integers: what 1 stands for in each row and column
+  bool in_order;                     // see summed_in_order
   Index row, column;                 // of C, for the epilogue
 };
 
@@ -81,7 +83,7 @@ __attribute__((noinline)) void micro_kernel(const MicroKernelArgs& args, Epilogu
     }
   }
   if constexpr (kWays > 1) {
-    for (; left >= kWays; left -= kWays) {
+    for (; !args.in_order && left >= kWays; left -= kWays) {
       SASE_UNROLL
       for (int way = 0; way < kWays; ++way) step(sums[way]);
     }
@@ -138,24 +140,26 @@ SASE_INLINE void run_micro_kernel(const MicroKernelArgs& args, Index rows, Index
 // One register tile of any size. Without masked stores, a last vector that C only partly has goes
 // through a copy.
 template <class Dot>
-SASE_INLINE void multiply_tile(MicroKernelArgs args, Index rows, Index columns) {
+SASE_INLINE void multiply_tile(MicroKernelArgs& args, Index rows, Index columns) {
   constexpr std::make_integer_sequence<int, kMr * kNrVectors> kShapes;
   const Index vectors = ceil_div(columns, kLanes);
   args.last_lanes = columns - (vectors - 1) * kLanes;
   if (kMasks || columns % kLanes == 0) return run_micro_kernel<Dot>(args, rows, vectors, kShapes);
 
   float edge[kMr][kNr];
-  MicroKernelArgs whole = args;
-  whole.c = edge[0];
-  whole.c_stride = kNr;
-  whole.beta = kOverwrite;
-  run_micro_kernel<Dot>(whole, rows, vectors, kShapes);
-  for (Index i = 0; i < rows; ++i, args.c += args.c_stride) {
-    const float* beta = args.beta.from_row(i).values;
+  float* c = args.c;
+  const Index c_stride = args.c_stride;
+  const Beta betas = args.beta;
+  args.c = edge[0];
+  args.c_stride = kNr;
+  args.beta = kOverwrite;
+  run_micro_kernel<Dot>(args, rows, vectors, kShapes);
+  for (Index i = 0; i < rows; ++i, c += c_stride) {
+    const float* beta = betas.from_row(i).values;
     for (Index j = 0; j < columns; j += kLanes) {
       Vec sum = load(edge[i] + j);
-      if (beta) sum += *beta * read_lanes<Float32>(args.c + j, 1, columns - j);
-      write_lanes<Float32>(args.c + j, sum, columns - j);
+      if (beta) sum += *beta * read_lanes<Float32>(c + j, 1, columns - j);
+      write_lanes<Float32>(c + j, sum, columns - j);
     }
   }
 }

@@ -120,7 +120,8 @@ struct Int16Product {
       if (quantized(j)) {
         with_outliers(tile);
       } else {
-        run_tile<Float32Dot>(args_for(tile, tile.depth, c, beta, a, b), tile, prefetch);
+        MicroKernelArgs args = args_for(tile, tile.depth, c, beta, a, b);
+        run_tile<Float32Dot>(args, tile, prefetch);
         in_float32 += size(tile.rows) * size(tile.columns) * size(tile.depth);
       }
     }
