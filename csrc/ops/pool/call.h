@@ -38,7 +38,8 @@ struct Call : KernelSettings {
   Arithmetic arithmetic;      // of the projection and of backward's two large products
   Arithmetic hop_arithmetic;  // of the products that have r as a size
   Int16Weights int16;
-  bool packs_tokens;      // whether a tile's tokens are copied even if they could be read in place
+  float* w1t;         // forward: w1 above the gate's weight, transposed and in panels, if that pays
+  bool packs_tokens;  // whether a tile's tokens are copied even if they could be read in place
   bool packs_w1_as_used;  // backward: each thread packs blocks of it, in place of one shared copy
   bool sums_delta_in_tiles;  // backward: tiles hold whole sequences, and delta is rowsum(A dA)
 };

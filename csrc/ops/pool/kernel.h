@@ -217,6 +217,7 @@ struct Kernel {
   void (*merge)(const Call&, const SplitSequence&, Range hops);
   void (*equilibrate_weights)(const Call&, ThreadShare);
   void (*quantize_weight_rows)(const Call&, ThreadShare);
+  void (*transpose_w1)(const Call&);
   void (*pack_weights)(const Call&, const BackwardWeights&, ThreadShare);
   void (*convert)(TypedPointer to, TypedPointer from, Index count);
 };

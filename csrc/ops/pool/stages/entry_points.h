@@ -36,6 +36,7 @@ constexpr Kernel entry_points() {
   kernel.start_backward = start_backward;
   kernel.equilibrate_weights = equilibrate_weights;
   kernel.quantize_weight_rows = quantize_weight_rows;
+  kernel.transpose_w1 = transpose_w1;
   kernel.pack_weights = pack_weights;
   kernel.convert = convert;
   return kernel;

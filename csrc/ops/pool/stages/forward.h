@@ -108,7 +108,7 @@ inline void pool_segment(const Call& call, const Work& work, const Tile& tile,
 inline void read(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
-    scorer.read_keys(true, !has_own_values(call));
+    scorer.read_keys(!scorer.uses_w1t(), !has_own_values(call));
     if (has_own_values(call)) scorer.v.read(tile, values_of(call), call.dtype, true, false);
   }
 }

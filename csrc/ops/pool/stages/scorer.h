@@ -1,5 +1,9 @@
 // From tokens to scores, for forward and backward alike. Tokens lie along the vector lanes, so the
-// weights are the broadcast operand and need no packing ahead.
+// weights are the broadcast operand and need no packing ahead. Only a narrow w1 may be packed
+// instead.
+//
+// Backward may make the scores again, in other shares. Those must have forward's bits to go with
+// its max and sum, so these products sum in order.
 #pragma once
 
 #include "ops/pool/stages/dropout.h"
@@ -19,6 +23,16 @@ SASE_INLINE void each_vector(Range rows, Index tokens, Body body) {
 
 inline GemmOptions for_hops(const Call& call, const Work& work) {
   return {call.hop_arithmetic, work.scratch->gemm};
+}
+
+// A row of w1 above the gate's weight.
+inline TypedPointer weights_of_unit(const Call& call, Index i) {
+  return i < call.da ? call.in.w1 + i * call.d : call.in.gate_weight + (i - call.da) * call.d;
+}
+
+inline void transpose_w1(const Call& call) {
+  const auto unit = [&](Index i) -> const void* { return weights_of_unit(call, i).data; };
+  pack_b_columns(kFloat32Fma, panels(call.w1t, call.d), kFloat32, unit, call.d, call.units);
 }
 
 struct Scorer {
@@ -41,6 +55,9 @@ struct Scorer {
         gt(panels(tile.buffers.gt, c.da)),
         u(panels(tile.buffers.u, c.units)),
         t(has_own_t(c) ? panels(tile.buffers.t, c.da) : u) {}
+
+  // Whether the projection reads h in place, and so needs no keys.
+  bool uses_w1t() const { return call.w1t && is_evenly_spaced(call, tile, call.in.h); }
 
   // What the projection takes if `projects`, and its gradient if `keeps_rows`. In a call that
   // uses int16, x.transposed may then be filled only in part, and serves nothing but the
@@ -69,6 +86,7 @@ struct Scorer {
 
   // tanh(w1 h^T + b1), and the gate's sigmoid below it.
   void project(const Work& work, Prefetch* prefetch) const {
+    if (uses_w1t()) multiply_by_w1t(prefetch);
     if (call.relu) {
       branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
              [](auto& z) SASE_INLINED { relu(z); });
@@ -103,8 +121,10 @@ struct Scorer {
   // S = w2 T + b2, into s [hops, tokens].
   void score(Matrix s, const Work& work) const {
     const Range hops = work.range, rows = {0, size(hops)};
+    const GemmSize extent = {size(hops), lanes(), call.da};
+    // One or two hops are never shared out.
     gemm(s, kOverwrite, row_major_a(call.in.w2, call.da).from(hops.begin, 0), t,
-         {size(hops), lanes(), call.da}, for_hops(call, work));
+         call.r <= 2 ? extent : summed_in_order(extent), for_hops(call, work));
     if (const auto* b2 = static_cast<const float*>(call.in.b2.data)) {
       each_vector(rows, tile.count, [&](Index i, Index j) {
         store(s.at(i, j), load(s.at(i, j)) + b2[hops.begin + i]);
@@ -123,6 +143,17 @@ struct Scorer {
   Index lanes() const { return round_up(tile.count, kLanes); }
 
  private:
+  // u = (h w1^T)^T for both branches, by way of the buffer that would hold h^T.
+  void multiply_by_w1t(Prefetch* prefetch) const {
+    const Matrix z = panels(tile.buffers.xt, kTile);
+    const Index units = round_up(call.units, kLanes);
+    gemm(z, kOverwrite, {token_in<Float32>(call.in.h, tile, 0), call.in.h.token_stride, 1},
+         panels(call.w1t, call.d), summed_in_order({tile.count, units, call.d}),
+         {kFloat32Fma, nullptr, prefetch});
+    each_vector({tile.count, lanes()}, units, [&](Index i, Index j) { store(z.at(i, j), Vec{}); });
+    transpose(u, z, tile.count, units);
+  }
+
   // With no weight, as on the split route, the projection is `given`.
   template <class Activation>
   void branch(Index first_row, const Work& work, TypedPointer weight, TypedPointer biases,
@@ -130,9 +161,9 @@ struct Scorer {
     const Range units = work.range;
     const Matrix to = u.from_row(first_row);
     const auto* bias = static_cast<const float*>(biases.data);
-    if (weight) {
+    if (weight && !uses_w1t()) {
       gemm(to.from_row(units.begin), kOverwrite, row_major_a(weight, call.d).from(units.begin, 0),
-           x.columns(), {size(units), lanes(), call.d},
+           x.columns(), summed_in_order({size(units), lanes(), call.d}),
            for_large_product(call, work, prefetch,
                              for_projection(call, tile, first_row + units.begin)));
     }

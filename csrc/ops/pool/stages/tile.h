@@ -41,6 +41,13 @@ SASE_INLINE const typename Type::Element* token_in(const Tokens& tensor, const T
          tile.batch[i] * tensor.batch_stride + tile.position[i] * tensor.token_stride;
 }
 
+// Whether a tile's tokens are all `token_stride` apart in a tensor.
+inline bool is_evenly_spaced(const Call& call, const Tile& tile, const Tokens& tensor) {
+  const bool rows_follow = tile.batch[tile.count - 1] == tile.batch[0] ||
+                           tensor.batch_stride == call.n * tensor.token_stride;
+  return rows_follow && is_gapless(call, tile);
+}
+
 // One vector of a tile's tokens, in a tensor whose tokens are neighbours. Lanes with no token get
 // 0.
 template <class Type>
@@ -178,13 +185,11 @@ inline const float* rows_in_place(const Call& call, const Tile& tile, const Toke
   if (tensor.feature_stride != 1 || tensor.token_stride != width) return nullptr;
   // Rows a multiple of 2 KiB apart fall into few cache sets, which slows a narrow register tile.
   if (kLanes < kMaxLanes && width % 512 == 0) return nullptr;
-  const Index steps = tile.count - 1;
-  const float *first = token_in<Float32>(tensor, tile, 0),
-              *last = token_in<Float32>(tensor, tile, steps);
+  if (!is_evenly_spaced(call, tile, tensor)) return nullptr;
+  const float* last = token_in<Float32>(tensor, tile, tile.count - 1);
   const float* end = static_cast<const float*>(tensor.data) +
                      (call.batch - 1) * tensor.batch_stride + call.n * width;
-  const bool follow = is_gapless(call, tile) && last - first == steps * width;
-  return follow && round_up(width, kLanes) <= end - last ? first : nullptr;
+  return round_up(width, kLanes) <= end - last ? token_in<Float32>(tensor, tile, 0) : nullptr;
 }
 
 // A tile's tokens in both layouts. Either may be filled through the other.

@@ -91,10 +91,7 @@ inline void projection_gradient(const Call& call, const Work& work, void* gradie
 
 // Some columns of w1 above the gate's weight.
 inline void pack_w1(const Call& call, Matrix to, Range columns) {
-  const auto row = [&](Index i) {
-    const TypedPointer weight = i < call.da ? call.in.w1 : call.in.gate_weight;
-    return weight + ((i < call.da ? i : i - call.da) * call.d + columns.begin);
-  };
+  const auto row = [&](Index i) { return weights_of_unit(call, i) + columns.begin; };
   pack_b_rows(call.arithmetic, to, row, call.units, size(columns));
 }
 

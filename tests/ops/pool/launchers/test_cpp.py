@@ -191,6 +191,44 @@ def test_delta_within_tiles(backend, threads, dtype, case):
     oracle.check(replace(case, dtype=dtype), backend)
 
 
+# Hidden layers of whole vectors, with enough tokens for three threads to repay transposing w1.
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=5, n=173, d=131, da=31, bias=True),
+        Case(batch=5, n=400, d=512, da=15, r=70, gated=True, padding="lengths", gelu=True),
+        Case(batch=4, n=300, d=70, da=16, dv=9, padding="packed", hidden_dropout=0.25),
+        Case(batch=3, n=200, d=700, da=13, layout="time-major", recompute=True),
+        Case(batch=3, n=200, d=64, da=16, layout="offset", relu=True),
+        Case(batch=3, n=400, d=64, da=16, padding="mask"),
+    ],
+    ids=["dense", "gated", "packed", "time-major", "offset", "scattered"],
+)
+def test_narrow_hidden_layers(backend, threads, case):
+    torch.set_num_threads(threads)
+    oracle.check(case, backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("n", "d", "da", "r"),
+    [(80, 512, 338, 30), (80, 64, 40, 968), (578, 512, 32, 60)],
+    ids=["cut-by-units", "cut-by-hops", "w1-transposed"],
+)
+@pytest.mark.usefixtures("always_bfloat16")
+def test_recomputed_scores_have_the_bits_of_forwards(backend, dtype, n, d, da, r):
+    """With scores this large, one last bit would change the attention by a tenth or more."""
+    pool = backend.module(d, da, r, recompute=True).to(dtype)
+    pool.ws2.weight.data *= 1e7
+    values = torch.ones(1, n, 1, dtype=dtype, requires_grad=True)
+    torch.set_num_threads(1)
+    m = pool(torch.randn(1, n, d, dtype=dtype), values=values)
+    torch.set_num_threads(3)
+    m.sum().backward()  # each hop's attention sums to 1
+    assert values.grad.sum(dtype=torch.float32).item() == pytest.approx(r, rel=1e-6)
+
+
 # The last has more tiles than its tokens would fill, and than go through the stages together.
 @pytest.mark.parametrize(
     ("batch", "threads", "uneven"), [(4, 2, False), (3, 2, True), (34, 16, True)]
