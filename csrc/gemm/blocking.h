@@ -21,8 +21,8 @@ struct GemmSize {
   bool in_order = false;
 };
 
-// A last tile of one or two rows keeps several partial sums, and so rounds otherwise than the rest.
-// With this it does not, and a number of C has the same bits however the product is cut.
+// A last tile of one or two rows keeps several partial sums, and so rounds differently from the
+// rest. With this it does not, and C has the same bits however its rows and columns are cut.
 SASE_INLINE GemmSize summed_in_order(GemmSize size) {
   size.in_order = true;
   return size;
@@ -54,7 +54,7 @@ template <class Body>
 SASE_INLINE void each_tile_of_block(Range rows, Range columns, Range depth, Index block,
                                     bool in_order, Body body) {
   for (Index i = rows.begin, last; i < rows.end; i = last) {
-    // One or two rows in order would wait on FMA latency, so the tile before leaves them some.
+    // One or two rows in order would wait on FMA latency, so the last two tiles split evenly.
     const Index left = rows.end - i;
     last = i + (in_order && left > kMr && left <= kMr + 2 ? left / 2 : min(left, kMr));
     for (Index j = columns.begin; j < columns.end;) {

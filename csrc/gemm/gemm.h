@@ -11,6 +11,8 @@
 //
 //   pack_b_rows, pack_b_columns           from any dtype; `packed_b` is then the operand
 //
+// With `summed_in_order(size)`, a row of C has the same bits whichever rows it is computed with.
+//
 // Preconditions, which are checked:
 //
 //   - k > 0. first_column is a multiple of kLanes, and at most n. C's rows do not overlap.

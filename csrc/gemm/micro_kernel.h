@@ -138,7 +138,7 @@ SASE_INLINE void run_micro_kernel(const MicroKernelArgs& args, Index rows, Index
 }
 
 // One register tile of any size. Without masked stores, a last vector that C only partly has goes
-// through a copy.
+// through a copy. That changes `args`, which serve for one tile only.
 template <class Dot>
 SASE_INLINE void multiply_tile(MicroKernelArgs& args, Index rows, Index columns) {
   constexpr std::make_integer_sequence<int, kMr * kNrVectors> kShapes;

@@ -68,7 +68,7 @@ inline OperandB operand_b(const GemmArgs& args, const GemmBuffers& buffers) {
 template <class Epilogue>
 void run_gemm_with(const GemmArgs& args, const GemmBuffers& buffers, const Epilogue& epilogue) {
   const Matrix c = row_major(args.c, args.c_stride);
-  const GemmSize size = {args.m, args.n, args.k, args.first_column};
+  const GemmSize size = {args.m, args.n, args.k, args.first_column, args.summed_in_order};
   check_gemm(c, size);
   const Beta beta = args.beta ? Beta{args.beta, 1} : args.accumulate ? kAccumulate : kOverwrite;
   const OperandA a = {args.a.data, args.a_row_stride, args.a_column_stride, args.a.dtype};

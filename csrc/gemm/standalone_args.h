@@ -22,6 +22,7 @@ namespace sase {
   X(bool, pack_b)               /* or else it is read in place */                                \
   X(bool, b_by_columns)         /* to be packed, and b_stride is between columns */               \
   X(bool, few_rows)             /* B is read in place either way; by rows, C is added to */      \
+  X(bool, summed_in_order)                                                                       \
   X(float*, c)                                                                                   \
   X(Index, c_stride)                                                                             \
   X(bool, accumulate)           /* beta is 1, and not 0 */                                       \

@@ -77,6 +77,19 @@ def test_every_depth_with_any_strides_of_a(isa, arithmetic, layout):
         check(arithmetic, m, n, k, layout, pack_b=pack_b)
 
 
+@pytest.mark.parametrize("k", [37, 1100])
+def test_summed_in_order_a_row_has_the_same_bits_among_any_rows(isa, converting, k):
+    def product(rows):
+        c = amid_nan(torch.empty(rows, 50))
+        return gemm(converting, c, a[:rows], b, pack_b=True, summed_in_order=True)
+
+    a, b = torch.randn(24, k), torch.randn(k, 50)
+    whole = product(24)
+    assert_product(converting, whole, a, b)
+    for rows in range(1, 24):
+        assert torch.equal(product(rows), whole[:rows]), rows
+
+
 @pytest.mark.parametrize("by_columns", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_few_rows_with_b_in_place(isa, dtype, by_columns):
