@@ -24,7 +24,7 @@ namespace sase::pool {
   X(Index, input_drop)     /* dropout rates, in units of 2^-24 */                                \
   X(Index, hidden_drop)                                                                          \
   X(bool, dm_to_values_only)  /* M = A.detach() h: dM does not reach A */                        \
-  X(bool, whole_sequences) /* backward may keep each in one tile, and then reads no M */         \
+  X(bool, may_sum_delta_in_tiles) /* see skip_m.py */                                            \
   X(bool, tf32)            /* the large products may take 16-bit integers */                     \
   X(bool, always_int16)    /* and do so even where it is slower, for tests */                    \
   X(bool, always_bfloat16) /* for tests: bfloat16 products on any CPU */                         \

@@ -11,7 +11,7 @@ from ..._core import torch_private
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from ..._core.signature import require_allocated
-from . import flops, kernel, large_m, plain
+from . import flops, kernel, plain, skip_m
 from .ops import POOL, POOL_BACKWARD, POOL_BACKWARD_TO, flags_of
 from .padding import with_copies
 from .types import (
@@ -41,8 +41,8 @@ def to_save(out: Outputs, hidden: bool = True) -> Outputs:
     )
 
 
-def _save(ctx: Any, x: Inputs, options: Options, out: Outputs, m_is_large: bool) -> None:
-    ctx.options, ctx.m_is_large = options, m_is_large
+def _save(ctx: Any, x: Inputs, options: Options, out: Outputs, skips_m: bool) -> None:
+    ctx.options, ctx.skips_m = options, skips_m
     ctx.save_for_backward(*x, *to_save(out))
     ctx.set_materialize_grads(False)
 
@@ -119,12 +119,14 @@ def with_dm_to_values_only(options: Options) -> Options:
 def _without_reading_m(
     x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs, needs: dict[str, bool]
 ) -> tuple[Tensor | None, ...]:
-    """See large_m.py. The kernel checks M's shape all the same, so dM stands in for it."""
+    """See skip_m.py."""
     require_allocated(grad_outputs)
     dm, da = grad_outputs.dm.contiguous(), None
-    saved, grad_outputs = saved._replace(m=dm), grad_outputs._replace(dm=dm)
-    if large_m.in_one_call(options, x.r, x.h.shape[1]):
+    grad_outputs = grad_outputs._replace(dm=dm)
+    if skip_m.sums_delta_in_tiles(options, x.r, x.h.shape[1]):
+        saved = saved._replace(m=None)  # type: ignore[arg-type]  # a kernel that needs it raises
         return input_gradients(x, options, saved, grad_outputs, needs)
+    saved = saved._replace(m=dm)  # for its shape: neither call reads it
     if any(needs[name] for name in DIFFERENTIABLE if name != "values"):
         da = through_kernel(x, options, saved, grad_outputs, ["attention"])["attention"]
     from_da = new_grad_outputs(dm=dm, dattention=da)
@@ -144,7 +146,7 @@ def _backward(ctx: Any, names: Sequence[str], douts: Outputs) -> tuple[Tensor | 
         dpenalty=douts.penalty,
     )
     if (
-        ctx.m_is_large
+        ctx.skips_m
         and all(t is None for t in (douts.sum, douts.scores, douts.attention))
         and not needs_reference(x, grad_outputs)
     ):
@@ -157,13 +159,13 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
     ctx.flags, options = flags_of(named), pick(Options, named)
     out = returned.only(ctx.flags)
     # A profiled call gets a direct call's bits. A graph's sizes may be unknown.
-    m_is_large = (
+    skips_m = (
         type(out.m) is Tensor
         and not torch_private.tracing()
         and out.scores is not None
-        and large_m.pays(options, out.m.shape, out.scores.shape)
+        and skip_m.pays(options, out.m.shape, out.scores.shape)
     )
-    _save(ctx, with_copies(pick(Inputs, named)), options, out, m_is_large)
+    _save(ctx, with_copies(pick(Inputs, named)), options, out, skips_m)
     unused = [t for t, wanted in zip(returned, out, strict=True) if wanted is None]
     ctx.mark_non_differentiable(returned.max, returned.hidden, *unused)
 
@@ -210,7 +212,7 @@ def through_op(
 class AttentionPool(torch.autograd.Function):
     """For a call that nothing observes, whose padding is its own. Returns the fields of Outputs."""
 
-    NAMES = ("prepared", "flags", "saved_flags", "m_is_large", *Inputs._fields)
+    NAMES = ("prepared", "flags", "saved_flags", "skips_m", *Inputs._fields)
 
     @staticmethod
     def forward(
@@ -218,18 +220,18 @@ class AttentionPool(torch.autograd.Function):
         prepared: kernel.PreparedKernel,
         flags: OutputFlags,
         saved_flags: OutputFlags,
-        m_is_large: bool,
+        skips_m: bool,
         *tensors: Any,
     ) -> Any:
         x = Inputs._make(tensors)
         # A checkpoint's other pass may have been traced, and its backward then reads this M.
-        if m_is_large and not (flags.statistics or torch_private.saved_tensor_hooks(False)):
+        if skips_m and not (flags.statistics or torch_private.saved_tensor_hooks(False)):
             out = kernel.forward(prepared, x, saved_flags, final_m=True)
             placeholder = out.m.new_empty_strided(out.m.shape, (0, 0, 0))
-            _save(ctx, x, prepared.options, out._replace(m=placeholder), m_is_large)
+            _save(ctx, x, prepared.options, out._replace(m=placeholder), skips_m)
             return tuple(out.only(flags))
         out = kernel.forward(prepared, x, saved_flags)
-        _save(ctx, x, prepared.options, out, m_is_large)
+        _save(ctx, x, prepared.options, out, skips_m)
         if flags.statistics:
             ctx.mark_non_differentiable(out.max)
         out = _for_the_caller(out, x, flags, prepared.launch.copy_of)

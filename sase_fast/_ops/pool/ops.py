@@ -17,7 +17,7 @@ INPUTS = (
     "str backend, bool relu, int input_drop, int hidden_drop, bool auto"
 )
 _BACKWARD_INPUTS = (
-    f"{INPUTS}, Tensor m, Tensor max, Tensor sum, Tensor? gram, Tensor? scores, Tensor? hidden, "
+    f"{INPUTS}, Tensor? m, Tensor max, Tensor sum, Tensor? gram, Tensor? scores, Tensor? hidden, "
     "Tensor dm, Tensor? dsum, Tensor? dgram, Tensor? dscores, Tensor? dattention, Tensor? dpenalty"
 )
 # Returns the fields of Outputs. Those not asked for have shape [0].

@@ -16,13 +16,13 @@ from . import (
     chain,
     flops,
     kernel,
-    large_m,
     launchers,
     padding,
     plain,
     plain16,
     routes,
     shapes,
+    skip_m,
 )
 from .types import NO_LAYERS, WEIGHTS, Inputs, Layers, Options, OutputFlags, Outputs, Request
 
@@ -161,8 +161,8 @@ def _train_directly(plan: Plan, prepared: kernel.PreparedKernel) -> Run:
     saved_flags = flags.for_backward(hidden=not plan.recompute)
     if axes is None:
         m, scores = prepared.shapes["m"], prepared.shapes["scores"]
-        m_is_large = saved_flags.scores and large_m.pays(prepared.options, m, scores)
-        apply = partial(autograd.apply_direct, prepared, flags, saved_flags, m_is_large)
+        skips_m = saved_flags.scores and skip_m.pays(prepared.options, m, scores)
+        apply = partial(autograd.apply_direct, prepared, flags, saved_flags, skips_m)
         return lambda x, _: Outputs._make(apply(*with_views(x, _WEIGHTS)))
     return lambda x, _: chain.chained(
         prepared, with_views(x, _WEIGHTS), prepared.options, flags, saved_flags, axes

@@ -1,4 +1,4 @@
-"""When backward should do without M, as for short sequences with many hops and features.
+"""When backward should do without M, as for short sequences with many hops.
 
 Its δ = rowsum(dM ∘ M) is also rowsum(dA ∘ A). That takes two calls of the kernel, to dA and from
 there, or one if whole sequences fit in a tile of the C++ kernel. Forward then writes M once, in h's
@@ -13,16 +13,20 @@ from .types import Options
 MIN_SIZE = {"cpp": 1 << 19, "triton": 100_000_000}  # of M, to repay the second call
 MIN_RATIO = 8  # of M's size to A's
 MAX_TOKENS_PER_HOP = 2  # as the second call reads the tokens again
-MAX_TOKENS_IN_ONE_CALL = 48  # half of kTile in csrc
+
+# Tiles of whole sequences are not full. Up to 96 tokens would fit, but only these limits gain.
+MAX_TOKENS_IN_TILES, MIN_HOPS_PER_TOKEN = 48, 2
 
 
-def in_one_call(options: Options, r: int, n: int) -> bool:
-    """Tiles are then not full, which takes twice as many hops as tokens to repay."""
-    return options.backend == "cpp" and n <= MAX_TOKENS_IN_ONE_CALL and r >= 2 * n
+def sums_delta_in_tiles(options: Options, r: int, n: int) -> bool:
+    """Whether one call of the kernel is enough. n is the padded length, or a packed total."""
+    return options.backend == "cpp" and n <= MAX_TOKENS_IN_TILES and r >= MIN_HOPS_PER_TOKEN * n
 
 
 def pays(options: Options, m: Sequence[int], scores: Sequence[int]) -> bool:
     """By the shapes of M and of the saved scores. The limits were timed on a CPU and an H100."""
     (sequences, r, _), (batch, _, n) = m, scores
+    if sums_delta_in_tiles(options, r, n):
+        return True
     large = math.prod(m) >= max(MIN_SIZE[options.backend], MIN_RATIO * math.prod(scores))
-    return in_one_call(options, r, n) or (large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r)
+    return large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r

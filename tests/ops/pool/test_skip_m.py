@@ -12,14 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from sase_fast import StructuredSelfAttention
 from sase_fast._core import torch_private
 from sase_fast._core.plan_cache import PLANS
-from sase_fast._ops.pool import autograd, large_m
+from sase_fast._ops.pool import autograd, skip_m
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
     calls, backward = [], autograd._without_reading_m
     monkeypatch.setattr(autograd, "_without_reading_m", lambda *a: calls.append(1) or backward(*a))
-    monkeypatch.setattr(large_m, "pays", lambda *_: True)
+    monkeypatch.setattr(skip_m, "pays", lambda *_: True)
     PLANS.clear()
     yield
     PLANS.clear()
@@ -74,7 +74,7 @@ def test_m_may_be_changed_in_place_and_differentiated_twice(kernel, create_graph
 )
 def test_which_calls_take_it(batch, n, r, recompute, taken):
     pool = StructuredSelfAttention(512, 8, r, recompute=recompute, backend="cpp")
-    assert pool(torch.randn(batch, n, 512)).grad_fn.m_is_large == taken
+    assert pool(torch.randn(batch, n, 512)).grad_fn.skips_m == taken
 
 
 @pytest.fixture(params=[20, 50], ids=["one-call", "two-calls"])
@@ -106,6 +106,17 @@ def test_a_checkpoint_recomputes_m_for_a_first_pass_that_reads_it(large, monkeyp
         first_pass.setattr(torch_private, "tracing", lambda: True)
         m = checkpoint(pool, h, use_reentrant=False)
     assert_close(gradients_of(pool, m), gradients_of(pool, pool(h)), rtol=1e-4, atol=1e-3)
+
+
+def test_a_kernel_that_needs_m_raises_without_it(monkeypatch):
+    def without_m(x, options, saved, *rest):
+        return backward(x, options, saved._replace(m=None), *rest)
+
+    backward = autograd.input_gradients
+    monkeypatch.setattr(autograd, "input_gradients", without_m)
+    m = StructuredSelfAttention(6, 5, 3, backend="cpp")(torch.randn(2, 7, 6))
+    with pytest.raises(RuntimeError, match="reads_m"):
+        m.sum().backward()
 
 
 def test_backward_does_not_need_the_memory_of_m(large):

@@ -73,7 +73,7 @@ void add_up(const Kernel& kernel, const Call& call, const std::vector<WeightGrad
   });
 }
 
-void compute_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
+void compute_q_and_delta(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
   const Index hops = call.sequences * call.r;
   if (sums_delta_ahead(call)) call.delta = workspace.take(hops);
   if (call.grad_out.dgram || call.grad_out.dpenalty) {
@@ -131,11 +131,12 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
 }  // namespace
 
 Partition backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
-  // Scores that are made again must come from tiles like forward's.
+  // That moves the tiles, which would change recomputed int16 scores, and it has no term for dsum.
   call.sums_delta_in_tiles =
-      call.whole_sequences && call.out.scores && !call.grad_out.dsum && !call.grad.attention;
+      call.may_sum_delta_in_tiles && call.out.scores && !call.grad_out.dsum && !call.grad.attention;
   SASE_CHECK(!call.sums_delta_in_tiles || call.n <= kTile);
-  SASE_CHECK(!reads_m(call) || call.out.m.dtype == kFloat32);
+  const bool m_is_empty = call.sequences * call.r * call.dv == 0;  // and so null
+  SASE_CHECK(!reads_m(call) || m_is_empty || (call.out.m && call.out.m.dtype == kFloat32));
   call.units = call.gated ? 2 * call.da : call.da;
   call.vector_width = kernel.vector_width;
   call.packs_tokens = repays_packing_tokens(call, call.units);
@@ -167,7 +168,7 @@ Partition backward(const Kernel& kernel, FastestArithmetic fastest, Call call, I
                                    {workspace.take(call.da * call.r), call.in.w2.dtype}};
   const std::vector<WeightGradients> sums = take_sums(call, tasks, workspace);
 
-  compute_delta(kernel, call, workspace, threads);
+  compute_q_and_delta(kernel, call, workspace, threads);
   if (needs_hidden(call)) {
     quantize_weights(kernel, call, !call.out.hidden, workspace, {threads, plan.threads});
     parallel_for(plan.threads, {threads, plan.threads}, [&](Index part, Index) {

@@ -97,15 +97,21 @@ void fill_unreached(const Call& call, const Padding& padding, Index threads) {
   }
 }
 
-// Whether the projection is h w1^T, whose result is transposed, and not w1 h^T. Transposing a token
-// takes as long as about eight units do. That must outweigh idle lanes, and one thread's packing.
-bool repays_transposing_w1(const Call& call, Index tokens, const ThreadPlan& plan) {
+// Whether the projection can be h w1^T, whose result is transposed, and not w1 h^T. It reads h in
+// place, and makes all of a tile's units at once.
+bool can_transpose_w1(const Call& call, const ThreadPlan& plan) {
   const bool reads_h_in_place = call.dtype == kFloat32 && call.arithmetic == kFloat32Fma &&
                                 call.in.h.feature_stride == 1 && !call.input_drop;
-  if (!call.in.w1 || !reads_h_in_place || plan.partition != Partition::kByTokens) return false;
+  return call.in.w1 && reads_h_in_place && plan.partition == Partition::kByTokens;
+}
+
+// Transposing a token takes as long as about eight units do. That must outweigh transposing the
+// result, idle lanes, and one thread's packing.
+bool repays_transposing_w1(const Call& call, Index tokens, const ThreadPlan& plan) {
+  constexpr Index kMaxUnits = 128, kMinFeaturesPerUnit = 4, kMaxIdleLanes = 4, kTokensPerUnit = 8;
   const Index units = call.units, idle_lanes = round_up(units, call.vector_width) - units;
-  return units <= 128 && 4 * units <= call.d && idle_lanes <= 4 &&
-         tokens >= 8 * units * plan.threads;
+  return units <= kMaxUnits && call.d >= kMinFeaturesPerUnit * units &&
+         idle_lanes <= kMaxIdleLanes && tokens >= kTokensPerUnit * units * plan.threads;
 }
 
 void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
@@ -165,7 +171,7 @@ Partition forward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
                     tokens * saved_per_token(call) * element_bytes(call.out.hidden.dtype));
   fill_unreached(call, padding, threads);
   quantize_weights(kernel, call, true, workspace, {threads, plan.threads});
-  if (repays_transposing_w1(call, padding.tokens, plan)) {
+  if (can_transpose_w1(call, plan) && repays_transposing_w1(call, padding.tokens, plan)) {
     call.w1t = workspace.take(panel_floats(call.d, call.units));
     kernel.transpose_w1(call);
   }

@@ -1,5 +1,5 @@
-// The backward stages up to dZ and the weights' gradients. Forward's max and sum, and delta, make
-// tiles independent.
+// The backward stages up to dZ and the weights' gradients. Forward's max and sum make tiles
+// independent, if delta is summed ahead or each tile holds whole sequences.
 #pragma once
 
 #include "ops/pool/stages/saved_hidden.h"
@@ -73,8 +73,11 @@ inline void attention(const Call& call, const Work& work) {
 }
 
 // From A dA to A (dA - delta), for whole sequences. A sequence's last vector overlaps the next
-// one's first, so other rows come between that store and that load.
+// one's first, and loading it straight after that store would stall, so rows go in groups.
 inline void subtract_delta(const Tile& tile, Range hops) {
+  for (const Segment& segment : segments_of(tile)) {
+    SASE_CHECK(segment.opens_chunk && segment.closes_chunk);
+  }
   for (Index first = hops.begin; first < hops.end; first += kGroup) {
     for (const Segment& segment : segments_of(tile)) {
       const Index count = segment.end - segment.begin;

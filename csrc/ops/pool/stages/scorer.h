@@ -1,6 +1,6 @@
 // From tokens to scores, for forward and backward alike. Tokens lie along the vector lanes, so the
-// weights are the broadcast operand and need no packing ahead. Only a narrow w1 may be packed
-// instead.
+// weights are the broadcast operand and need no packing ahead. With few units, forward may swap
+// those roles in the projection: see repays_transposing_w1.
 //
 // Backward may make the scores again, in other shares. Those must have forward's bits to go with
 // its max and sum, so these products sum in order.
@@ -122,7 +122,7 @@ struct Scorer {
   void score(Matrix s, const Work& work) const {
     const Range hops = work.range, rows = {0, size(hops)};
     const GemmSize extent = {size(hops), lanes(), call.da};
-    // One or two hops are never shared out.
+    // One or two hops are faster with partial sums, and too few for threads to share.
     gemm(s, kOverwrite, row_major_a(call.in.w2, call.da).from(hops.begin, 0), t,
          call.r <= 2 ? extent : summed_in_order(extent), for_hops(call, work));
     if (const auto* b2 = static_cast<const float*>(call.in.b2.data)) {
@@ -143,7 +143,8 @@ struct Scorer {
   Index lanes() const { return round_up(tile.count, kLanes); }
 
  private:
-  // u = (h w1^T)^T for both branches, by way of the buffer that would hold h^T.
+  // u = (h w1^T)^T for all units of both branches, by way of the buffer that would hold h^T. It
+  // has the bits of w1 h^T, as the GEMM cuts the depth by k alone.
   void multiply_by_w1t(Prefetch* prefetch) const {
     const Matrix z = panels(tile.buffers.xt, kTile);
     const Index units = round_up(call.units, kLanes);

@@ -7,7 +7,7 @@ import torch
 
 from ...._core.extension import AMX_DTYPES, Obstacle, load_extension
 from ...._core.records import by_keywords
-from .. import large_m
+from .. import skip_m
 from ..types import Gradients, GradOutputs, Inputs, Options, Outputs
 
 __all__ = ["extension", "hidden_layout", "launch_for", "obstacle", "why_plain", "why_split"]
@@ -37,7 +37,7 @@ class KernelSettings(NamedTuple):
     input_drop: int
     hidden_drop: int
     dm_to_values_only: bool
-    whole_sequences: bool
+    may_sum_delta_in_tiles: bool
     tf32: bool
     always_int16: bool
     always_bfloat16: bool
@@ -135,7 +135,7 @@ class CppLaunch:
             input_drop=options.input_drop,
             hidden_drop=options.hidden_drop,
             dm_to_values_only=options.dm_to_values_only,
-            whole_sequences=large_m.in_one_call(options, x.r, n),
+            may_sum_delta_in_tiles=skip_m.sums_delta_in_tiles(options, x.r, n),
             tf32=options.tf32,
             always_int16=always_int16,
             always_bfloat16=always_bfloat16,

@@ -152,7 +152,7 @@ def test_recomputing_changes_nothing_where_tiles_could_end_with_sequences(
     backend, int16_share, monkeypatch
 ):
     # That backward needs the saved scores, and sums δ in another order.
-    monkeypatch.setattr("sase_fast._ops.pool.large_m.pays", lambda *_: False)
+    monkeypatch.setattr("sase_fast._ops.pool.skip_m.pays", lambda *_: False)
     torch.set_num_threads(3)
     pool, h, grads = backend.module(512, 256, 64, precision="tf32"), torch.randn(21, 43, 512), []
     h[:, ::29] *= 100

@@ -144,7 +144,7 @@ def test_the_hidden_layer_is_checked_where_m_is_rounded_in_training(kernel, auto
         if a["part_m"].dtype == torch.half:
             a["hidden"].neg_()
 
-    monkeypatch.setattr("sase_fast._ops.pool.large_m.pays", lambda *_: True)
+    monkeypatch.setattr("sase_fast._ops.pool.skip_m.pays", lambda *_: True)
     spoil(monkeypatch, "pool_kernel", fault)
     with pytest.warns(RuntimeWarning, match="gradient of .* differs"):
         auto.module(8, 8, 2).half()(auto.randn(3, 20, 8).half()).sum().backward()
