@@ -11,14 +11,17 @@ namespace {
 // A task's first tile starts its weight gradients afresh.
 inline Beta beta_for(const Tile& tile) { return tile.opens_task ? kOverwrite : kAccumulate; }
 
+// For at most a tile's tokens, which are too few to need sum_over's float64.
+SASE_INLINE float row_sum(const float* row, Index count) {
+  Vec sum = {};
+  for (Index j = 0; j < count; j += kLanes) sum += first_lanes(load(row + j), count - j, 0.f);
+  return sum_lanes(sum);
+}
+
 // Adds each of some rows of `matrix` [rows, tokens] up, into that row's element of `sums`.
 inline void sum_rows(float* sums, const Tile& tile, const float* matrix, Range rows) {
   for (Index i = rows.begin; sums && i < rows.end; ++i) {
-    Vec sum = {};
-    for (Index j = 0; j < tile.count; j += kLanes) {
-      sum += first_lanes(load(matrix + i * kRowStride + j), tile.count - j, 0.f);
-    }
-    sums[i] = sum_lanes(sum) + (tile.opens_task ? 0.f : sums[i]);
+    sums[i] = row_sum(matrix + i * kRowStride, tile.count) + (tile.opens_task ? 0.f : sums[i]);
   }
 }
 
@@ -84,9 +87,7 @@ inline void subtract_delta(const Tile& tile, Range hops) {
       for (Index i = first; i < min(first + kGroup, hops.end); ++i) {
         float* const ds = tile.buffers.s + i * kRowStride + segment.begin;
         const float* const a = tile.buffers.a + i * kRowStride + segment.begin;
-        Vec sum = {};
-        for (Index j = 0; j < count; j += kLanes) sum += first_lanes(load(ds + j), count - j, 0.f);
-        const float delta = sum_lanes(sum);
+        const float delta = row_sum(ds, count);
         for (Index j = 0; j < count; j += kLanes) {
           store(ds + j, load(ds + j) - first_lanes(load(a + j) * delta, count - j, 0.f));
         }
