@@ -11,8 +11,8 @@
 namespace sase {
 namespace {
 
-// Up to kMr rows of A and C, and up to kNr columns of B and C. It is filled in place: a copy
-// would wait for the stores before it, for as long as a shallow tile takes.
+// Up to kMr rows of A and C, and up to kNr columns of B and C. Pass it by reference: copying
+// it stalls on store forwarding, for as long as a tile with a small k takes.
 struct MicroKernelArgs {
   StridedView a;
   const float* b;  // read in whole vectors

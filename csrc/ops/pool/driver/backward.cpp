@@ -98,11 +98,11 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
   const Index projection = projection_work(call), scoring = call.r * call.da,
               pooling = call.r * call.dv;
 
-  const auto by_units = [&](Stage stage, Index work, bool in_order) {
-    return StagePlan{stage, call.da, kGroup, call.da, work, in_order};
+  const auto by_units = [&](Stage stage, Index work, bool sums_over_tiles) {
+    return StagePlan{stage, call.da, kGroup, call.da, work, sums_over_tiles};
   };
-  const auto by_hops = [&](Stage stage, Index work, bool in_order) {
-    return StagePlan{stage, call.r, kHopGranule, cached_hops(call), work, in_order};
+  const auto by_hops = [&](Stage stage, Index work, bool sums_over_tiles) {
+    return StagePlan{stage, call.r, kHopGranule, cached_hops(call), work, sums_over_tiles};
   };
   const auto by_columns = [&](Stage stage, Index width, Index work) {
     return StagePlan{stage, width, kNrMultiple, width, work, false};
@@ -131,7 +131,8 @@ void run_stages(const Kernel& kernel, const Call& call, const ThreadPlan& plan,
 }  // namespace
 
 Partition backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index threads) {
-  // That moves the tiles, which would change recomputed int16 scores, and it has no term for dsum.
+  // Delta within tiles has no term for dsum. It needs saved scores, as its tiles are cut
+  // differently from forward's, and int16 would then recompute other scores.
   call.sums_delta_in_tiles =
       call.may_sum_delta_in_tiles && call.out.scores && !call.grad_out.dsum && !call.grad.attention;
   SASE_CHECK(!call.sums_delta_in_tiles || call.n <= kTile);

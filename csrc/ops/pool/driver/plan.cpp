@@ -67,7 +67,7 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
   // int16 falls back for a vector of tokens at a time, which must be the same in every partition.
   if (is_int16(call.arithmetic)) reach = slack = 0;
-  // No task or tile may then cut a sequence. The scores are saved ones, so int16 may differ.
+  // Tiles must hold whole sequences. That is safe with int16 too, as no score is recomputed.
   if (call.sums_delta_in_tiles) reach = slack = kTile;
   // Every chunk ends at the end of a sequence, of a task or of kMaxChunk tokens.
   plan.chunks.reserve(call.sequences + tasks + padding.tokens / kMaxChunk);

@@ -2,8 +2,8 @@
 // weights are the broadcast operand and need no packing ahead. With few units, forward may swap
 // those roles in the projection: see repays_transposing_w1.
 //
-// Backward may make the scores again, in other shares. Those must have forward's bits to go with
-// its max and sum, so these products sum in order.
+// Backward may recompute the scores, split differently among threads. They must match forward's
+// bit for bit to go with its max and sum, so these products sum in order.
 #pragma once
 
 #include "ops/pool/stages/dropout.h"
@@ -25,7 +25,7 @@ inline GemmOptions for_hops(const Call& call, const Work& work) {
   return {call.hop_arithmetic, work.scratch->gemm};
 }
 
-// A row of w1 above the gate's weight.
+// Row i of the stacked matrix [w1; gate_weight].
 inline TypedPointer weights_of_unit(const Call& call, Index i) {
   return i < call.da ? call.in.w1 + i * call.d : call.in.gate_weight + (i - call.da) * call.d;
 }
