@@ -60,30 +60,63 @@ inline void few_rows_by_columns(float* c, Index c_stride, StridedView a, TypedPo
   });
 }
 
-// C += A B, where B's rows are contiguous and `b_stride` apart.
-inline void few_rows_by_rows(float* c, Index c_stride, StridedView a, TypedPointer b,
-                             Index b_stride, GemmSize size) {
+// C = beta C
+inline void scale_rows(float* c, Index c_stride, Beta beta, Index rows, Index columns) {
+  for (Index i = 0; i < rows; ++i, c += c_stride) {
+    const float* factor = beta.from_row(i).values;
+    for (Index j = 0; j < columns; j += kLanes) {
+      const Vec scaled = factor ? *factor * read_lanes<Float32>(c + j, 1, columns - j) : Vec{};
+      write_lanes<Float32>(c + j, scaled, columns - j);
+    }
+  }
+}
+
+// C += A B for N vectors of columns from j on, with `Depth` rows of B held in registers.
+template <int N, class Type, int Depth>
+SASE_INLINE void axpy_tile(float* c, Index c_stride, StridedView a,
+                           const typename Type::Element* const (&b)[Depth], Index rows, Index j,
+                           Index lanes) {
+  Vec held[Depth][N];
+  SASE_UNROLL
+  for (int k = 0; k < Depth; ++k) {
+    SASE_EACH(v) held[k][v] = read_lanes<Type>(b[k] + j + v * kLanes, 1, lanes);
+  }
+  for (Index i = 0; i < rows; ++i) {
+    Vec sums[N] = {};
+    SASE_UNROLL
+    for (int k = 0; k < Depth; ++k) SASE_EACH(v) sums[v] += a.from(i, 0).data[k] * held[k][v];
+    SASE_EACH(v) {
+      float* to = c + i * c_stride + j + v * kLanes;
+      write_lanes<Float32>(to, read_lanes<Float32>(to, 1, lanes) + sums[v], lanes);
+    }
+  }
+}
+
+// C = beta C + A B, where row(k) is a TypedPointer to a contiguous row of B.
+template <class Row>
+void few_rows_by_rows(float* c, Index c_stride, Beta beta, StridedView a, Row row, GemmSize size) {
   SASE_CHECK(size.k > 0 && size.first_column == 0 && a.column_stride == 1);
-  with_dtype(b.dtype, [&](auto type) {
+  constexpr int kVectors = kNrVectors - 1;  // eight rows of them take half the registers
+  scale_rows(c, c_stride, beta, size.m, size.n);
+  with_dtype(row(0).dtype, [&](auto type) {
     using Type = decltype(type);
-    const auto* rows = static_cast<const typename Type::Element*>(b.data);
+    using Element = typename Type::Element;
     Index k = 0;
-    const auto take = [&](auto terms) SASE_INLINED {  // rows of B that are held in registers
-      constexpr int N = decltype(terms)::value;
+    const auto take = [&](auto depth) SASE_INLINED {
+      constexpr int N = decltype(depth)::value;
       for (; k + N <= size.k; k += N) {
-        for (Index j = 0; j < size.n; j += kLanes) {
-          Vec held[N];
-          SASE_EACH(t) held[t] = read_lanes<Type>(rows + (k + t) * b_stride + j, 1, size.n - j);
-          for (Index i = 0; i < size.m; ++i) {
-            float* to = c + i * c_stride + j;
-            Vec sum = {};
-            SASE_EACH(t) sum += a.from(i, k).data[t] * held[t];
-            write_lanes<Float32>(to, read_lanes<Float32>(to, 1, size.n - j) + sum, size.n - j);
-          }
+        const Element* b[N];
+        SASE_EACH(i) b[i] = static_cast<const Element*>(row(k + i).data);
+        Index j = 0;
+        for (; j + kVectors * kLanes <= size.n; j += kVectors * kLanes) {
+          axpy_tile<kVectors, Type>(c, c_stride, a.from(0, k), b, size.m, j, kLanes);
+        }
+        for (; j < size.n; j += kLanes) {
+          axpy_tile<1, Type>(c, c_stride, a.from(0, k), b, size.m, j, size.n - j);
         }
       }
     };
-    take(Constant<8>{}), take(Constant<1>{});
+    take(Constant<8>{}), take(Constant<4>{}), take(Constant<1>{});
   });
 }
 

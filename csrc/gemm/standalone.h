@@ -65,27 +65,33 @@ inline OperandB operand_b(const GemmArgs& args, const GemmBuffers& buffers) {
   return buffers.rows_of_b;
 }
 
+inline Beta beta_of(const GemmArgs& args) {
+  return args.beta ? Beta{args.beta, 1} : args.accumulate ? kAccumulate : kOverwrite;
+}
+
 template <class Epilogue>
 void run_gemm_with(const GemmArgs& args, const GemmBuffers& buffers, const Epilogue& epilogue) {
   const Matrix c = row_major(args.c, args.c_stride);
   const GemmSize size = {args.m, args.n, args.k, args.first_column, args.summed_in_order};
   check_gemm(c, size);
-  const Beta beta = args.beta ? Beta{args.beta, 1} : args.accumulate ? kAccumulate : kOverwrite;
   const OperandA a = {args.a.data, args.a_row_stride, args.a_column_stride, args.a.dtype};
   const OperandB b = operand_b(args, buffers);
   Int16Operands int16 = {};
   if (is_int16(args.arithmetic) && a.dtype == kFloat32 && b.kind == OperandB::kFloats) {
     int16 = quantize_operands(args, a.floats(), b.matrix, buffers);
   }
-  gemm(c, beta, a, b, size, {args.arithmetic, buffers.scratch, nullptr, &int16}, epilogue);
+  gemm(c, beta_of(args), a, b, size, {args.arithmetic, buffers.scratch, nullptr, &int16}, epilogue);
 }
 
 inline void run_gemm(const GemmArgs& args, const GemmBuffers& buffers) {
   if (args.few_rows) {
     const StridedView a = {static_cast<float*>(args.a.data), args.a_row_stride,
                            args.a_column_stride};
-    const auto product = args.b_by_columns ? few_rows_by_columns : few_rows_by_rows;
-    return product(args.c, args.c_stride, a, args.b, args.b_stride, {args.m, args.n, args.k});
+    const GemmSize size = {args.m, args.n, args.k};
+    const auto row = [&](Index k) { return args.b + k * args.b_stride; };
+    return args.b_by_columns
+               ? few_rows_by_columns(args.c, args.c_stride, a, args.b, args.b_stride, size)
+               : few_rows_by_rows(args.c, args.c_stride, beta_of(args), a, row, size);
   }
   if (!args.row_bias) return run_gemm_with(args, buffers, NoEpilogue{});
   run_gemm_with(args, buffers, BiasRelu{args.row_bias, args.column_bias, args.n});

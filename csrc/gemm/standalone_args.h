@@ -21,7 +21,7 @@ namespace sase {
   X(Index, b_stride)                                                                             \
   X(bool, pack_b)               /* or else it is read in place */                                \
   X(bool, b_by_columns)         /* to be packed, and b_stride is between columns */               \
-  X(bool, few_rows)             /* B is read in place either way; by rows, C is added to */      \
+  X(bool, few_rows)             /* B is read in place either way; by columns, beta is 0 */       \
   X(bool, summed_in_order)                                                                       \
   X(float*, c)                                                                                   \
   X(Index, c_stride)                                                                             \

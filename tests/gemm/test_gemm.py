@@ -90,15 +90,18 @@ def test_summed_in_order_a_row_has_the_same_bits_among_any_rows(isa, converting,
         assert torch.equal(product(rows), whole[:rows]), rows
 
 
-@pytest.mark.parametrize("by_columns", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_few_rows_with_b_in_place(isa, dtype, by_columns):
-    for m, n, k in itertools.product([1, 2, 3, 4, 7], [1, 5, 16, 37], [1, 7, 8, 17, 50]):
-        a, b = amid_nan(torch.randn(m, k)), torch.randn(k, n, dtype=dtype)
-        b, before = LAYOUTS["by columns" if by_columns else "by rows"](b), torch.randn(m, n)
-        c = gemm("float32", amid_nan(before), a, b, few_rows=True, b_by_columns=by_columns)
-        assert_product("float32", c, a, b, 0.0 if by_columns else before)
-        assert_nothing_else_written(c)
+def test_few_rows_with_b_in_place(isa, dtype):
+    for m, n, k in itertools.product([1, 2, 3, 4, 7], [1, 5, 16, 37], [1, 4, 7, 8, 17, 54]):
+        check("float32", m, n, k, dtypes=(torch.float32, dtype), few_rows=True)
+        check("float32", m, n, k, dtypes=(torch.float32, dtype), few_rows=True, b_by_columns=True)
+
+
+@pytest.mark.parametrize("k", [1, 4, 8, 23])
+def test_few_rows_apply_beta_once(isa, k):
+    a, b, before, beta = torch.randn(3, k), torch.randn(k, 37), torch.randn(3, 37), torch.randn(3)
+    c = gemm("float32", before.clone(), a, b, few_rows=True, beta=beta)
+    assert_product("float32", c, a, b, beta[:, None] * before)
 
 
 @pytest.mark.parametrize(("n", "k"), [(1000, 100), (200, 1100), (9000, 5)])

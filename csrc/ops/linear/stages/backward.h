@@ -73,9 +73,10 @@ inline void input_gradient(const Call& call, const Task& task, const PackedB& w,
     if (w.words) {
       gemm(c, kOverwrite, prepare_a(a, size(some), w, task.operand, kFinite), w, {0, w.n});
     } else {
-      std::memset(c.data, 0, size(some) * c.row_stride * sizeof(float));
-      few_rows_by_rows(c.data, c.row_stride, a.floats(), call.in.weight + columns.begin,
-                       call.in_features, {size(some), w.n, w.k});
+      const auto row = [&](Index k) {
+        return call.in.weight + (k * call.in_features + columns.begin);
+      };
+      few_rows_by_rows(c.data, c.row_stride, kOverwrite, a.floats(), row, {size(some), w.n, w.k});
     }
     finish_stored(dx, c, size(some), w.n);
   });

@@ -93,13 +93,22 @@ inline void pool_segment(const Call& call, const Work& work, const Tile& tile,
   const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};
 
   // M = A h
+  float* const m = out.m + hops.begin * call.dv;
+  const GemmSize extent = {size(hops), call.dv, count};
+  const bool writes_m = segment.closes_chunk && segment.chunk->writes_m;
+  const TypedPointer result = call.out.m + (segment.chunk->sequence * r + hops.begin) * call.dv;
   const auto pool = [&](const auto& epilogue) {
-    gemm(row_major(out.m + hops.begin * call.dv, call.dv), beta, a, values.rows_from(segment.begin),
-         {size(hops), call.dv, count}, for_hops(call, work), epilogue);
+    gemm(row_major(m, call.dv), beta, a, values.rows_from(segment.begin), extent,
+         for_hops(call, work), epilogue);
   };
-  if (segment.closes_chunk && segment.chunk->writes_m) {
-    const Index first = (segment.chunk->sequence * r + hops.begin) * call.dv;
-    pool(WriteTo{call.out.m + first, call.dv, call.dv, call.arithmetic});
+  if (values.addresses && !is_bfloat16(call.hop_arithmetic)) {  // too few hops to repay packing
+    const auto token = [&](Index i) -> TypedPointer {
+      return {const_cast<std::uint16_t*>(values.addresses[segment.begin + i]), kBFloat16};
+    };
+    few_rows_by_rows(m, call.dv, beta, a.floats(), token, extent);
+    if (writes_m) convert(result, {m, kFloat32}, size(hops) * call.dv);
+  } else if (writes_m) {
+    pool(WriteTo{result, call.dv, call.dv, call.arithmetic});
   } else {
     pool(NoEpilogue{});
   }

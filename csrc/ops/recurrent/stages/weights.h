@@ -111,11 +111,9 @@ inline void times_weight(Matrix c, Beta beta, OperandA a, Index rows, const Weig
                          Prefetch* prefetch = nullptr) {
   const PackedB& b = w.packed;
   if (!b.words) {
-    for (Index i = 0; i < rows && !beta.values; ++i) {
-      std::memset(c.at(i, columns.begin), 0, size(columns) * sizeof(float));
-    }
-    return few_rows_by_rows(c.at(0, columns.begin), c.row_stride, a.floats(),
-                            w.data + columns.begin, b.n, {rows, size(columns), b.k});
+    const auto row = [&](Index k) { return w.data + (k * b.n + columns.begin); };
+    return few_rows_by_rows(c.at(0, columns.begin), c.row_stride, beta, a.floats(), row,
+                            {rows, size(columns), b.k});
   }
   const PreparedA prepared = prepare_a(a, rows, b, operand, kFinite);
   each_block_in_turn(columns, b.k, downwards, [&](Range block) SASE_INLINED {
