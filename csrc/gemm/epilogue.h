@@ -70,5 +70,19 @@ struct WriteTo {
   }
 };
 
+// An epilogue that multiplies each row by its factor, before another.
+template <class Next>
+struct ScaleRows {
+  static constexpr bool kStoresC = Next::kStoresC;
+  const float* factors;
+  Next next;
+
+  template <int N>
+  SASE_INLINE void operator()(Vec (&values)[N], Index row, Index column) const {
+    SASE_EACH(j) values[j] *= factors[row];
+    next(values, row, column);
+  }
+};
+
 }  // namespace
 }  // namespace sase

@@ -10,6 +10,7 @@ constexpr float kLog2E = 1.44269504f;
 
 // A softmax sum to divide by: it is zero while every score has been -inf.
 SASE_INLINE float nonzero(float sum) { return sum == 0.f ? 1.f : sum; }
+SASE_INLINE Vec nonzero(Vec sums) { return sums == 0.f ? splat(1.f) : sums; }
 
 // The functions below are long chains of dependent steps. Taking N vectors through each step
 // together lets a core overlap them, where one after another they would not fit its scheduler.

@@ -85,8 +85,10 @@ Index tile_floats(const Call& call, bool backward) {
 Scratch take_scratch(Workspace& workspace, const Call& call, Index hops, bool backward) {
   Scratch s;
   s.s = workspace.take(buffer_floats(hops, !backward));
-  s.a = workspace.take(buffer_floats(hops, !backward && !call.out.gram));
+  s.a = workspace.take(
+      buffer_floats(hops, !backward && (!call.out.gram || is_bfloat16(call.hop_arithmetic))));
   s.rescale = workspace.take(hops);
+  s.renormalize = workspace.take(hops + kMaxLanes);
   s.dattention = workspace.take(buffer_floats(hops, backward));
   s.dm = workspace.take(buffer_floats(call.dv, call.grad.h || call.grad.values));
   s.w1 = workspace.take(call.packs_w1_as_used ? panel_floats(call.units, kW1Block) : 0);

@@ -120,6 +120,26 @@ def test_a_float32_gradient_of_m_cancels_as_a_bfloat16_one_does(backend, r):
     assert w2.grad.abs().max() < 1e-3
 
 
+@HOPS
+@pytest.mark.parametrize("n", [61, 700])
+@pytest.mark.parametrize("penalty", [False, True])
+@pytest.mark.smoke
+def test_a_constant_added_to_the_values_leaves_the_scorers_gradients(backend, r, n, penalty):
+    """It does so only if the attention that makes M sums to 1, even after rounding."""
+    torch.set_num_threads(2)
+    pool = backend.module(24, 20, r, dtype=torch.bfloat16)
+    pool.ws2.weight.data *= 8
+    h, dm = torch.randn(3, n, 24).bfloat16(), torch.randn(3, r, 70).bfloat16()
+    values = torch.randint(-1, 2, (3, n, 70)).bfloat16()
+
+    def gradients(constant):
+        out = pool(h, values=values + constant, return_penalty=penalty)
+        return torch.autograd.grad(out[0] if penalty else out, pool.parameters(), dm)
+
+    for shifted, centred in zip(gradients(200), gradients(0), strict=True):
+        assert (shifted - centred).norm() < 0.01 * centred.norm()
+
+
 @pytest.mark.smoke
 def test_a_sequence_of_one_token_sends_the_scorer_no_gradient(backend):
     """Its A is 1 whatever the scores, so the large terms of the penalty's gradient must cancel."""
