@@ -165,7 +165,9 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // A task that starts within a group wastes half of one, on average.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
-  if (!mostly_gram && !large_hops) return plan;
+  // Threads meet only once for a single tile, so that pays with smaller weights too.
+  const bool few_tokens = call.r >= kManyHops && padding.tokens <= kTile;
+  if (!mostly_gram && !large_hops && !few_tokens) return plan;
   if (lost_by_tokens(plan, padding, per_merge) < lost_by_outputs(call, padding, mostly_gram))
     return plan;
   return by_outputs();
