@@ -12,6 +12,9 @@ constexpr Index kActivationWork = 24;      // what a tanh and its transpose cost
 constexpr Index kCopiedFloats = 16 << 20;  // what all the threads' own memory may take
 constexpr Index kBalanceFloats = 1 << 20;  // and what tasks cut only for balance may take
 
+// The least work of a task that is cut only for balance: in multiply-adds, and relative to a merge.
+constexpr Index kMinTaskWork = 1 << 25, kMinTaskToMergeRatio = 32;
+
 // Sizes of weights in floats, from which a partition by outputs wins. They were measured between
 // cores that share no cache, where it costs the most.
 constexpr Index kLargeWeights = 1 << 15;  // take longer to read than threads take to meet
@@ -158,10 +161,13 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
     return by_outputs();
   }
 
-  // Several tasks per thread let a fast core take over from a slow or interrupted one.
-  const Index most = std::min(padding.tokens / (4 * kTile), kBalanceFloats / partial) / threads;
-  const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
+  // Several tasks per thread let a fast core take over from a slow or interrupted one. But each
+  // may cost a merge, and run on a core that has none of its tokens or outputs in cache.
   const Index per_merge = kMergeWork * partial / work;  // in tokens
+  const Index shortest =
+      std::max({4 * kTile, kMinTaskWork / work, kMinTaskToMergeRatio * per_merge});
+  const Index most = std::min(padding.tokens / shortest, kBalanceFloats / partial) / threads;
+  const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
   // A task that starts within a group wastes half of one, on average.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);

@@ -43,8 +43,9 @@ BOTH_BY_OUTPUTS = {"forward": {True}, "backward": {True}}
         # w1 is packed as it is used if a thread has one tile, and ahead if it has more.
         Case(batch=8, n=18, d=810, da=20, gated=True, layout="channels-first", input_dropout=0.5),
         Case(batch=7, n=99, d=810, da=20, gated=True),
+        Case(batch=3, n=700, d=400, da=250),
     ],
-    ids=["one-long", "ragged", "wide-and-short", "wide"],
+    ids=["one-long", "ragged", "wide-and-short", "wide", "more-tasks-than-threads"],
 )
 def test_thread_counts(backend, threads, case):
     torch.set_num_threads(threads)
