@@ -124,10 +124,8 @@ Index lost_by_tokens(const ThreadPlan& plan, const Padding& padding, Index per_m
   return longest * tasks - padding.tokens + merges * per_merge;
 }
 
-// The same for a partition by outputs. G takes twice as long, as threads write to each other's
-// rows.
-Index lost_by_outputs(const Call& call, const Padding& padding, bool mostly_gram) {
-  if (mostly_gram) return padding.tokens;
+// The same for a partition by outputs, but for G.
+Index lost_by_outputs(const Call& call, const Padding& padding) {
   return padding.tokens / (call.r < kVeryManyHops ? 6 : 16);
 }
 
@@ -174,8 +172,9 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // Threads meet only once for a single tile, so that pays with smaller weights too.
   const bool few_tokens = call.r >= kManyHops && padding.tokens <= kTile;
   if (!mostly_gram && !large_hops && !few_tokens) return plan;
-  if (lost_by_tokens(plan, padding, per_merge) < lost_by_outputs(call, padding, mostly_gram))
-    return plan;
+  // By outputs G takes twice as long, as threads write to each other's rows.
+  const Index lost = lost_by_outputs(call, padding) + padding.tokens * gram / work;
+  if (lost_by_tokens(plan, padding, per_merge) < lost) return plan;
   return by_outputs();
 }
 
@@ -190,7 +189,7 @@ ThreadPlan plan_backward(const Call& call, const Padding& padding, Index threads
     ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads);
     // A few whole sequences may be shared unevenly.
     const bool is_uneven = call.sums_delta_in_tiles && weights >= kLargeWeights &&
-                           lost_by_tokens(plan, padding, 0) > lost_by_outputs(call, padding, false);
+                           lost_by_tokens(plan, padding, 0) > lost_by_outputs(call, padding);
     if (!is_uneven) return plan;
   }
   return partition(call, padding, Partition::kByOutputs, threads, 1);
