@@ -61,9 +61,10 @@ inline void few_rows_by_columns(float* c, Index c_stride, StridedView a, TypedPo
 }
 
 // C = beta C
-inline void scale_rows(float* c, Index c_stride, Beta beta, Index rows, Index columns) {
+inline void apply_beta(float* c, Index c_stride, Beta beta, Index rows, Index columns) {
   for (Index i = 0; i < rows; ++i, c += c_stride) {
     const float* factor = beta.from_row(i).values;
+    if (factor && *factor == 1.f) continue;
     for (Index j = 0; j < columns; j += kLanes) {
       const Vec scaled = factor ? *factor * read_lanes<Float32>(c + j, 1, columns - j) : Vec{};
       write_lanes<Float32>(c + j, scaled, columns - j);
@@ -92,12 +93,12 @@ SASE_INLINE void axpy_tile(float* c, Index c_stride, StridedView a,
   }
 }
 
-// C = beta C + A B, where row(k) is a TypedPointer to a contiguous row of B.
+// C = beta C + A B, where row(k) is a TypedPointer to a contiguous row of B. All have one dtype.
 template <class Row>
 void few_rows_by_rows(float* c, Index c_stride, Beta beta, StridedView a, Row row, GemmSize size) {
   SASE_CHECK(size.k > 0 && size.first_column == 0 && a.column_stride == 1);
   constexpr int kVectors = kNrVectors - 1;  // eight rows of them take half the registers
-  scale_rows(c, c_stride, beta, size.m, size.n);
+  apply_beta(c, c_stride, beta, size.m, size.n);
   with_dtype(row(0).dtype, [&](auto type) {
     using Type = decltype(type);
     using Element = typename Type::Element;

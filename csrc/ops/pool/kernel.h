@@ -165,7 +165,7 @@ struct Tile {
 struct Scratch {
   float *s, *a;        // in forward: hops by tokens. A is in bfloat16 if the hops' products are.
   float* rescale;      // the factor of each hop's earlier M
-  float* renormalize;  // and of its new M, if A is rounded
+  float* renormalize;  // the factor of each hop's updated M, if A is rounded
   float *dattention, *dm;
   float* w1;    // a block of its columns, if it is packed as it is used
   float* gemm;  // for operands that are converted

@@ -124,7 +124,7 @@ Index lost_by_tokens(const ThreadPlan& plan, const Padding& padding, Index per_m
   return longest * tasks - padding.tokens + merges * per_merge;
 }
 
-// The same for a partition by outputs, but for G.
+// The same for a partition by outputs, not counting G.
 Index lost_by_outputs(const Call& call, const Padding& padding) {
   return padding.tokens / (call.r < kVeryManyHops ? 6 : 16);
 }
@@ -169,9 +169,9 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // A task that starts within a group wastes half of one, on average.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
-  // Threads meet only once for a single tile, so that pays with smaller weights too.
-  const bool few_tokens = call.r >= kManyHops && padding.tokens <= kTile;
-  if (!mostly_gram && !large_hops && !few_tokens) return plan;
+  // By outputs, a single tile makes threads meet only once, so smaller weights can gain too.
+  const bool one_tile_many_hops = call.r >= kManyHops && padding.tokens <= kTile;
+  if (!mostly_gram && !large_hops && !one_tile_many_hops) return plan;
   // By outputs G takes twice as long, as threads write to each other's rows.
   const Index lost = lost_by_outputs(call, padding) + padding.tokens * gram / work;
   if (lost_by_tokens(plan, padding, per_merge) < lost) return plan;

@@ -45,14 +45,16 @@ inline Attention attend(const Call& call, const Work& work, const Tile& tile,
       const Vec sums = call.hop_arithmetic == kBFloat16Dot
                            ? normalize_to_16_bits<NativeBFloat16>(a, e, sum + i, rows, count)
                            : normalize_to_16_bits<BFloat16>(a, e, sum + i, rows, count);
-      store(scratch.renormalize + i,
-            1.f / nonzero(sums + read_lanes<Float32>(rescale + i, 1, rows)));
+      // The earlier tokens have a share of `rescale` in the updated M.
+      const Vec earlier = read_lanes<Float32>(rescale + i, 1, rows);
+      store(scratch.renormalize + i, 1.f / nonzero(earlier + sums));
     }
     if (!rounds || out.gram) normalize(e, sum + i, rows, count);
   }
   const Beta beta = segment.opens_chunk ? kOverwrite : Beta{rescale, 1};
   if (!rounds) return {{attention, kRowStride, 1}, beta, nullptr};
-  return {{scratch.a, 2 * kRowStride, 1, kBFloat16}, beta, scratch.renormalize};
+  const OperandA rounded = {scratch.a, 2 * kRowStride, 1, kBFloat16};  // two to each float
+  return {rounded, beta, scratch.renormalize};
 }
 
 // M = A h
@@ -71,7 +73,7 @@ inline void pool_segment(const Call& call, const Work& work, const Segment& segm
   };
   if (const float* factors = attention.renormalize) {
     writes_m ? pool(ScaleRows<WriteTo>{factors, write}) : pool(ScaleRows<NoEpilogue>{factors, {}});
-  } else if (values.addresses) {  // too few hops to repay packing
+  } else if (values.addresses) {  // bfloat16 tokens and a float32 A, which has few hops
     const auto token = [&](Index i) -> TypedPointer {
       return {const_cast<std::uint16_t*>(values.addresses[segment.begin + i]), kBFloat16};
     };

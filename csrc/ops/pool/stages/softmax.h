@@ -10,7 +10,7 @@ namespace {
 
 // Adds `count` scores to one hop's running max and sum, and writes their exponentials under the
 // new max. Returns the factor of the earlier tokens' attention.
-SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max, float& sum) {
+SASE_INLINE float softmax_step(float* e, const float* s, Index count, float& max, float& sum) {
   Vec peaks = splat(max);
   for (Index j = 0; j < count; j += kLanes) {
     peaks = at_least(peaks, first_lanes(load(s + j), count - j, -kInfinity));
@@ -19,9 +19,9 @@ SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max
 
   Vec sums = {};
   for (Index j = 0; j < count; j += kLanes) {
-    const Vec e = first_lanes(exp(load(s + j) - peak), count - j, 0.f);
-    store(a + j, e);
-    sums += e;
+    const Vec term = first_lanes(exp(load(s + j) - peak), count - j, 0.f);
+    store(e + j, term);
+    sums += term;
   }
   const float earlier = sum * exp(splat(max - peak))[0];
   max = peak;
@@ -30,7 +30,7 @@ SASE_INLINE float softmax_step(float* a, const float* s, Index count, float& max
 }
 
 // The same for kLanes hops, whose reductions then share their shuffles.
-SASE_INLINE Vec softmax_steps(float* a, const float* s, Index count, float* max, float* sum) {
+SASE_INLINE Vec softmax_steps(float* e, const float* s, Index count, float* max, float* sum) {
   const Vec old_max = load(max);
   Vec each[kLanes];
   for (int i = 0; i < kLanes; ++i) {
@@ -45,9 +45,9 @@ SASE_INLINE Vec softmax_steps(float* a, const float* s, Index count, float* max,
   for (int i = 0; i < kLanes; ++i) {
     Vec sums = {};
     for (Index j = 0, at = i * kRowStride; j < count; j += kLanes, at += kLanes) {
-      const Vec e = first_lanes(exp(load(s + at) - max[i]), count - j, 0.f);
-      store(a + at, e);
-      sums += e;
+      const Vec term = first_lanes(exp(load(s + at) - max[i]), count - j, 0.f);
+      store(e + at, term);
+      sums += term;
     }
     each[i] = sums;
   }
@@ -57,7 +57,7 @@ SASE_INLINE Vec softmax_steps(float* a, const float* s, Index count, float* max,
   return earlier / nonzero(sums);
 }
 
-// Either of those, for up to kLanes hops.
+// E = exp(S - max) for up to kLanes hops. Updates their max and sum, and writes their factors.
 SASE_INLINE void exponentiate(float* e, const float* s, Index hops, Index count, float* max,
                               float* sum, float* rescale) {
   if (hops == kLanes) return store(rescale, softmax_steps(e, s, count, max, sum));
