@@ -97,11 +97,15 @@ def test_few_rows_with_b_in_place(isa, dtype):
         check("float32", m, n, k, dtypes=(torch.float32, dtype), few_rows=True, b_by_columns=True)
 
 
-@pytest.mark.parametrize("k", [1, 4, 8, 23])
-def test_few_rows_apply_beta_once(isa, k):
-    a, b, before, beta = torch.randn(3, k), torch.randn(k, 37), torch.randn(3, 37), torch.randn(3)
-    c = gemm("float32", before.clone(), a, b, few_rows=True, beta=beta)
-    assert_product("float32", c, a, b, beta[:, None] * before)
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_few_rows_add_to_beta_times_c(isa, dtype, scaled):
+    for m, n, k in itertools.product([1, 2, 3, 4, 7], [1, 5, 16, 37], [1, 4, 7, 8, 17, 23, 50]):
+        a, b = amid_nan(torch.randn(m, k)), amid_nan(torch.randn(k, n, dtype=dtype))
+        before, beta = torch.randn(m, n), torch.randn(m) if scaled else torch.ones(m)
+        c = gemm("float32", amid_nan(before), a, b, few_rows=True, beta=beta)
+        assert_product("float32", c, a, b, beta[:, None] * before)
+        assert_nothing_else_written(c)
 
 
 @pytest.mark.parametrize(("n", "k"), [(1000, 100), (200, 1100), (9000, 5)])
