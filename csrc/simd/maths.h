@@ -56,6 +56,18 @@ SASE_INLINE void tanh(Vec (&x)[N]) {
   SASE_EACH(i) x[i] /= x[i] + 2.f;
 }
 
+// In half the operations, for a result that will be rounded to bfloat16: a minimax fit of
+// x P(x²) / Q(x²), good to 7.1e-5 of the result. P's last term is tuned to give exactly 1 from 5.25
+// on, with FMA or without, so that a saturated unit has no gradient.
+template <int N>
+SASE_INLINE void tanh_for_bfloat16(Vec (&x)[N]) {
+  SASE_EACH(i) {
+    const Vec z = at_least(at_most(x[i], splat(5.25f)), splat(-5.25f)), square = unfused(z * z);
+    const Vec p = (0.051317368f * square + 8.087233f) * square + 79.62954f;
+    x[i] = z * p / ((square + 34.59953f) * square + 79.63514f);
+  }
+}
+
 template <int N>
 SASE_INLINE void sigmoid(Vec (&x)[N]) {
   Vec scale[N];

@@ -92,6 +92,9 @@ struct Scorer {
              [](auto& z) SASE_INLINED { relu(z); });
     } else if (call.gelu) {  // `combine` applies it, as its derivative needs its input
       branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch, [](auto&) SASE_INLINED {});
+    } else if (is_bfloat16(call.hop_arithmetic)) {  // the scores take T rounded anyway
+      branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
+             [](auto& z) SASE_INLINED { tanh_for_bfloat16(z); });
     } else {
       branch(0, work, call.in.w1, call.in.b1, x.transposed, prefetch,
              [](auto& z) SASE_INLINED { tanh(z); });

@@ -33,6 +33,28 @@ def test_the_scores_take_the_hidden_layer_in_bfloat16(backend):
     assert not backend.pool(h, w1, w2, return_scores=True)[1].any()
 
 
+@pytest.mark.smoke
+def test_tanh_of_every_bfloat16(backend):
+    """The scores show T, rounded. It may round the other way only very near to a tie."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    h = every[every.float().abs() > 1e-37][:, None]  # no NaN, and denormals are flushed
+    one = torch.ones(8, 1).bfloat16()
+    s = backend.pool(h, one[:1], one, values=torch.zeros_like(h), return_scores=True)[1][0]
+    exact = h[:, 0].double().tanh()
+    assert ((s == (exact * (1 - 1e-4)).bfloat16()) | (s == (exact * (1 + 1e-4)).bfloat16())).all()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.smoke
+def test_a_saturated_unit_has_no_gradient(backend, recompute):
+    """Large tokens would magnify whatever was left of 1 - T²."""
+    h = torch.tensor([[20.0], [-1e4], [1e4], [-20.0]]).bfloat16().requires_grad_()
+    w1, w2 = torch.ones(1, 1).bfloat16().requires_grad_(), torch.randn(8, 1).bfloat16()
+    backend.pool(h, w1, w2, values=h.detach(), recompute=recompute).sum().backward()
+    assert not h.grad.any()
+    assert not w1.grad.any()
+
+
 @HOPS
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.smoke
