@@ -161,9 +161,10 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
 
   // Several tasks per thread let a fast core take over from a slow or interrupted one. But each
   // may cost a merge, and run on a core that has none of its tokens or outputs in cache.
-  const Index per_merge = kMergeWork * partial / work;  // in tokens
+  const Index rate = is_bfloat16(call.arithmetic) ? 2 : 1;     // of multiply-adds, to float32's
+  const Index per_merge = rate * kMergeWork * partial / work;  // in tokens
   const Index shortest =
-      std::max({4 * kTile, kMinTaskWork / work, kMinTaskToMergeRatio * per_merge});
+      std::max({4 * kTile, rate * kMinTaskWork / work, kMinTaskToMergeRatio * per_merge});
   const Index most = std::min(padding.tokens / shortest, kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
   // A task that starts within a group wastes half of one, on average.
