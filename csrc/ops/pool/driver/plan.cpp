@@ -65,7 +65,7 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   ThreadPlan plan{by, threads, {}, {}};
   tasks = std::min(tasks, ceil_div(padding.tokens, kGroup));
   const Index granule = task_granule(call, padding.tokens, tasks, threads, reach);
-  const Index granules = ceil_div(padding.tokens, granule);
+  const Index granules = padding.tokens / granule;
   reach = std::min(reach, (granules / std::max<Index>(tasks, 1) * granule - 1) / 2);
   Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
   // int16 falls back for a vector of tokens at a time, which must be the same in every partition.
@@ -78,9 +78,9 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   Index sequence = -1, left = 0, position = 0, token = 0, passed = 0;
   Range across = {0, 0};  // the tokens of the sequence in which an even share ends
   for (Index task = 1; task <= tasks; ++task) {
-    // The longer tasks come first, so that the threads end together.
+    // The first tasks take the spare granules, and the last takes the tokens that fill none.
     const Index done = granules / tasks * task + std::min(task, granules % tasks);
-    const Index even = std::min(padding.tokens, done * granule);
+    const Index even = task < tasks ? done * granule : padding.tokens;
     while (across.end < even) across = {across.end, across.end + padding.real[passed++].count};
     const Index end = nearest_end(even, across.begin, across.end, reach);
     if (end <= token) continue;
