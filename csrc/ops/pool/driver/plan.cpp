@@ -25,9 +25,16 @@ constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 // for every tile.
 constexpr Index kManyHops = 256, kVeryManyHops = 3072;
 
+// In forward with smaller weights, the multiply-adds that a thread pays for each number of h and T.
+constexpr Index kFetchWork = 192;
+
 // What cutting a sequence in two costs for each number of its M, in multiply-adds.
 constexpr Index kMergeWork = 128;  // between tasks: a second partial result, and the merge
 constexpr Index kPassWork = 24;    // between tiles: another pass over M or dM
+
+// And what a cut between tasks costs for each hop.
+constexpr Index kSoftmaxMergeWork = 4096;  // a second max and sum, merged in float64
+constexpr Index kSharedRowWork = 8192;     // two cores write to one row of S
 
 // The position just after `count` real tokens from `position` on.
 Index skip(const Call& call, Index batch, Index position, Index count) {
@@ -170,12 +177,17 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // A task that starts within a group wastes half of one, on average.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
-  // By outputs, a single tile makes threads meet only once, so smaller weights can gain too.
-  const bool one_tile_many_hops = call.r >= kManyHops && padding.tokens <= kTile;
-  if (!mostly_gram && !large_hops && !one_tile_many_hops) return plan;
+  if (threads == 1) return plan;
+
+  const Index per_hop = kSoftmaxMergeWork + (call.out.scores ? kSharedRowWork : 0);
+  const Index per_cut = per_merge + rate * per_hop * call.r / work;
+  Index fetching = padding.tokens * threads * kFetchWork * (call.da + call.dv) / work;
+  // Each thread is spared reading all of huge weights, and a single tile makes threads meet once.
+  if (large_hops || (call.r >= kManyHops && padding.tokens <= kTile)) {
+    fetching = std::min(fetching, lost_by_outputs(call, padding));
+  }
   // By outputs G takes twice as long, as threads write to each other's rows.
-  const Index lost = lost_by_outputs(call, padding) + padding.tokens * gram / work;
-  if (lost_by_tokens(plan, padding, per_merge) < lost) return plan;
+  if (lost_by_tokens(plan, padding, per_cut) < fetching + padding.tokens * gram / work) return plan;
   return by_outputs();
 }
 

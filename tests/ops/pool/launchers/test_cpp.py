@@ -135,8 +135,8 @@ def test_short_calls_and_many_hops(backend, threads, case, by_outputs):
         assert by_outputs == BOTH_BY_OUTPUTS
 
 
-@pytest.mark.parametrize(("batch", "n"), [(1, 90), (2, 45)])
-def test_one_tile_with_many_hops_is_shared_by_hops_to_spare_a_merge(backend, batch, n, by_outputs):
+@pytest.mark.parametrize(("batch", "n"), [(1, 90), (2, 45), (1, 130), (2, 65)])
+def test_few_tokens_and_many_hops_are_cut_by_hops_to_spare_a_merge(backend, batch, n, by_outputs):
     torch.set_num_threads(2)
     oracle.check(Case(batch=batch, n=n, d=70, da=20, r=600, outputs="MA"), backend)
     assert by_outputs["forward"] == {batch == 1}
