@@ -25,16 +25,17 @@ constexpr Index kHugeWeights = 1 << 19;   // are well beyond a core's cache
 // for every tile.
 constexpr Index kManyHops = 256, kVeryManyHops = 3072;
 
-// In forward with smaller weights, the multiply-adds that a thread pays for each number of h and T.
+// Forward's general estimate of that cost: each thread's multiply-adds for each number of h and T.
+// It was fitted on two threads, and serves for float32 and bfloat16 alike.
 constexpr Index kFetchWork = 192;
 
 // What cutting a sequence in two costs for each number of its M, in multiply-adds.
 constexpr Index kMergeWork = 128;  // between tasks: a second partial result, and the merge
 constexpr Index kPassWork = 24;    // between tiles: another pass over M or dM
 
-// And what a cut between tasks costs for each hop.
-constexpr Index kSoftmaxMergeWork = 4096;  // a second max and sum, merged in float64
-constexpr Index kSharedRowWork = 8192;     // two cores write to one row of S
+// And what a cut between tasks costs for each hop: a second softmax to merge, and a row of S that
+// two cores write. That counts even if S is not stored, so that returning A leaves M's bits alone.
+constexpr Index kHopMergeWork = 8192;
 
 // The position just after `count` real tokens from `position` on.
 Index skip(const Call& call, Index batch, Index position, Index count) {
@@ -56,9 +57,10 @@ Index tile_slack(const Call& call) {
   return std::min(kTile / 2, kPassWork * call.r * call.dv / projection_work(call));
 }
 
-// Tasks end at multiples of this many tokens. A narrow last panel is slow, so long tasks end with
-// whole ones where a free thread can take another task. Otherwise even sizes matter more, down to
-// whole vectors, or to tokens if the cuts will move to ends of sequences. int16 needs whole groups.
+// All tasks but the last end at multiples of this many tokens. A narrow last panel is slow, so long
+// tasks end with whole ones where a free thread can take another task. Otherwise even sizes matter
+// more, down to whole vectors, or to tokens if the cuts will move to ends of sequences. int16 needs
+// whole groups.
 Index task_granule(const Call& call, Index tokens, Index tasks, Index threads, Index reach) {
   if (tokens >= 4 * kTile * tasks) return tasks > threads ? kNrMultiple : kGroup;
   if (is_int16(call.arithmetic)) return kGroup;
@@ -73,7 +75,8 @@ ThreadPlan partition(const Call& call, const Padding& padding, Partition by, Ind
   tasks = std::min(tasks, ceil_div(padding.tokens, kGroup));
   const Index granule = task_granule(call, padding.tokens, tasks, threads, reach);
   const Index granules = padding.tokens / granule;
-  reach = std::min(reach, (granules / std::max<Index>(tasks, 1) * granule - 1) / 2);
+  const Index shortest = std::max<Index>(granules / std::max<Index>(tasks, 1), 1) * granule;
+  reach = std::min(reach, (shortest - 1) / 2);
   Index slack = by == Partition::kByTokens ? tile_slack(call) : 0;
   // int16 falls back for a vector of tokens at a time, which must be the same in every partition.
   if (is_int16(call.arithmetic)) reach = slack = 0;
@@ -120,20 +123,40 @@ bool is_short(Index weights, const Padding& padding, Index threads, MinTokens le
   return threads > 1 && weights >= kLargeWeights && padding.tokens < threads * tokens_each;
 }
 
+bool has_large_hops(const Call& call) {
+  return hop_work(call) > kHugeWeights && call.r >= kManyHops;
+}
+
+bool is_mostly_gram(Index work, Index gram) { return gram > std::max(work - gram, kLargeWeights); }
+
 // The work that a partition by tokens loses to uneven tasks and to merges, in tokens.
-Index lost_by_tokens(const ThreadPlan& plan, const Padding& padding, Index per_merge) {
+Index lost_by_tokens(const ThreadPlan& plan, const Padding& padding, Index per_cut) {
   Index longest = 0, merges = 0;
   for (const Task& task : plan.tasks) longest = std::max(longest, task.count);
   for (std::size_t i = 1; i < plan.chunks.size(); ++i) {
     merges += plan.chunks[i].sequence == plan.chunks[i - 1].sequence;
   }
   const Index tasks = std::max<Index>(plan.tasks.size(), plan.threads);
-  return longest * tasks - padding.tokens + merges * per_merge;
+  return longest * tasks - padding.tokens + merges * per_cut;
 }
 
 // The same for a partition by outputs, not counting G.
 Index lost_by_outputs(const Call& call, const Padding& padding) {
   return padding.tokens / (call.r < kVeryManyHops ? 6 : 16);
+}
+
+// The same in forward, where a token takes `work`, of which `gram` is for G.
+Index lost_by_outputs_in_forward(const Call& call, const Padding& padding, Index threads,
+                                 Index work, Index gram) {
+  Index lost = padding.tokens * threads * kFetchWork * (call.da + call.dv) / work;
+  // That is too high where threads no longer each read huge weights or each sum a large G, and for
+  // a single tile, as they then meet only once.
+  const bool one_tile_many_hops = call.r >= kManyHops && padding.tokens <= kTile;
+  if (has_large_hops(call) || is_mostly_gram(work, gram) || one_tile_many_hops) {
+    lost = std::min(lost, lost_by_outputs(call, padding));
+  }
+  // G takes twice as long, as threads write to each other's rows.
+  return lost + padding.tokens * gram / work;
 }
 
 }  // namespace
@@ -157,12 +180,11 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   };
 
   const Index own = partial + 2 * call.r * kRowStride;  // with a tile's S and A
-  const bool large_hops = hop_work(call) > kHugeWeights && call.r >= kManyHops;
   // Only a sequence of several tiles reads its M again and again.
   const bool rereads_m = padding.tokens > 2 * kTile * call.sequences;
-  const bool mostly_gram = gram > std::max(weights, kLargeWeights);
-  if ((large_hops && call.r >= kVeryManyHops && rereads_m) || (threads - 1) * own > kCopiedFloats ||
-      (!mostly_gram && is_short(weights, padding, threads, kForwardTokens))) {
+  if ((has_large_hops(call) && call.r >= kVeryManyHops && rereads_m) ||
+      (threads - 1) * own > kCopiedFloats ||
+      (!is_mostly_gram(work, gram) && is_short(weights, padding, threads, kForwardTokens))) {
     return by_outputs();
   }
 
@@ -170,24 +192,17 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
   // may cost a merge, and run on a core that has none of its tokens or outputs in cache.
   const Index rate = is_bfloat16(call.arithmetic) ? 2 : 1;     // of multiply-adds, to float32's
   const Index per_merge = rate * kMergeWork * partial / work;  // in tokens
+  const Index per_cut = per_merge + rate * kHopMergeWork * call.r / work;
   const Index shortest =
-      std::max({4 * kTile, rate * kMinTaskWork / work, kMinTaskToMergeRatio * per_merge});
+      std::max({4 * kTile, rate * kMinTaskWork / work, kMinTaskToMergeRatio * per_cut});
   const Index most = std::min(padding.tokens / shortest, kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
-  // A task that starts within a group wastes half of one, on average.
+  // A task that starts within a group wastes half of one, on average. Moving a cut by as much as
+  // `per_cut` was slower.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
-  if (threads == 1) return plan;
-
-  const Index per_hop = kSoftmaxMergeWork + (call.out.scores ? kSharedRowWork : 0);
-  const Index per_cut = per_merge + rate * per_hop * call.r / work;
-  Index fetching = padding.tokens * threads * kFetchWork * (call.da + call.dv) / work;
-  // Each thread is spared reading all of huge weights, and a single tile makes threads meet once.
-  if (large_hops || (call.r >= kManyHops && padding.tokens <= kTile)) {
-    fetching = std::min(fetching, lost_by_outputs(call, padding));
-  }
-  // By outputs G takes twice as long, as threads write to each other's rows.
-  if (lost_by_tokens(plan, padding, per_cut) < fetching + padding.tokens * gram / work) return plan;
+  const Index lost = lost_by_outputs_in_forward(call, padding, threads, work, gram);
+  if (threads == 1 || lost_by_tokens(plan, padding, per_cut) < lost) return plan;
   return by_outputs();
 }
 

@@ -1,5 +1,5 @@
-// Sharing a call out among threads. A plan depends on sizes, padding, vector width and thread count
-// alone, which is what makes results repeatable.
+// Sharing a call out among threads. A plan depends on sizes, padding, arithmetic, vector width and
+// thread count alone, which is what makes results repeatable.
 #pragma once
 
 #include <vector>

@@ -142,6 +142,17 @@ def test_few_tokens_and_many_hops_are_cut_by_hops_to_spare_a_merge(backend, batc
     assert by_outputs["forward"] == {batch == 1}
 
 
+@pytest.mark.parametrize("n", [100, 130, 200, 300, 450])
+def test_m_has_the_same_bits_in_training_and_beside_a(backend, n):
+    """At these lengths the two partitions are about level."""
+    torch.set_num_threads(2)
+    pool, h = backend.module(64, 64, 1000), torch.randn(1, n, 64)
+    with torch.no_grad():
+        m = pool(h)
+        assert torch.equal(pool(h, return_attention=True)[0], m)
+    assert torch.equal(pool(h), m)
+
+
 # M is large, so tasks and tiles end with sequences, and start within a group of saved tokens.
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
