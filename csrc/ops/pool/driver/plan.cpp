@@ -149,8 +149,8 @@ Index lost_by_outputs(const Call& call, const Padding& padding) {
 Index lost_by_outputs_in_forward(const Call& call, const Padding& padding, Index threads,
                                  Index work, Index gram) {
   Index lost = padding.tokens * threads * kFetchWork * (call.da + call.dv) / work;
-  // That is too high where threads no longer each read huge weights or each sum a large G, and for
-  // a single tile, as they then meet only once.
+  // Three cases lose less. Threads share out huge weights, which by tokens each would read whole.
+  // They share out a large G likewise. And on a single tile they meet only once.
   const bool one_tile_many_hops = call.r >= kManyHops && padding.tokens <= kTile;
   if (has_large_hops(call) || is_mostly_gram(work, gram) || one_tile_many_hops) {
     lost = std::min(lost, lost_by_outputs(call, padding));
@@ -190,15 +190,15 @@ ThreadPlan plan_forward(const Call& call, const Padding& padding, Index threads)
 
   // Several tasks per thread let a fast core take over from a slow or interrupted one. But each
   // may cost a merge, and run on a core that has none of its tokens or outputs in cache.
-  const Index rate = is_bfloat16(call.arithmetic) ? 2 : 1;     // of multiply-adds, to float32's
+  const Index rate = is_bfloat16(call.arithmetic) ? 2 : 1;     // bfloat16 multiplies twice as fast
   const Index per_merge = rate * kMergeWork * partial / work;  // in tokens
   const Index per_cut = per_merge + rate * kHopMergeWork * call.r / work;
   const Index shortest =
       std::max({4 * kTile, rate * kMinTaskWork / work, kMinTaskToMergeRatio * per_cut});
   const Index most = std::min(padding.tokens / shortest, kBalanceFloats / partial) / threads;
   const Index each = threads == 1 ? 1 : std::clamp<Index>(most, 1, 16);
-  // A task that starts within a group wastes half of one, on average. Moving a cut by as much as
-  // `per_cut` was slower.
+  // A task that starts within a group wastes half of one, on average. The hops' cost is left out,
+  // as it would move cuts far enough to make the tasks uneven.
   const Index reach = per_merge - kGroup / 2;
   ThreadPlan plan = partition(call, padding, Partition::kByTokens, threads, threads * each, reach);
   const Index lost = lost_by_outputs_in_forward(call, padding, threads, work, gram);
