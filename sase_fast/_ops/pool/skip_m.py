@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from .types import Options
 
-MIN_SIZE = {"cpp": 1 << 19, "triton": 100_000_000}  # of M, to repay the second call
-MIN_RATIO = 8  # of M's size to A's
+# To repay the second call, M must reach one of these pairs: a number of elements, and a ratio to
+# A's. From 32 MiB on a lower ratio does, as malloc maps new pages for every copy of M.
+MIN_SIZES_AND_RATIOS = {"cpp": ((1 << 19, 8), (1 << 23, 4)), "triton": ((100_000_000, 8),)}
 MAX_TOKENS_PER_HOP = 2  # as the second call reads the tokens again
 
 # Tiles of whole sequences are not full. Up to 96 tokens would fit, but only these limits gain.
@@ -28,5 +29,9 @@ def pays(options: Options, m: Sequence[int], scores: Sequence[int]) -> bool:
     (sequences, r, _), (batch, _, n) = m, scores
     if sums_delta_in_tiles(options, r, n):
         return True
-    large = math.prod(m) >= max(MIN_SIZE[options.backend], MIN_RATIO * math.prod(scores))
-    return large and batch * n <= MAX_TOKENS_PER_HOP * sequences * r
+    if batch * n > MAX_TOKENS_PER_HOP * sequences * r:
+        return False
+    return any(
+        math.prod(m) >= max(size, ratio * math.prod(scores))
+        for size, ratio in MIN_SIZES_AND_RATIOS[options.backend]
+    )
