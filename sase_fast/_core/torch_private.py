@@ -223,6 +223,14 @@ def owner_of_memory(t: object) -> Tensor | None:
     return t if _has_storage(t) else None
 
 
+def has_cpu_memory(t: Tensor) -> bool:
+    """Whether code may branch on t's values or take its address, with no wait and no lost trace.
+
+    A gradient under `is_grads_batched` has none, though nothing else shows that transform.
+    """
+    return t.is_cpu and not needs_dispatcher() and owner_of_memory(t) is t
+
+
 # Such a tensor can outlive torch.func.functionalize, and its strides are not its storage's.
 _is_functional = _find("torch:_is_functional_tensor", lambda _: False)
 _has_storage = _find(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.torch_private import needs_dispatcher
+from ..._core.torch_private import has_cpu_memory, needs_dispatcher
 
 
 class WideGradient:
@@ -32,9 +32,7 @@ class WideGradient:
         for wide, rounded in sent:
             if arrived is rounded:
                 again = wide.to(arrived.dtype)  # a hook may also have changed it in place
-                if (
-                    arrived.is_cpu and not needs_dispatcher()
-                ):  # where reading the answer stops nothing
+                if has_cpu_memory(arrived):
                     return wide if torch.equal(arrived, again) else arrived
                 return torch.where(arrived == again, wide, arrived)
         if len(sent) < 2 or torch.is_grad_enabled():  # equal values may have other histories

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import fx
+from torch.autograd.functional import jacobian
 from torch.autograd.graph import get_gradient_edge, save_on_cpu
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -356,6 +357,19 @@ def test_in_16_bits(backend, name, dtype):
         with out[name].register_hook(stop):
             (dw,) = torch.autograd.grad(loss_of(out, "MP"), pool.ws2.weight, retain_graph=True)
         assert not dw.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("outputs", ["MA", "MS", "MAS"])
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_batched_gradients_in_16_bits(name, outputs, dtype):
+    pool, (h, mask) = StructuredSelfAttention(6, 5, 3, backend=name, dtype=dtype), example()
+
+    def m_of(h):
+        return ours(pool, h, mask, outputs)["M"]
+
+    h = h.to(dtype)
+    assert_close(jacobian(m_of, h, vectorize=True), jacobian(m_of, h))
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 64)], ids=str)
