@@ -46,7 +46,6 @@ def _fill_for_empty_input(out: Outputs, r: int) -> None:
 class Launch:
     rounds_gradients = True
     narrow_hidden = False
-    copy_of = staticmethod(torch.Tensor.clone)
 
     def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
         layer, batch = layer_spec(x, options.activation), batch_spec(x, options.tf32)

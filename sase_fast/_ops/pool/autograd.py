@@ -1,13 +1,14 @@
 """The kernels' derivative, and the three ways that a call is attached to it as one node."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._core.copies import copy_of
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from ..._core.signature import require_allocated
@@ -52,17 +53,15 @@ def records(tensors: Sequence[Any]) -> tuple[Inputs, Outputs]:
     return Inputs._make(tensors[:_INPUTS]), Outputs._make(tensors[_INPUTS:])
 
 
-def _for_the_caller(
-    out: Outputs, x: Inputs, flags: OutputFlags, copy_of: Callable[[Tensor], Tensor]
-) -> Outputs:
+def _for_the_caller(out: Outputs, x: Inputs, flags: OutputFlags) -> Outputs:
     """Backward reads M and S, so the caller gets copies that may be changed in place."""
-    if x.h.dtype != torch.float32:  # their cast to h's dtype is a copy
+    if (dtype := x.h.dtype) != torch.float32:  # their cast to h's dtype is a copy
         return out.only(flags)
     if flags == M_ALONE:
-        return new_outputs(m=copy_of(out.m))
+        return new_outputs(m=copy_of(out.m, dtype))
     out = out.only(flags)
     return out._replace(
-        m=copy_of(out.m), scores=None if out.scores is None else copy_of(out.scores)
+        m=copy_of(out.m, dtype), scores=None if out.scores is None else copy_of(out.scores, dtype)
     )
 
 
@@ -205,7 +204,7 @@ def through_op(
         returned = POOL.overload(*POOL.ordered(by_name(x, options, saved_flags)))
     out = Outputs(*returned)
     if out.m.requires_grad or torch_private.transforming():
-        return _for_the_caller(out, x, flags, torch.clone)
+        return _for_the_caller(out, x, flags)
     return out.only(flags)
 
 
@@ -234,9 +233,9 @@ class AttentionPool(torch.autograd.Function):
         _save(ctx, x, prepared.options, out, skips_m)
         if flags.statistics:
             ctx.mark_non_differentiable(out.max)
-        out = _for_the_caller(out, x, flags, prepared.launch.copy_of)
+        out = _for_the_caller(out, x, flags)
         if x.h.dtype != torch.float32 and not flags.statistics:
-            out = out._replace(m=out.m.to(x.h.dtype))  # here, so that dM is not widened on its way
+            out = out._replace(m=copy_of(out.m, x.h.dtype))  # here, so that dM is not widened
         return tuple(out)
 
     @staticmethod

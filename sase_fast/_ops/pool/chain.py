@@ -7,13 +7,13 @@ values' gradient Aᵀ dM is left to the first node, which gets dM through a plac
 written once, and not written twice and then added.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._core.copies import copy_of
 from ..._core.records import Named, by_name, pick
 from ..._core.registration import LIBRARY, Op, returned
 from . import autograd, kernel, partial, plain, softmax
@@ -162,21 +162,17 @@ _BARE_APPLY = torch_private.bare_apply(PoolScores), torch_private.bare_apply(Poo
 
 
 def _results(
-    out: Outputs,
-    dtype: torch.dtype,
-    flags: OutputFlags,
-    axes: int,
-    copy_of: Callable[[Tensor], Tensor],
+    out: Outputs, dtype: torch.dtype, flags: OutputFlags, axes: int, copy: bool
 ) -> Outputs:
     """Before the nodes, as M would not depend on a later view or cast. Backward reads M and S."""
-    own = copy_of if dtype == torch.float32 else lambda t: t.to(dtype)
+    own = copy_of if copy else Tensor.to
     scores = None
     if flags.scores and out.scores is not None:
-        scores = for_caller(own(out.scores), dtype, axes)
+        scores = for_caller(own(out.scores, dtype), dtype, axes)
     attention = for_caller(out.attention, dtype, axes) if flags.attention else None
     # Beside A, backward needs only the shape of M. `.data` has a version counter of its own.
     shares_m = flags.attention and dtype == out.m.dtype and not torch_private.needs_dispatcher()
-    m = out.m.data if shares_m else own(out.m)
+    m = out.m.data if shares_m else own(out.m, dtype)
     return new_outputs(m=m, scores=scores, attention=attention, penalty=out.penalty)
 
 
@@ -207,8 +203,7 @@ def chained(
             out = _by_op(x, options, saved_flags)
         else:
             out = kernel.forward(prepared, x, saved_flags, final_m=flags.attention)
-        copy_of = torch.clone if prepared is None else prepared.launch.copy_of
-        given = _results(out, x.h.dtype, flags, axes, copy_of)
+        given = _results(out, x.h.dtype, flags, axes, copy=True)
 
     scorer, after_scorer = _APPLY if torch_private.transforming() else _BARE_APPLY
     link = _Link("scores" if flags.scores else "attention", WideGradient())
@@ -252,7 +247,7 @@ def through_op(
 def _without_nodes(named: Named) -> tuple[Tensor, ...]:
     x, flags = pick(Inputs, named), pick(OutputFlags, named)
     out = _by_op(x, pick(Options, named), flags)
-    out = _results(out, x.h.dtype, flags, named["axes"], lambda t: t)
+    out = _results(out, x.h.dtype, flags, named["axes"], copy=False)
     return returned(x.h, [out.m, out.attention, out.penalty, out.scores])
 
 

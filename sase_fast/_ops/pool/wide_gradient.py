@@ -11,7 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.copies import copy_of
 from ..._core.torch_private import has_cpu_memory, needs_dispatcher
+
+_BLOCK = 1 << 20  # elements that are compared at a time, and stay in cache
+_FEW = 1 << 14  # beyond these, two vectorised passes beat torch.equal, which is not
+
+
+def _rounds_to(wide: Tensor, narrow: Tensor) -> bool:
+    """Bit for bit."""
+    if wide.numel() > _BLOCK:
+        return all(map(_rounds_to, wide.flatten().split(_BLOCK), narrow.flatten().split(_BLOCK)))
+    expected, found = wide.to(narrow.dtype, copy=True).view(torch.int16), narrow.view(torch.int16)
+    if wide.numel() <= _FEW:
+        return torch.equal(expected, found)
+    return not expected.bitwise_xor_(found).count_nonzero()
 
 
 class WideGradient:
@@ -24,17 +38,16 @@ class WideGradient:
         """In a second derivative, the softmax's backward is a sender too."""
         if wide.dtype == dtype:
             return wide
-        self._sent[sender] = wide, (rounded := wide.to(dtype))
+        self._sent[sender] = wide, (rounded := copy_of(wide, dtype))
         return rounded
 
     def receive(self, arrived: Tensor) -> Tensor:
         sent, self._sent = self._sent.values(), {}
         for wide, rounded in sent:
-            if arrived is rounded:
-                again = wide.to(arrived.dtype)  # a hook may also have changed it in place
+            if arrived is rounded:  # a hook may still have changed it in place
                 if has_cpu_memory(arrived):
-                    return wide if torch.equal(arrived, again) else arrived
-                return torch.where(arrived == again, wide, arrived)
+                    return wide if _rounds_to(wide, arrived) else arrived
+                return torch.where(arrived == wide.to(arrived.dtype), wide, arrived)
         if len(sent) < 2 or torch.is_grad_enabled():  # equal values may have other histories
             return arrived
         # Autograd has added them up. Zeros and overflows alone would not show a hook's factor.

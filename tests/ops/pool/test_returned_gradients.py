@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from sase_fast import StructuredSelfAttention, attention_pool
+from sase_fast._ops.pool.wide_gradient import WideGradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:sase-fast is using plain")
 FLAGS = {"A": "return_attention", "P": "return_penalty", "S": "return_scores"}
@@ -357,6 +358,31 @@ def test_in_16_bits(backend, name, dtype):
         with out[name].register_hook(stop):
             (dw,) = torch.autograd.grad(loss_of(out, "MP"), pool.ws2.weight, retain_graph=True)
         assert not dw.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_large_gradient_that_nothing_changed_stays_float32(dtype):
+    gradient, wide = WideGradient(), torch.randn(3, 701, 1001) * 1e5  # float16 overflows
+    rounded = gradient.send(wide, dtype)
+    assert torch.equal(rounded, wide.to(dtype))
+    assert gradient.receive(rounded) is wide
+
+
+@pytest.mark.parametrize("place", [(0, 0, 0), (1, 300, 500), (2, 700, 1000)], ids=str)
+@pytest.mark.parametrize("name", ["auto", "reference"])
+def test_a_hook_may_change_one_of_millions_of_16_bit_numbers(name, place):
+    pool = StructuredSelfAttention(8, 8, 701, backend=name, dtype=torch.bfloat16)
+    m, a = pool(torch.randn(3, 1001, 8).bfloat16(), return_attention=True)
+
+    def in_place(grad):
+        grad.data[place] = 1e6
+        return grad
+
+    found = []
+    for hook in (in_place, lambda grad: in_place(grad.clone())):
+        with a.register_hook(hook):
+            found += torch.autograd.grad(m.sum(), pool.ws2.weight, retain_graph=True)
+    assert_close(*found, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -13,7 +13,6 @@ from ..types import Gradients, GradOutputs, Inputs, Options, Outputs
 __all__ = ["extension", "hidden_layout", "launch_for", "obstacle", "why_plain", "why_split"]
 
 _TOKENS = ("h", "values", "gate")
-_LARGE_BYTES = 4 << 20
 _GROUP = 16  # the hidden layer is saved in groups of this many tokens: kGroup in csrc
 
 # For tests. A call that may take int16 does, however slow it is; and one in bfloat16 multiplies in
@@ -166,14 +165,6 @@ class CppLaunch:
             grads,
             torch.get_num_threads(),
         )
-
-    def copy_of(self, output: torch.Tensor) -> torch.Tensor:
-        """With thousands of hops, a clone's page faults would take a sixth of a training step."""
-        if output.nbytes < _LARGE_BYTES:
-            return output.clone()
-        copy = torch.empty_like(output)
-        extension.prefer_huge_pages(copy.data_ptr(), copy.nbytes)
-        return copy.copy_(output)
 
 
 def launch_for(x: Inputs, options: Options, direct: bool) -> CppLaunch:

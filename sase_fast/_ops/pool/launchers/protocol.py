@@ -26,8 +26,6 @@ class Launch(Protocol):
         `saved` and `grad_outputs` have one signature in all calls too.
         """
 
-    def copy_of(self, output: torch.Tensor, /) -> torch.Tensor: ...
-
 
 class Kernel(Protocol):
     """The modules cpp and triton. Both can be imported whether or not their kernel can."""
