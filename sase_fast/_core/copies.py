@@ -1,9 +1,16 @@
-"""Copies and casts of tensors that may be large."""
+"""Copies and casts, in huge pages if they are large.
+
+torch asks for none, and the page faults of a new tensor then take several times as long as filling
+it. The cast of a pathology slide to bfloat16 would take as long as its pooling.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .torch_private import has_cpu_memory, needs_dispatcher
+from .torch_private import forward_mode, has_cpu_memory, needs_dispatcher
 
 try:
     from sase_fast._C import prefer_huge_pages
@@ -16,11 +23,42 @@ except ImportError:  # extension.py says why, to a call that needs it
 _LARGE_BYTES = 4 << 20
 
 
-def copy_of(t: Tensor, dtype: torch.dtype) -> Tensor:
-    """In huge pages if it is large, or page faults could take a sixth of a training step."""
+class CopyInHugePages(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, t: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.dtype, copy = t.dtype, torch.empty_like(t, dtype=dtype, memory_format=layout)
+        prefer_huge_pages(copy.data_ptr(), copy.nbytes)
+        return copy.copy_(t)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if grad is None else cast(grad, ctx.dtype), None, None
+
+
+def _takes_huge_pages(t: Tensor, dtype: torch.dtype) -> bool:
     size = 0 if needs_dispatcher() else t.numel() * dtype.itemsize  # a graph's may be unknown
-    if size < _LARGE_BYTES or not has_cpu_memory(t):
-        return t.clone() if t.dtype == dtype else t.to(dtype)
-    copy = torch.empty_like(t, dtype=dtype)
-    prefer_huge_pages(copy.data_ptr(), size)
-    return copy.copy_(t)
+    return size >= _LARGE_BYTES and has_cpu_memory(t) and not forward_mode()
+
+
+def _in_huge_pages(t: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+    return CopyInHugePages.apply(t, dtype, layout)  # type: ignore[no-any-return]
+
+
+def copy_of(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `t.to(dtype, copy=True)`."""
+    if _takes_huge_pages(t, dtype):
+        return _in_huge_pages(t, dtype, torch.preserve_format)
+    return t.clone() if t.dtype == dtype else t.to(dtype)
+
+
+def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `t.to(dtype)`."""
+    return t if t.dtype == dtype else copy_of(t, dtype)
+
+
+def contiguous(t: Tensor) -> Tensor:
+    """As `t.contiguous()`."""
+    if is_compiling() or t.is_contiguous() or not _takes_huge_pages(t, t.dtype):
+        return t.contiguous()
+    return _in_huge_pages(t, t.dtype, torch.contiguous_format)

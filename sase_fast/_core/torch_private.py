@@ -228,7 +228,7 @@ def has_cpu_memory(t: Tensor) -> bool:
 
     A gradient under `is_grads_batched` has none, though nothing else shows that transform.
     """
-    return t.is_cpu and not needs_dispatcher() and owner_of_memory(t) is t
+    return t.is_cpu and not needs_dispatcher() and type(t) in REAL_TYPES and owner_of_memory(t) is t
 
 
 # Such a tensor can outlive torch.func.functionalize, and its strides are not its storage's.

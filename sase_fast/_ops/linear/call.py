@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.autocast import autocast_dtype
+from ..._core.copies import contiguous
 from ..._core.dropout import RATE_DENOMINATOR, draw_seeds
 from ..._core.extension import AMX_DTYPES, KERNEL_DTYPES, warn_if_unusable
 from . import autograd, kernel, reference
@@ -65,6 +66,6 @@ def call_linear(
         if dtype is not None and dtype not in AMX_DTYPES:
             options = Options(activation, round(p * RATE_DENOMINATOR), dtype, precision == "tf32")
             seeds = draw_seeds(x.device) if options.drop else None
-            given = Inputs(x.contiguous(), weight, bias, mask, seeds)
+            given = Inputs(contiguous(x), weight, bias, mask, seeds)
             return autograd.layer(given, options, trains)  # type: ignore[no-any-return]
     return reference.forward(x, weight, bias, mask, activation, p)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.copies import contiguous
 from ..._core.dropout import RATE_DENOMINATOR
 from ..._core.extension import KERNEL_DTYPES, load_extension
 from ..._core.plan_cache import PLANS
@@ -132,7 +133,7 @@ def prepare(record: Inputs | BackwardInputs, options: Options) -> PreparedKernel
 
 
 def _contiguous(record: Any) -> Any:
-    return record._make([t if t is None else t.contiguous() for t in record])
+    return record._make([t if t is None else contiguous(t) for t in record])
 
 
 def empty_outputs(like: Any, shape: tuple[int, ...], options: Options, save: bool) -> Outputs:

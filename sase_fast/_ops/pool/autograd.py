@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from ..._core.copies import copy_of
+from ..._core.copies import contiguous, copy_of
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from ..._core.signature import require_allocated
@@ -120,7 +120,7 @@ def _without_reading_m(
 ) -> tuple[Tensor | None, ...]:
     """See skip_m.py."""
     require_allocated(grad_outputs)
-    dm, da = grad_outputs.dm.contiguous(), None
+    dm, da = contiguous(grad_outputs.dm), None
     grad_outputs = grad_outputs._replace(dm=dm)
     if skip_m.sums_delta_in_tiles(options, x.r, x.h.shape[1]):
         saved = saved._replace(m=None)  # type: ignore[arg-type]  # a kernel that needs it raises

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.autocast import autocast_dtype
+from ..._core.copies import cast
 from ..._core.dropout import draw_seeds
 from ..._core.plan_cache import PLANS
 from ..._core.signature import Signature, require_allocated, signature
@@ -27,9 +28,7 @@ def call_pool(given: Inputs, request: Request, layers: Layers = NO_LAYERS) -> An
     x, plan, run = look_up(given, request, layers)
     out = run(x, layers)
 
-    m = out.m
-    if m.dtype != plan.dtype:  # asking is quicker than an idle call
-        m = m.to(plan.dtype)
+    m = cast(out.m, plan.dtype)
     if plan.one_sequence:
         m = m[0]
     if not (request.attention or request.penalty or request.scores):
@@ -130,12 +129,12 @@ def _autocast(x: Inputs) -> Inputs:
     if not isinstance(x.h, Tensor) or (dtype := autocast_dtype(x.h)) is None:
         return x
     floats = {name: getattr(x, name) for name in DIFFERENTIABLE}
-    cast = {
-        name: t.to(dtype)
+    narrowed = {
+        name: cast(t, dtype)
         for name, t in floats.items()
         if isinstance(t, Tensor) and t.is_floating_point() and t.itemsize < 8
     }
-    return x._replace(**cast)
+    return x._replace(**narrowed)
 
 
 def _batched(x: Inputs) -> Inputs:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from ..._core.copies import copy_of
+from ..._core.copies import cast, copy_of
 from ..._core.records import Named, by_name, pick
 from ..._core.registration import LIBRARY, Op, returned
 from . import autograd, kernel, partial, plain, softmax
@@ -165,7 +165,7 @@ def _results(
     out: Outputs, dtype: torch.dtype, flags: OutputFlags, axes: int, copy: bool
 ) -> Outputs:
     """Before the nodes, as M would not depend on a later view or cast. Backward reads M and S."""
-    own = copy_of if copy else Tensor.to
+    own = copy_of if copy else cast
     scores = None
     if flags.scores and out.scores is not None:
         scores = for_caller(own(out.scores, dtype), dtype, axes)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._core.copies import contiguous
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
 from ..._core.saving import with_views
@@ -101,7 +102,7 @@ _apply = torch_private.bare_apply(Recurrent)
 def layer(x: Inputs, options: Options) -> Outputs:
     trains = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in x])  # noqa: C419
     if trains:  # torch saves a copy of a batch-first x, so programs may change theirs in place
-        x = x._replace(x=x.x.contiguous())
+        x = x._replace(x=contiguous(x.x))
         # torch never compiles its own layers, so its GRU keeps forward's weights then too.
         x = with_views(x, _WEIGHTS, copy=torch.compiler.is_compiling())
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.copies import contiguous
 from ..._core.extension import load_extension
 from ..._core.plan_cache import PLANS
 from ..._core.signature import signature
@@ -93,7 +94,7 @@ def prepare(x: Inputs, options: Options) -> PreparedKernel | None:
 
 
 def _contiguous_after_first(record: Any) -> Any:
-    return record[0], *[t if t is None else t.contiguous() for t in record[1:]]
+    return record[0], *[t if t is None else contiguous(t) for t in record[1:]]
 
 
 def empty_outputs(

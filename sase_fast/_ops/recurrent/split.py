@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..._core.autocast import without_autocast
+from ..._core.copies import cast, contiguous
 from ..._core.extension import AMX_DTYPES
 from . import autograd, kernel, shapes
 from .types import Inputs, Options, Outputs
@@ -54,7 +55,7 @@ def _projected(x: Inputs, lstm: bool, dtype: torch.dtype) -> Inputs:
     Features far from 0 and a bias may cancel. So the projection is shifted by about that bias
     before it is rounded, and the kernel takes the shift back in float32.
     """
-    tokens = x.x.contiguous().to(dtype)
+    tokens = cast(contiguous(x.x), dtype)
     weight = torch.cat([w.to(dtype) for w in (x.w_ih, x.w_ih_reverse) if w is not None])
     if x.lengths is not None and weight.requires_grad:  # a NaN in padding would reach its gradient
         tokens = tokens.where(shapes.real_mask(tokens, x.lengths), 0)

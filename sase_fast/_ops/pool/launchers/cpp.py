@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...._core.copies import contiguous
 from ...._core.extension import AMX_DTYPES, Obstacle, load_extension
 from ...._core.records import by_keywords
 from .. import skip_m
@@ -109,7 +110,7 @@ def _to_copy(record: Any) -> list[str]:
 def _with_copies(record: Any, names: list[str]) -> Any:
     if not names:
         return record
-    copies = {name: getattr(record, name).contiguous() for name in names}
+    copies = {name: contiguous(getattr(record, name)) for name in names}
     if "shift" in copies:
         copies["shift"] = copies["shift"].float()
     return record._replace(**copies)
