@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from .._core.copies import cast
 from .._ops.pool.types import Request
 from .axes import Axis, Labeled
 from .fused_call import FusedCall
@@ -88,7 +89,7 @@ def write(
         if name in ("w2", "b2") and not region.scorer_alone and match.scale != 1:
             t[name] = (t[name] * match.scale).to(match.dtype)
         elif name != "mask" and operand.value.tensor.dtype != match.dtype:
-            t[name] = t[name].to(match.dtype)
+            t[name] = views.call(cast, t[name], match.dtype)
         elif name != "mask" and name in copied:  # the op copies its mask anyway
             t[name] = t[name].clone()
 
