@@ -21,17 +21,25 @@ from .scorer_match import ScorerMatch, second_layers
 # kernel that gives only the scores loses little on the softmax that it takes of them.
 MANY_HOPS = 64
 
+# But those scores are also copied and transposed. Beyond a few hops, the first layer needs this
+# many weights for each hop to repay that. If it has fewer, FusedLinear's kernel takes it alone.
+FEW_HOPS, WEIGHTS_PER_HOP = 8, 256
+
 
 def _key(kind: str, rewrite: Rewrite) -> Key:
     return Key(kind, symbolic(rewrite.match.first.weight.value.tensor.numel()))
 
 
 def _gains(rewrite: Rewrite) -> bool:
-    hops = sympy.Mul(*(axis.size for axis in rewrite.match.r))
-    many = not hops.is_number or hops >= MANY_HOPS
-    return bool(
-        many if rewrite.region.split else not (many and isinstance(rewrite.match, ScorerMatch))
-    )
+    match, region = rewrite.match, rewrite.region
+    hops = sympy.Mul(*(axis.size for axis in match.r))
+    many = bool(not hops.is_number or hops >= MANY_HOPS)
+    if not region.scorer_alone:
+        return many or not region.split
+    if many and isinstance(match, ScorerMatch):
+        return False
+    weights = _key(SCORER, rewrite).weight_size * (2 if match.gate else 1)
+    return bool((weights - WEIGHTS_PER_HOP * (hops - FEW_HOPS)).is_nonnegative)
 
 
 @with_eager_layers
@@ -46,16 +54,22 @@ class ChosenParts:
             with suppress(NoMatch):
                 yield Rewrite(ScorerMatch(trace, product, product))
 
-    def _rewrites(self, trace: AtenTrace) -> list[Rewrite]:
+    def _rewrites(self, trace: AtenTrace) -> tuple[list[Rewrite], set[Key]]:
+        """Those to apply, and the scorers of which only the first layer is to be fused."""
         chosen: list[Rewrite] = []
+        declined: set[Key] = set()
         taken: set[fx.Node] = set()
         for rewrite in self._candidates(trace):
             nodes = {*rewrite.region.nodes, *rewrite.region.shared}
             wanted = any(_key(kind, rewrite) in self.keys for kind in (POOLING, SCORER))
-            if wanted and _gains(rewrite) and not nodes & taken:
+            if not wanted or nodes & taken:
+                continue
+            if _gains(rewrite):
                 chosen.append(rewrite)
                 taken |= nodes
-        return sorted(chosen, key=lambda rewrite: rewrite.region.place)
+            elif rewrite.region.scorer_alone:
+                declined.add(_key(SCORER, rewrite))
+        return sorted(chosen, key=lambda rewrite: rewrite.region.place), declined
 
     def __call__(self, module: fx.GraphModule, _: list[Any]) -> Any:
         # Dynamo replays such changes wrongly, as on a deque's maxlen, or compiles anew after each.
@@ -68,13 +82,14 @@ class ChosenParts:
                 raise Refused(f"its module changes a {cls.__name__}, which Dynamo may get wrong")
         fused = set()
         for trace in AtenTrace(module).with_subgraphs():
-            rewrites = self._rewrites(trace)
+            rewrites, declined = self._rewrites(trace)
             fused |= {_key(SCORER if r.region.scorer_alone else POOLING, r) for r in rewrites}
             apply(trace, rewrites, self.precision)
+            layers = declined | {key for key in self.keys if key.kind == INPUT_LAYER}
             for layer in input_layer.input_layers(trace):
-                if (key := Key(INPUT_LAYER, layer.weight_size)) in self.keys:
+                if keys := {key for key in layers if key.weight_size == layer.weight_size}:
                     input_layer.replace(trace.module.graph, layer, self.precision)
-                    fused.add(key)
+                    fused |= keys
         run = torch_private.as_eager(module)
         self.fused |= fused
         return run

@@ -115,9 +115,9 @@ def test_bad_arguments():
 
 
 class ManyHops(nn.Module):
-    def __init__(self):
+    def __init__(self, units=5, hops=70):
         super().__init__()
-        self.hidden, self.hops = nn.Linear(6, 5), nn.Linear(5, 70)
+        self.hidden, self.hops = nn.Linear(6, units), nn.Linear(units, hops)
 
     def forward(self, h):
         a = self.hops(self.hidden(h).tanh()).softmax(1).mT
@@ -126,6 +126,26 @@ class ManyHops(nn.Module):
 
 def test_an_attention_that_is_returned_and_ignored_is_never_made(ran):
     agree(*twins(First(ManyHops())), ran, ["pooling"])
+
+
+@pytest.mark.parametrize(
+    ("units", "hops", "kernel"),
+    [
+        (5, 8, "scorer"),
+        (5, 9, "linear"),
+        (128, 11, "scorer"),
+        (128, 12, "linear"),
+        (5, 70, "linear"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_scorer_with_many_hops_for_its_size_has_only_its_first_layer_fused(
+    ran, units, hops, kernel
+):
+    eager, model = twins(ManyHops(units, hops))
+    agree(eager, model, ran, [kernel], call=lambda model, x: model(x)[1].square())
+    with torch.no_grad():
+        agree(eager.eval(), model.eval(), ran, ["pooling"], call=lambda model, x: model(x)[1])
 
 
 class TakesAnObject(Bag):
