@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core import torch_private
 from .._core.autocast import without_autocast
+from .._core.copies import cast, copy_of
 from .._ops.pool import partial
 from .._ops.pool.call import look_up
 from .._ops.pool.partial import Partial
@@ -154,4 +155,5 @@ class FusedCall:
 
 def _writable(t: Tensor, dtype: torch.dtype | None, x: Inputs) -> Tensor:
     """It may be changed in place. Backward reads the float32 results of a 16-bit call."""
-    return t.to(dtype, copy=x.h.dtype != torch.float32 and t.dtype == dtype)
+    assert dtype is not None
+    return cast(t, dtype) if x.h.dtype == torch.float32 else copy_of(t, dtype)

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from .._core.copies import contiguous
 from . import torch_private
 from .aten_trace import Value
 from .axes import Axis, Labeled, NoMatch, flat_axes, symbolic
@@ -93,7 +94,7 @@ class ViewBuilder:
         order = memory_order(target.value)
         have = [axis for group in groups for axis in flat_axes(group)]
         t = self._move(t, _sizes(groups), have, [target.layout[dim] for dim in order])
-        t = _permuted(t.contiguous(), [order.index(dim) for dim in range(len(order))])
+        t = _permuted(self.call(contiguous, t), [order.index(dim) for dim in range(len(order))])
         # A view that is made without gradients could not be changed in place with them.
         if not target.value.requires_grad:
             return t.detach()
