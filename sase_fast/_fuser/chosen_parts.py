@@ -12,7 +12,7 @@ from .aten_trace import AtenTrace
 from .axes import NoMatch, symbolic
 from .backend import apply, rewrites_of
 from .deferred_layers import with_eager_layers
-from .eager_parts import INPUT_LAYER, POOLING, SCORER, Key
+from .eager_parts import FIRST_LAYER, INPUT_LAYER, POOLING, SCORER, Key
 from .failures import Refused
 from .rewrite import Rewrite
 from .scorer_match import ScorerMatch, second_layers
@@ -21,25 +21,37 @@ from .scorer_match import ScorerMatch, second_layers
 # kernel that gives only the scores loses little on the softmax that it takes of them.
 MANY_HOPS = 64
 
-# But those scores are also copied and transposed. Beyond a few hops, the first layer needs this
-# many weights for each hop to repay that. If it has fewer, FusedLinear's kernel takes it alone.
+# The scores of a scorer that is fused alone are copied and transposed. Beyond a few hops, its first
+# layers need this many weights for each hop to repay that, or half as many if padding is skipped.
 FEW_HOPS, WEIGHTS_PER_HOP = 8, 256
 
 
+def _weight_size(rewrite: Rewrite) -> Any:
+    return symbolic(rewrite.match.first.weight.value.tensor.numel())
+
+
 def _key(kind: str, rewrite: Rewrite) -> Key:
-    return Key(kind, symbolic(rewrite.match.first.weight.value.tensor.numel()))
+    return Key(kind, _weight_size(rewrite))
+
+
+def _hops(rewrite: Rewrite) -> Any:
+    return sympy.Mul(*(axis.size for axis in rewrite.match.r))
 
 
 def _gains(rewrite: Rewrite) -> bool:
-    match, region = rewrite.match, rewrite.region
-    hops = sympy.Mul(*(axis.size for axis in match.r))
-    many = bool(not hops.is_number or hops >= MANY_HOPS)
-    if not region.scorer_alone:
-        return many or not region.split
-    if many and isinstance(match, ScorerMatch):
-        return False
-    weights = _key(SCORER, rewrite).weight_size * (2 if match.gate else 1)
-    return bool((weights - WEIGHTS_PER_HOP * (hops - FEW_HOPS)).is_nonnegative)
+    hops = _hops(rewrite)
+    many = not hops.is_number or hops >= MANY_HOPS
+    return bool(
+        many if rewrite.region.split else not (many and isinstance(rewrite.match, ScorerMatch))
+    )
+
+
+def _first_layer_gains_more(rewrite: Rewrite) -> bool:
+    """In FusedLinear's kernel, than this scorer does in the pooling's."""
+    weights = _weight_size(rewrite) * (2 if rewrite.match.gate else 1)
+    per_hop = WEIGHTS_PER_HOP // 2 if rewrite.region.mask else WEIGHTS_PER_HOP
+    spare = weights - per_hop * (_hops(rewrite) - FEW_HOPS)
+    return bool(rewrite.region.scorer_alone and spare.is_negative)
 
 
 @with_eager_layers
@@ -54,22 +66,23 @@ class ChosenParts:
             with suppress(NoMatch):
                 yield Rewrite(ScorerMatch(trace, product, product))
 
-    def _rewrites(self, trace: AtenTrace) -> tuple[list[Rewrite], set[Key]]:
-        """Those to apply, and the scorers of which only the first layer is to be fused."""
+    def _rewrites(self, trace: AtenTrace) -> tuple[list[Rewrite], set[fx.Node]]:
+        """Those to apply, and the scorers' first layers that are to be fused in place of others."""
         chosen: list[Rewrite] = []
-        declined: set[Key] = set()
+        first_layers: set[fx.Node] = set()
         taken: set[fx.Node] = set()
+        fusable = {layer.nodes[0] for layer in input_layer.input_layers(trace)}
         for rewrite in self._candidates(trace):
             nodes = {*rewrite.region.nodes, *rewrite.region.shared}
             wanted = any(_key(kind, rewrite) in self.keys for kind in (POOLING, SCORER))
-            if not wanted or nodes & taken:
+            if not wanted or not _gains(rewrite) or nodes & taken:
                 continue
-            if _gains(rewrite):
+            taken |= nodes
+            if nodes & fusable and _first_layer_gains_more(rewrite):
+                first_layers |= nodes & fusable
+            else:
                 chosen.append(rewrite)
-                taken |= nodes
-            elif rewrite.region.scorer_alone:
-                declined.add(_key(SCORER, rewrite))
-        return sorted(chosen, key=lambda rewrite: rewrite.region.place), declined
+        return sorted(chosen, key=lambda rewrite: rewrite.region.place), first_layers
 
     def __call__(self, module: fx.GraphModule, _: list[Any]) -> Any:
         # Dynamo replays such changes wrongly, as on a deque's maxlen, or compiles anew after each.
@@ -82,14 +95,14 @@ class ChosenParts:
                 raise Refused(f"its module changes a {cls.__name__}, which Dynamo may get wrong")
         fused = set()
         for trace in AtenTrace(module).with_subgraphs():
-            rewrites, declined = self._rewrites(trace)
+            rewrites, first_layers = self._rewrites(trace)
             fused |= {_key(SCORER if r.region.scorer_alone else POOLING, r) for r in rewrites}
             apply(trace, rewrites, self.precision)
-            layers = declined | {key for key in self.keys if key.kind == INPUT_LAYER}
             for layer in input_layer.input_layers(trace):
-                if keys := {key for key in layers if key.weight_size == layer.weight_size}:
+                kind = FIRST_LAYER if layer.nodes[0] in first_layers else INPUT_LAYER
+                if (key := Key(kind, layer.weight_size)) in self.keys or kind == FIRST_LAYER:
                     input_layer.replace(trace.module.graph, layer, self.precision)
-                    fused |= keys
+                    fused.add(key)
         run = torch_private.as_eager(module)
         self.fused |= fused
         return run

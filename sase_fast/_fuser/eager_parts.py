@@ -16,6 +16,7 @@ _DROPOUT = {"native_dropout", "empty_like", "bernoulli", "div", "mul"}
 _OUR_POOLING = {"pool_v2", "pool_chained"}
 
 POOLING, SCORER, INPUT_LAYER = "pooling", "scorer", "input layer"
+FIRST_LAYER = "scorer's first layer"  # never chosen itself, but it may be fused in a scorer's place
 
 
 class Key(NamedTuple):
@@ -72,6 +73,12 @@ def _layers_of(activations: set[Step]) -> tuple[set[Step], list[Step]]:
     passed, ends = _walk_back(sources, lambda step: step.op in _VIEWS or step.op == "add")
     products = [step for step in ends if step.op in PRODUCTS]
     return {*activations, *passed, *products}.union(*map(_views_for, products)), products
+
+
+def first_layer_of(scorer: Part) -> Part:
+    """With its activation, and without a gate."""
+    steps, products = _layers_of({step for step in scorer.steps if step.op in FUSED_ACTIVATIONS})
+    return Part(FIRST_LAYER, steps, products or scorer.first_layers, scorer.detection)
 
 
 def _input_layer(sources: list[Step | None], detection: Detection | None) -> Iterator[Part]:

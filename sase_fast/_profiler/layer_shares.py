@@ -11,7 +11,7 @@ from torch import nn
 
 from .._core.layers import first_hooked
 from .._fuser import Pooler
-from .._fuser.eager_parts import INPUT_LAYER, POOLING, SCORER, Part
+from .._fuser.eager_parts import INPUT_LAYER, POOLING, SCORER, Part, first_layer_of
 from .._fuser.eager_trace import EagerTrace, Step
 from .._fuser.report import place_of
 from .._optimize import plan
@@ -31,7 +31,7 @@ _NEVER_RAN = "it runs under activation checkpointing, a global hook or a tracer"
 @dataclass(frozen=True)
 class Layer:
     name: str  # the module's path in the model
-    kind: str  # its class, or "pooling", "scorer", "softmax and sum" or "input layer"
+    kind: str  # its class, or "input layer", "pooling" or a part of one, such as "scorer"
     share: float  # of eager's time
     sped_up: bool
     reason: str | None  # why not
@@ -135,10 +135,17 @@ class LayerReport:
 
         for verdict in verdicts:
             whole, scorer = entry(verdict), scorers.get(verdict.part.detection)
-            if whole.kind == POOLING and whole.reason and scorer and not entry(scorer).reason:
-                yield entry(scorer)
-                yield whole._replace(kind="softmax and sum", steps=whole.steps - scorer.part.steps)
-            elif whole.kind != SCORER:
+            if whole.kind == POOLING and whole.reason and scorer:
+                first = entry(scorer._replace(part=first_layer_of(scorer.part)))
+                for fused, rest in (
+                    (entry(scorer), "softmax and sum"),
+                    (first, "rest of the pooling"),
+                ):
+                    if not fused.reason:
+                        yield fused
+                        whole = whole._replace(kind=rest, steps=whole.steps - fused.steps)
+                        break
+            if whole.kind != SCORER:
                 yield whole
 
     def _module_of(self, step: Step) -> nn.Module:

@@ -148,6 +148,37 @@ def test_a_scorer_with_many_hops_for_its_size_has_only_its_first_layer_fused(
         agree(eager.eval(), model.eval(), ran, ["pooling"], call=lambda model, x: model(x)[1])
 
 
+class MaskedHops(ManyHops):
+    def forward(self, h):
+        s = self.hops(self.hidden(h).tanh()).mT
+        a = s.masked_fill(h[:, None, :, 0] > 1, -1e9).softmax(2)
+        return a @ h, a
+
+
+class ByMatmul(ManyHops):
+    def forward(self, h):
+        a = self.hops((h @ self.hidden.weight.T + self.hidden.bias).tanh()).softmax(1).mT
+        return a @ h, a
+
+
+@pytest.mark.parametrize(
+    ("make", "kernel"),
+    [
+        (lambda: MaskedHops(128, 14), "scorer"),
+        (lambda: MaskedHops(128, 15), "linear"),
+        (ByMatmul, "scorer"),
+    ],
+)
+def test_padding_or_a_first_layer_that_is_no_linear_keeps_the_scorer_whole(ran, make, kernel):
+    agree(*twins(make()), ran, [kernel], call=lambda model, x: model(x)[1].square())
+
+
+def test_compare_credits_only_that_first_layer(ran):
+    found = sase_fast.compare(ManyHops(), torch.randn(4, 7, 6), train=True)
+    sped_up = {layer.kind: layer.sped_up for layer in found.layers}
+    assert (sped_up["scorer's first layer"], sped_up["rest of the pooling"]) == (True, False)
+
+
 class TakesAnObject(Bag):
     def forward(self, batch):
         return super().forward(batch.x if hasattr(batch, "x") else batch["x"])
