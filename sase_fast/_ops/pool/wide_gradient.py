@@ -6,6 +6,7 @@ used, unless a hook or another use of A has changed it.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def _rounds_to(wide: Tensor, narrow: Tensor) -> bool:
     if wide.numel() <= _FEW:
         return torch.equal(expected, found)
     return not expected.bitwise_xor_(found).count_nonzero()
+
+
+def _hook_the_cast(result: Tensor, hook: Callable[[Any, Any], tuple[Tensor] | None]) -> None:
+    """A subclass's result has another node after the cast's, so its gradient stays rounded."""
+    if type(result) is Tensor and not needs_dispatcher() and result.grad_fn is not None:
+        result.grad_fn.register_hook(hook)
 
 
 class WideGradient:
@@ -64,8 +71,8 @@ class WideGradient:
         def send(_: Any, grads: Any) -> tuple[Tensor] | None:
             return None if grads[0] is None else (self.send(grads[0], narrow_dtype, sender),)
 
-        if wide is not narrow and not needs_dispatcher() and wide.grad_fn is not None:
-            wide.grad_fn.register_hook(send)
+        if wide is not narrow:
+            _hook_the_cast(wide, send)
         return wide
 
     def receive_in_cast(self, narrow: Tensor) -> None:
@@ -74,5 +81,4 @@ class WideGradient:
         def receive(_: Any, grads: Any) -> tuple[Tensor] | None:
             return None if grads[0] is None else (self.receive(grads[0]).float(),)
 
-        if not needs_dispatcher() and narrow.grad_fn is not None:
-            narrow.grad_fn.register_hook(receive)
+        _hook_the_cast(narrow, receive)

@@ -368,6 +368,21 @@ def test_a_large_gradient_that_nothing_changed_stays_float32(dtype):
     assert gradient.receive(rounded) is wide
 
 
+@pytest.mark.parametrize("outputs", ["MA", "MS", "MAPS"])
+def test_a_tensor_subclass_in_16_bits(outputs):
+    class Tagged(torch.Tensor):
+        pass
+
+    pool, (h, mask) = StructuredSelfAttention(6, 5, 3, dtype=torch.bfloat16), example()
+    got, expected = (
+        torch.autograd.grad(
+            loss_of(ours(pool, h.bfloat16().as_subclass(cls), mask, outputs), "M"), h
+        )[0]
+        for cls in (Tagged, torch.Tensor)
+    )
+    assert (got - expected).norm() < 2 * torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
 @pytest.mark.parametrize("place", [(0, 0, 0), (1, 300, 500), (2, 700, 1000)], ids=str)
 @pytest.mark.parametrize("name", ["auto", "reference"])
 def test_a_hook_may_change_one_of_millions_of_16_bit_numbers(name, place):
