@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .torch_private import forward_mode, has_cpu_memory, needs_dispatcher
+from .torch_private import forward_mode, has_cpu_memory, needs_dispatcher, records_gradients
 
 try:
     from sase_fast._C import prefer_huge_pages
@@ -25,9 +25,12 @@ _LARGE_BYTES = 4 << 20
 
 class CopyInHugePages(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, t: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+    def forward(
+        ctx: Any, t: Tensor, dtype: torch.dtype, memory_format: torch.memory_format
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.dtype, copy = t.dtype, torch.empty_like(t, dtype=dtype, memory_format=layout)
+        ctx.dtype = t.dtype
+        copy = torch.empty_like(t, dtype=dtype, memory_format=memory_format)
         prefer_huge_pages(copy.data_ptr(), copy.nbytes)
         return copy.copy_(t)
 
@@ -37,12 +40,15 @@ class CopyInHugePages(torch.autograd.Function):
 
 
 def _takes_huge_pages(t: Tensor, dtype: torch.dtype) -> bool:
-    size = 0 if needs_dispatcher() else t.numel() * dtype.itemsize  # a graph's may be unknown
-    return size >= _LARGE_BYTES and has_cpu_memory(t) and not forward_mode()
+    """A traced tensor's size may be symbolic, so that is asked first. copy_ can drop a negation."""
+    if needs_dispatcher() or t.numel() * dtype.itemsize < _LARGE_BYTES:
+        return False
+    return has_cpu_memory(t) and not forward_mode() and not t.is_neg()
 
 
-def _in_huge_pages(t: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
-    return CopyInHugePages.apply(t, dtype, layout)  # type: ignore[no-any-return]
+def _in_huge_pages(t: Tensor, dtype: torch.dtype, memory_format: torch.memory_format) -> Tensor:
+    with torch.set_grad_enabled(records_gradients()):
+        return CopyInHugePages.apply(t, dtype, memory_format)  # type: ignore[no-any-return]
 
 
 def copy_of(t: Tensor, dtype: torch.dtype) -> Tensor:

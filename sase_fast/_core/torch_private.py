@@ -223,6 +223,11 @@ def owner_of_memory(t: object) -> Tensor | None:
     return t if _has_storage(t) else None
 
 
+def records_gradients() -> bool:
+    """In inference mode torch's operations ignore `enable_grad`, unlike an autograd.Function."""
+    return torch.is_grad_enabled() and (is_compiling() or not torch.is_inference_mode_enabled())
+
+
 def has_cpu_memory(t: Tensor) -> bool:
     """Whether code may branch on t's values or take its address, with no wait and no lost trace.
 

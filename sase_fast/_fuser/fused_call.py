@@ -155,5 +155,4 @@ class FusedCall:
 
 def _writable(t: Tensor, dtype: torch.dtype | None, x: Inputs) -> Tensor:
     """It may be changed in place. Backward reads the float32 results of a 16-bit call."""
-    assert dtype is not None
-    return cast(t, dtype) if x.h.dtype == torch.float32 else copy_of(t, dtype)
+    return (cast if x.h.dtype == torch.float32 else copy_of)(t, dtype or t.dtype)

@@ -48,6 +48,11 @@ def test_what_needs_no_copy_gets_none(advised):
     assert not advised
 
 
+def test_a_lazy_negation_is_applied():
+    t = torch.randn(3, 4)
+    assert torch.equal(copies.cast(torch._neg_view(t), torch.float16), -t.half())
+
+
 def _with_tangent(function, t):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(t, t.cos()))).tangent

@@ -55,7 +55,7 @@ def call_linear(
     precision: str,
 ) -> Tensor:
     """`p` is dropout's probability, and 0 outside training."""
-    trains = torch.is_grad_enabled() and (
+    trains = torch_private.records_gradients() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
     # A compiled graph serves every size.

@@ -83,7 +83,7 @@ def look_up(
         described,
         request,
         None if layers is NO_LAYERS else tuple([layer and layer.cause for layer in layers]),
-        torch.is_grad_enabled(),
+        torch_private.records_gradients(),
         torch_private.forward_mode(),
         routes.forced,
         given.h.is_cuda and triton.cublas_has_tf32(),

@@ -64,7 +64,7 @@ def pool_part(module: nn.Module, h: Tensor, x: Inputs, run: Run, layers: Layers)
     if not torch_private.has_global_hooks():
         return Partial.of(run(x, layers))
     _require_read_only_hooks(module, "forward pre-hook", h)
-    shape, dtype, has_dh = h.shape, h.dtype, x.h.requires_grad and torch.is_grad_enabled()
+    shape, dtype, has_dh = h.shape, h.dtype, x.h.requires_grad and torch_private.records_gradients()
     arrived: list[Tensor] = []  # dM, until dh is there too
 
     def on_dm(dm: Tensor | None) -> None:

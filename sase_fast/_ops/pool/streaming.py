@@ -92,7 +92,7 @@ class StreamingPool(Generic[Result]):
         x, plan, run = look_up(
             given, self._module._request(penalty=self._penalty, partial=True), layers
         )
-        if x.h.itemsize == 2 and torch.is_grad_enabled():
+        if x.h.itemsize == 2 and torch_private.records_gradients():
             x, layers = self._summed_in_float32(x, layers, given.h)
             run = plan.run_generic  # the weights no longer have the signature that was planned for
         part = pool_part(self._module, given.h, x, run, with_default_device(layers, restoring))

@@ -6,11 +6,11 @@ The ops' arguments and the C++ kernel's fields have these same names.
 from enum import IntEnum
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..._core.layers import Wrapped
 from ..._core.records import by_keywords
+from ..._core.torch_private import records_gradients
 
 WEIGHTS = ("w1", "w2", "b1", "b2", "gate_weight", "gate_bias")
 
@@ -50,7 +50,7 @@ class Inputs(NamedTuple):
         return self.mask is not None or self.lengths is not None or self.cu_seqlens is not None
 
     def needs_gradients(self) -> bool:
-        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in self)
+        return records_gradients() and any(t is not None and t.requires_grad for t in self)
 
     @property
     def r(self) -> int:

@@ -100,7 +100,8 @@ _apply = torch_private.bare_apply(Recurrent)
 
 
 def layer(x: Inputs, options: Options) -> Outputs:
-    trains = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in x])  # noqa: C419
+    records = torch_private.records_gradients()
+    trains = records and any([t is not None and t.requires_grad for t in x])  # noqa: C419
     if trains:  # torch saves a copy of a batch-first x, so programs may change theirs in place
         x = x._replace(x=contiguous(x.x))
         # torch never compiles its own layers, so its GRU keeps forward's weights then too.
