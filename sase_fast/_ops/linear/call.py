@@ -36,7 +36,7 @@ def _kernel_can_run(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor
             return False
     if x.layout != torch.strided or weight.layout != torch.strided or x.is_nested:
         return False
-    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or not weight.numel():
+    if weight.dim() != 2 or not (x.dim() and weight.numel()) or x.shape[-1] != weight.shape[1]:
         return False
     if torch_private.transforming() or torch_private.forward_mode():
         return False

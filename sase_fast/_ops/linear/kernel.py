@@ -137,9 +137,9 @@ def _contiguous(record: Any) -> Any:
 
 
 def empty_outputs(like: Any, shape: tuple[int, ...], options: Options, save: bool) -> Outputs:
-    y = like.new_empty(shape, dtype=options.dtype)
+    y = like.new_empty(*shape, dtype=options.dtype)  # torch is slower to parse a tuple
     saved_dtype = options.saved_dtype if save else None
-    return Outputs(y, None if saved_dtype is None else like.new_empty(shape, dtype=saved_dtype))
+    return Outputs(y, None if saved_dtype is None else like.new_empty(*shape, dtype=saved_dtype))
 
 
 def empty_gradients(
@@ -150,10 +150,10 @@ def empty_gradients(
 ) -> Inputs:
     """The bias's gradient is always float32."""
     x, weight, dy = given.x, given.weight, given.dy
-    empty, units = dy.new_empty, dy.shape[-1]
+    empty, (*tokens, units) = dy.new_empty, dy.shape
     return Inputs(
-        x=None if weight is None else empty((*dy.shape[:-1], weight.shape[1]), dtype=x_dtype),
-        weight=None if x is None else empty((units, x.shape[-1]), dtype=weight_dtype),
+        x=None if weight is None else empty(*tokens, weight.shape[1], dtype=x_dtype),
+        weight=None if x is None else empty(units, x.shape[-1], dtype=weight_dtype),
         bias=empty(units, dtype=torch.float32) if of_bias else None,
     )
 
