@@ -63,21 +63,27 @@ inline Matrix through_activation(const Call& call, const Task& task, Range token
   return dz;
 }
 
+// The micro-kernel writes dx itself, unless padding lies between its rows.
 inline void input_gradient(const Call& call, const Task& task, const PackedB& w, Matrix dz,
                            Range tokens, Range columns) {
+  const Index k = call.in_features;
   const Matrix c = row_major(task.c, padded_stride(task.block));
   each_part(tokens, kRows, kMr, [&](Range some) {
     const OperandA a = {dz.at(some.begin - tokens.begin, 0), dz.row_stride, 1};
-    const Epilogue dx = {call,          call.grad.x, w.arithmetic, call.in_features, some.begin,
-                         columns.begin, nullptr,     kIdentity,    nullptr,          {0, nullptr}};
     if (w.words) {
-      gemm(c, kOverwrite, prepare_a(a, size(some), w, task.operand, kFinite), w, {0, w.n});
+      const PreparedA prepared = prepare_a(a, size(some), w, task.operand, kFinite);
+      if (are_adjacent(call, some)) {
+        const TypedPointer dx = call.grad.x + (row_of(call, some.begin) * k + columns.begin);
+        return gemm(c, kOverwrite, prepared, w, {0, w.n}, nullptr,
+                    WriteTo{dx, w.n, k, w.arithmetic});
+      }
+      gemm(c, kOverwrite, prepared, w, {0, w.n});
     } else {
-      const auto row = [&](Index k) {
-        return call.in.weight + (k * call.in_features + columns.begin);
-      };
+      const auto row = [&](Index i) { return call.in.weight + (i * k + columns.begin); };
       few_rows_by_rows(c.data, c.row_stride, kOverwrite, a.floats(), row, {size(some), w.n, w.k});
     }
+    const Epilogue dx = {call,          call.grad.x, w.arithmetic, k,       some.begin,
+                         columns.begin, nullptr,     kIdentity,    nullptr, {0, nullptr}};
     finish_stored(dx, c, size(some), w.n);
   });
 }

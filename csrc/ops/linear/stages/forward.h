@@ -15,12 +15,17 @@ SASE_INLINE void each_part(Range all, Index limit, Index granule, Body body) {
   for (Index i = all.begin; i < all.end; i += step) body(Range{i, min(i + step, all.end)});
 }
 
+// Whether no padding lies between them.
+SASE_INLINE bool are_adjacent(const Call& call, Range tokens) {
+  return row_of(call, tokens.end - 1) - row_of(call, tokens.begin) == size(tokens) - 1;
+}
+
 // Some tokens of x: where they lie if the arithmetic can read them, or else gathered as floats.
 inline OperandA read_tokens(const Call& call, const Task& task, Range tokens) {
-  const Index k = call.in_features, first = row_of(call, tokens.begin);
-  const bool adjacent = row_of(call, tokens.end - 1) - first == size(tokens) - 1;
-  if (adjacent && (call.in.x.dtype == kFloat32 || is_bfloat16(task.weight.arithmetic))) {
-    return row_major_a(call.in.x, k).from(first, 0);
+  const Index k = call.in_features;
+  const bool readable = call.in.x.dtype == kFloat32 || is_bfloat16(task.weight.arithmetic);
+  if (readable && are_adjacent(call, tokens)) {
+    return row_major_a(call.in.x, k).from(row_of(call, tokens.begin), 0);
   }
   for (Index i = 0; i < size(tokens); ++i) {
     convert({task.a + i * padded_stride(k), kFloat32},
@@ -35,7 +40,7 @@ inline ByteRange bytes_after(const Call& call, TypedPointer tensor, Index width,
   const Index count = min(size(tokens), end - tokens.end);
   if (!count) return {};
   const Index first = row_of(call, tokens.end);
-  const Index rows = row_of(call, tokens.end + count - 1) - first == count - 1 ? count : 0;
+  const Index rows = are_adjacent(call, {tokens.end, tokens.end + count}) ? count : 0;
   return {static_cast<const char*>((tensor + first * width).data),
           static_cast<const char*>((tensor + (first + rows) * width).data)};
 }
