@@ -3,11 +3,13 @@
 namespace sase::linear {
 namespace {
 
-// Costs, as the multiply-adds that take as long.
-constexpr double kPackWork = 24;   // of packing one weight
-constexpr double kReadWork = 24;   // of reading one number of a token
-constexpr double kSumWork = 64;    // of one number in a copy of the weight's gradient
-constexpr double kWakeWork = 4e5;  // of waking the threads
+// Costs, as the multiply-adds that take as long. They were fitted to 900 random sizes on two
+// threads.
+constexpr double kReadWork = 8;      // of reading or packing one number
+constexpr double kElementWork = 32;  // of one number in a pass outside the products
+// Where two threads' parts of a row meet, a cache line moves back and forth between their cores.
+constexpr double kSharedRowWork = 6000;
+constexpr double kWakeWork = 6e5;  // of waking the threads
 
 constexpr Index kMaxBlockFloats = 1 << 20;  // of the packed weight, for each thread
 // With few tokens packing is much of the work, and a block should not leave L2 before its use.
@@ -20,31 +22,41 @@ struct Grid {
   Index token_parts, column_parts;
 };
 
-// How long the largest task takes.
-double work(Product p, Grid grid) {
-  const double tokens = ceil_div(p.tokens, grid.token_parts);
-  const double columns = ceil_div(ceil_div(p.columns, kMaxLanes), grid.column_parts) * kMaxLanes;
-  const double copies = p.sums_over_tokens && grid.token_parts > 1 ? kSumWork : 0;
-  return p.depth * (columns * (tokens + kPackWork + copies) + tokens * kReadWork) +
-         (grid.token_parts * grid.column_parts > 1 ? kWakeWork : 0);
-}
-
-Grid choose_grid(Product p, Index threads) {
-  const Index most_parts =
-      p.sums_over_tokens ? 1 + kMaxCopiedFloats / (p.depth * p.columns) : threads;
-  Grid best = {1, 1};
-  for (Index parts = 1; parts <= min(min(threads, most_parts), p.tokens); ++parts) {
-    const Grid grid = {parts, threads / parts};
-    if (work(p, grid) < work(p, best)) best = grid;
-  }
-  return best;
-}
-
 // Each task then writes one piece of memory, and packs all of x in place of all of dz. With dx to
 // make, several tiles of tokens go by its columns.
 bool cuts_dweight_by_rows(const Call& call, Product p, Grid grid) {
   if (!p.sums_over_tokens || (call.grad.x && p.tokens > grid.token_parts * kDepth)) return false;
   return min(p.depth, p.columns) >= grid.column_parts * kNrMultiple;
+}
+
+// How long the largest task takes.
+double work(const Call& call, Product p, Grid grid) {
+  const double tokens = ceil_div(p.tokens, grid.token_parts), depth = p.depth;
+  const double columns = ceil_div(ceil_div(p.columns, kMaxLanes), grid.column_parts) * kMaxLanes;
+  const double shared_row = columns < p.columns ? kSharedRowWork : 0;
+  const double wake = grid.token_parts * grid.column_parts > 1 ? kWakeWork : 0;
+  const double product = depth * columns * (tokens + kReadWork);
+  const double y_or_dx = product + tokens * (columns * kElementWork + shared_row);
+  if (!call.grad_out.y) return wake + tokens * depth * kReadWork + y_or_dx;
+
+  const bool by_rows = cuts_dweight_by_rows(call, p, grid);
+  const double dz =
+      tokens * depth * kElementWork / (by_rows && !call.grad.x ? grid.column_parts : 1);
+  const double packing_x = tokens * (by_rows ? p.columns : columns) * kReadWork;
+  const double copy = grid.token_parts > 1 ? depth * columns * kElementWork : 0;
+  const double dweight = product + packing_x + copy + (by_rows ? 0 : depth * shared_row);
+  return wake + dz + (call.grad.x ? y_or_dx : 0) + (p.sums_over_tokens ? dweight : 0);
+}
+
+Grid choose_grid(const Call& call, Product p, Index threads) {
+  const Index most_parts =
+      p.sums_over_tokens ? 1 + kMaxCopiedFloats / (p.depth * p.columns) : threads;
+  Grid best = {1, 1};
+  for (Index parts = 1; parts <= min(min(threads, most_parts), p.tokens); ++parts) {
+    const Grid grid = {parts, threads / parts};
+    if (work(call, p, grid) < work(call, p, best)) best = grid;
+  }
+  return best;
 }
 
 }  // namespace
@@ -57,7 +69,7 @@ bool repays_packing(FastestArithmetic fastest, const Call& call, Index tokens) {
 
 std::vector<Task> plan_tasks(const Call& call, Product p, Index threads) {
   const Grid grid =
-      call.token_parts ? Grid{call.token_parts, call.column_parts} : choose_grid(p, threads);
+      call.token_parts ? Grid{call.token_parts, call.column_parts} : choose_grid(call, p, threads);
   const Index floats = p.tokens <= grid.token_parts * kDepth ? kShortBlockFloats : kMaxBlockFloats;
   const Index block = min(kMaxBlock, max(1, floats / p.depth / kNrMultiple) * kNrMultiple);
   const bool by_rows = cuts_dweight_by_rows(call, p, grid);
