@@ -13,13 +13,32 @@ from .types import Inputs, Options
 
 # Below these multiply-adds, in inference and in training, our Python takes longer than it saves.
 # Tests set them to 0.
-MIN_WORK = 1 << 20, 1 << 21
+MIN_WORK = 1 << 20, 1 << 22
+# One output of these takes torch as long as so many multiply-adds.
+_TANH_WORK, _DROPOUT_WORK = 32, 1024
+_SLOWDOWN_IN_16_BITS = 16  # of a small product in torch
+
+# torch calls oneDNN for float32's GELU, and with AVX-512 for all but the smallest bfloat16
+# products. Setting that call up takes longer than our Python does.
+_ONEDNN_GELU = torch.backends.mkldnn.is_available()
+_ONEDNN_BFLOAT16 = _ONEDNN_GELU and torch.cpu.get_capabilities().get("avx512_bw")
+_MAX_WORK_WITHOUT_ONEDNN = 16**3
 
 
-def _work(x: Tensor, weight: Tensor, p: float) -> int:
-    """torch's dropout takes as long over one number as several hundred multiply-adds."""
-    work = x.numel() * weight.shape[0]
-    return work + work // weight.shape[-1] * 512 if p and work else work
+def _kernel_gains(
+    x: Tensor, weight: Tensor, activation: str | None, p: float, trains: bool
+) -> bool:
+    work, dtype = x.numel() * weight.shape[0], autocast_dtype(x) or x.dtype
+    outputs = work // (weight.shape[-1] or 1)
+    if dtype == torch.float32:
+        if activation == "gelu" and _ONEDNN_GELU:
+            return True
+    elif dtype == torch.bfloat16 and _ONEDNN_BFLOAT16 and work > _MAX_WORK_WITHOUT_ONEDNN:
+        return True
+    else:
+        work *= _SLOWDOWN_IN_16_BITS
+    per_output = _TANH_WORK * (activation == "tanh") + _DROPOUT_WORK * (p > 0)
+    return work + outputs * per_output >= MIN_WORK[trains]
 
 
 def _result_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -60,7 +79,7 @@ def call_linear(
     )
     # A compiled graph serves every size.
     if (
-        torch.compiler.is_compiling() or _work(x, weight, p) >= MIN_WORK[trains]
+        torch.compiler.is_compiling() or _kernel_gains(x, weight, activation, p, trains)
     ) and _kernel_can_run(x, weight, bias, mask):
         dtype = _result_dtype(x, weight, bias)
         if dtype is not None and dtype not in AMX_DTYPES:

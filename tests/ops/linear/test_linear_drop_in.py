@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from sase_fast import FusedLinear
+from sase_fast._ops.linear import call
 from sase_fast._ops.linear.ops import LINEAR, LINEAR_BACKWARD
 
 
@@ -89,10 +91,34 @@ def test_what_the_kernel_leaves_to_torch(layer, launches):
     assert not launches
 
 
-def test_a_small_call_is_torchs_own():
-    layer, x = FusedLinear(6, 20, activation="relu"), torch.randn(6)
-    assert layer(x).grad_fn.name().startswith("Relu")
-    assert layer(x.expand(100_000, 6)).grad_fn.name() == "LinearBackward"
+@pytest.mark.parametrize(
+    ("dtype", "options", "onednn", "fewest"),
+    [
+        (torch.float32, {"activation": "relu"}, True, 16_384),
+        (torch.float32, {"activation": "tanh"}, True, 5462),
+        (torch.float32, {"dropout": 0.5}, True, 253),
+        (torch.float32, {"activation": "gelu"}, False, 16_384),
+        (torch.float32, {"activation": "gelu"}, True, 1),
+        (torch.bfloat16, {}, False, 1024),
+        (torch.bfloat16, {}, True, 17),
+        (torch.float16, {}, True, 1024),
+    ],
+)
+def test_a_small_call_is_torchs_own(monkeypatch, dtype, options, onednn, fewest):
+    """`fewest` is the number of tokens from which the kernel runs."""
+    monkeypatch.setattr(call, "AMX_DTYPES", set())
+    monkeypatch.setattr(call, "_ONEDNN_GELU", onednn)
+    monkeypatch.setattr(call, "_ONEDNN_BFLOAT16", onednn)
+    layer = FusedLinear(16, 16, **options)
+
+    def fused(tokens):
+        return layer(torch.randn(tokens, 16, dtype=dtype)).grad_fn.name() == "LinearBackward"
+
+    for autocast in (dtype != torch.float32, False):
+        layer.to(torch.float32 if autocast else dtype)
+        with torch.autocast("cpu", dtype) if autocast else nullcontext():
+            assert fused(fewest)
+            assert fewest == 1 or not fused(fewest - 1)
 
 
 @pytest.mark.slow
