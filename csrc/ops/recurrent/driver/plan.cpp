@@ -41,6 +41,14 @@ double team_work(const Call& call, const PackedB& w_hh, Index batch_parts, Index
          (unit_parts > 1 ? meeting : 0);
 }
 
+// Of one direction's packed weights.
+double packed_words(const Direction& d) {
+  const auto words = [](const PackedB& b) {
+    return b.words ? double(b.k) * b.n / (b.arithmetic == kFloat32Fma ? 1 : 2) : 0;
+  };
+  return words(d.w_ih.packed) + words(d.w_hh.packed);
+}
+
 }  // namespace
 
 bool repays_packing(const Call& call, Index tokens) {
@@ -73,9 +81,13 @@ Threads share_steps(Call& call, const PackedB& w_hh, Index threads) {
     // The directions either run side by side, or one after the other.
     for (Index teams : {max(at_once / call.directions, 1), at_once}) {
       const Index batch_parts = min(teams, sequences);
-      const double work = ceil_div(call.directions * batch_parts, at_once) *
-                          team_work(call, w_hh, batch_parts, unit_parts,
-                                    min(call.directions, ceil_div(at_once, batch_parts)));
+      const Index turns = ceil_div(call.directions * batch_parts, at_once);
+      // A thread then reads about half of its packed weights from other threads' caches.
+      const double fetched =
+          batch_parts > 1 || turns > 1 ? packed_words(call.direction[0]) / unit_parts / 2 : 0;
+      const double work = turns * (fetched * kShareWork +
+                                   team_work(call, w_hh, batch_parts, unit_parts,
+                                             min(call.directions, ceil_div(at_once, batch_parts))));
       if (work >= least || threads == 1) continue;
       least = work;
       call.batch_parts = batch_parts, call.unit_parts = unit_parts;
