@@ -106,7 +106,7 @@ struct Kernel {
   void (*forward_step)(const Call&, Task&, Index step);
   void (*backward_round)(const Call&, Task&, Range window, Index round);
   void (*window_gradients)(const Call&, const GradientTask&, Range window);
-  void (*write_input_gradient)(const Call&, Range window, ThreadShare);
+  void (*join_input_gradients)(const Call&, Range window, ThreadShare);
   void (*convert)(TypedPointer to, TypedPointer from, Index count);
 };
 

@@ -88,10 +88,10 @@ void backward(const Kernel& kernel, FastestArithmetic fastest, Call call, Index 
       task.direction = i / shares, task.share = {i % shares, shares};
       kernel.window_gradients(call, task, window);
     });
-    if (!call.grad.x.data) continue;
+    if (!call.grad.x.data || call.directions == 1 || is_projected(call)) continue;
     const Index parts = min(working, call.sequences);
     parallel_for(parts, pass.threads, [&](Index part, Index) {
-      kernel.write_input_gradient(call, window, {part, parts});
+      kernel.join_input_gradients(call, window, {part, parts});
     });
   }
   pass.write_states(call.grad.h0, call.grad.c0);

@@ -15,7 +15,7 @@ constexpr Kernel entry_points() {
   kernel.forward_step = forward_step;
   kernel.backward_round = backward_round;
   kernel.window_gradients = window_gradients;
-  kernel.write_input_gradient = write_input_gradient;
+  kernel.join_input_gradients = join_input_gradients;
   kernel.convert = convert;
   return kernel;
 }

@@ -92,55 +92,96 @@ inline void weight_gradients(const Call& call, const GradientTask& task, Range w
   }
 }
 
-// Into the direction's own buffer, since both may reach a token in the same window.
+// Calls body(step, rank) on some of a window's tokens.
+template <class Body>
+SASE_INLINE void each_token(const Call& call, Range window, Range rows, Body body) {
+  const Index* offsets = call.schedule.offsets;
+  for (Index row = rows.begin, step = window.begin; row < rows.end; ++row) {
+    const Index token = offsets[window.begin] + row;
+    while (token >= offsets[step + 1]) ++step;
+    body(step, token - offsets[step]);
+  }
+}
+
+SASE_INLINE Index tokens_in(const Call& call, Range window) {
+  return window_row(call, window, window.end, 0);
+}
+
+// The step at which the other direction has the same token, or -1 if there is no other.
+SASE_INLINE Index other_step(const Call& call, Index step, Index rank) {
+  return call.directions == 2 ? call.schedule.lengths[rank] - 1 - step : -1;
+}
+
+// Some columns of a token in a direction's dx, into x's gradient or on top of it.
+SASE_INLINE void write_token(const Call& call, Index direction, Range window, Index step,
+                             Index rank, Range columns, bool adds) {
+  const TypedPointer to =
+      token_of(call, call.grad.x, call.input_dtype, direction, step, rank) + columns.begin;
+  float* const from = call.direction[direction].dx + columns.begin +
+                      window_row(call, window, step, rank) * padded_stride(call.features);
+  if (adds) {
+    each_vector(to, 1, size(columns),
+                [=](Index j, Vec x) SASE_INLINED { store(from + j, load(from + j) + x); });
+  }
+  convert(to, {from, kFloat32}, size(columns));
+}
+
+// A task writes its own part of dx, which is in its cache. Of the two directions, the second to
+// reach a token adds to it. Tokens that both reach in this window wait for join_input_gradients.
 inline void input_gradient(const Call& call, const GradientTask& task, Range window) {
   const Direction& d = call.direction[task.direction];
-  Range rows = {0, window_row(call, window, window.end, 0)}, columns = {0, call.features};
+  Range rows = {0, tokens_in(call, window)}, columns = {0, call.features};
   if (size(rows) >= kMrMultiple * task.share.parts) {
     rows = range_of(task.share, rows.end, kMr);
   } else {
     columns = range_of(task.share, columns.end, kGroup);
   }
+  if (!size(columns)) return;
   const Index stride = padded_stride(call.features);
   bool downwards = true;
-  for (Index top = rows.begin; top < rows.end && size(columns); top += kMaxRows) {
+  for (Index top = rows.begin; top < rows.end; top += kMaxRows) {
     const Index count = min(kMaxRows, rows.end - top);
     const Matrix dx = row_major(d.dx + top * stride, stride);
     times_weight(dx, kOverwrite, {d.d_input_gates + top * gate_stride(call), gate_stride(call), 1},
                  count, d.w_ih, columns, task.operand, downwards);
   }
+  each_token(call, window, rows, [&](Index step, Index rank) SASE_INLINED {
+    const Index other = other_step(call, step, rank);
+    if (other >= window.begin && other < window.end) return;
+    write_token(call, task.direction, window, step, rank, columns, other >= window.end);
+  });
 }
 
-inline void window_gradients(const Call& call, const GradientTask& task, Range window) {
-  if (call.grad.x.data && !is_projected(call)) input_gradient(call, task, window);
-  weight_gradients(call, task, window);
-}
-
-// For a share of the sequences. Of the two directions, the second to reach a token adds to it.
-inline void write_input_gradient(const Call& call, Range window, ThreadShare share) {
-  const Index width = call.features;
-  for (Index direction = 0; direction < call.directions; ++direction) {
+// For a share of the sequences. Each dx is read upwards, as it may come from another core's cache.
+inline void join_input_gradients(const Call& call, Range window, ThreadShare share) {
+  for (Index direction = 0; direction < 2; ++direction) {
     for (Index step = window.begin; step < window.end; ++step) {
       for (Index rank = share.part; rank < running(call.schedule, step); rank += share.parts) {
-        const Direction& d = call.direction[direction];
-        const Index row = window_row(call, window, step, rank);
-        const TypedPointer to =
-            token_of(call, call.grad.x, call.input_dtype, direction, step, rank);
-        if (is_projected(call)) {  // each direction has its own columns, which get dG
-          const Range own = input_columns(call, direction);
-          convert(to + own.begin, {d.d_input_gates + row * gate_stride(call), kFloat32}, size(own));
-          continue;
-        }
-        float* from = d.dx + row * padded_stride(width);
-        const Index others_step = call.schedule.lengths[rank] - 1 - step;
-        if (call.directions == 2 && others_step >= (direction ? window.begin : window.end)) {
-          each_vector(to, 1, width,
-                      [=](Index j, Vec x) SASE_INLINED { store(from + j, load(from + j) + x); });
-        }
-        convert(to, {from, kFloat32}, width);
+        const Index other = other_step(call, step, rank);
+        if (other < window.begin || other >= window.end) continue;
+        write_token(call, direction, window, step, rank, {0, call.features}, direction == 1);
       }
     }
   }
+}
+
+// If x is projected already, each direction has its own columns, which get dG.
+inline void projection_gradient(const Call& call, const GradientTask& task, Range window) {
+  float* const dg = call.direction[task.direction].d_input_gates;
+  const Range rows = range_of(task.share, tokens_in(call, window), 1);
+  const Range columns = input_columns(call, task.direction);
+  each_token(call, window, rows, [&](Index step, Index rank) SASE_INLINED {
+    const Index row = window_row(call, window, step, rank);
+    const TypedPointer to =
+        token_of(call, call.grad.x, call.input_dtype, task.direction, step, rank);
+    convert(to + columns.begin, {dg + row * gate_stride(call), kFloat32}, size(columns));
+  });
+}
+
+inline void window_gradients(const Call& call, const GradientTask& task, Range window) {
+  if (call.grad.x.data)
+    (is_projected(call) ? projection_gradient : input_gradient)(call, task, window);
+  weight_gradients(call, task, window);
 }
 
 }  // namespace
