@@ -70,6 +70,12 @@ def test_any_threads_and_any_shares_of_the_work(isa, cell, parts, threads, overr
     check(Case(cell, features=90, units=18))  # the weights' gradients are shared by columns
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_both_directions_reach_tokens_at_the_edges_of_windows(isa, cell, threads):
+    torch.set_num_threads(threads)
+    check(Case(cell, lengths=(400, 330, 260, 190, 120, 50), units=130))
+
+
 def saturate(given):
     given["x"] *= 200
     for name in given:

@@ -36,16 +36,18 @@ double work(const Call& call, Product p, Grid grid) {
   const double shared_row = columns < p.columns ? kSharedRowWork : 0;
   const double wake = grid.token_parts * grid.column_parts > 1 ? kWakeWork : 0;
   const double product = depth * columns * (tokens + kReadWork);
-  const double y_or_dx = product + tokens * (columns * kElementWork + shared_row);
-  if (!call.grad_out.y) return wake + tokens * depth * kReadWork + y_or_dx;
+  const double result_work = product + tokens * (columns * kElementWork + shared_row);  // y or dx
+  const bool is_forward = !call.grad_out.y;
+  if (is_forward) return wake + tokens * depth * kReadWork + result_work;
 
   const bool by_rows = cuts_dweight_by_rows(call, p, grid);
-  const double dz =
-      tokens * depth * kElementWork / (by_rows && !call.grad.x ? grid.column_parts : 1);
+  const Index dz_parts = by_rows && !call.grad.x ? grid.column_parts : 1;
+  const double dz_work = tokens * depth * kElementWork / dz_parts;
   const double packing_x = tokens * (by_rows ? p.columns : columns) * kReadWork;
-  const double copy = grid.token_parts > 1 ? depth * columns * kElementWork : 0;
-  const double dweight = product + packing_x + copy + (by_rows ? 0 : depth * shared_row);
-  return wake + dz + (call.grad.x ? y_or_dx : 0) + (p.sums_over_tokens ? dweight : 0);
+  const double adding_copies = grid.token_parts > 1 ? depth * columns * kElementWork : 0;
+  const double dweight_work =
+      product + packing_x + adding_copies + (by_rows ? 0 : depth * shared_row);
+  return wake + dz_work + (call.grad.x ? result_work : 0) + (p.sums_over_tokens ? dweight_work : 0);
 }
 
 Grid choose_grid(const Call& call, Product p, Index threads) {

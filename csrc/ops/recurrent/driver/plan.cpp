@@ -82,7 +82,8 @@ Threads share_steps(Call& call, const PackedB& w_hh, Index threads) {
     for (Index teams : {max(at_once / call.directions, 1), at_once}) {
       const Index batch_parts = min(teams, sequences);
       const Index turns = ceil_div(call.directions * batch_parts, at_once);
-      // A thread then reads about half of its packed weights from other threads' caches.
+      // Threads pack columns of one direction's weights. One that runs other columns or both
+      // directions finds about half of them in others' caches.
       const double fetched =
           batch_parts > 1 || turns > 1 ? packed_words(call.direction[0]) / unit_parts / 2 : 0;
       const double work = turns * (fetched * kShareWork +

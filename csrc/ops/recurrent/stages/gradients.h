@@ -107,9 +107,13 @@ SASE_INLINE Index tokens_in(const Call& call, Range window) {
   return window_row(call, window, window.end, 0);
 }
 
-// The step at which the other direction has the same token, or -1 if there is no other.
-SASE_INLINE Index other_step(const Call& call, Index step, Index rank) {
-  return call.directions == 2 ? call.schedule.lengths[rank] - 1 - step : -1;
+// When the other direction reaches a token. Backward takes the windows from the last step down.
+enum class Other { kEarlier, kInThisWindow, kLaterOrNever };
+
+SASE_INLINE Other other_direction(const Call& call, Range window, Index step, Index rank) {
+  const Index its_step = call.schedule.lengths[rank] - 1 - step;
+  if (call.directions == 1 || its_step < window.begin) return Other::kLaterOrNever;
+  return its_step < window.end ? Other::kInThisWindow : Other::kEarlier;
 }
 
 // Some columns of a token in a direction's dx, into x's gradient or on top of it.
@@ -146,19 +150,19 @@ inline void input_gradient(const Call& call, const GradientTask& task, Range win
                  count, d.w_ih, columns, task.operand, downwards);
   }
   each_token(call, window, rows, [&](Index step, Index rank) SASE_INLINED {
-    const Index other = other_step(call, step, rank);
-    if (other >= window.begin && other < window.end) return;
-    write_token(call, task.direction, window, step, rank, columns, other >= window.end);
+    const Other other = other_direction(call, window, step, rank);
+    if (other == Other::kInThisWindow) return;
+    write_token(call, task.direction, window, step, rank, columns, other == Other::kEarlier);
   });
 }
 
-// For a share of the sequences. Each dx is read upwards, as it may come from another core's cache.
+// For a share of the sequences. Each dx is read in address order, since it may lie in another
+// core's cache.
 inline void join_input_gradients(const Call& call, Range window, ThreadShare share) {
   for (Index direction = 0; direction < 2; ++direction) {
     for (Index step = window.begin; step < window.end; ++step) {
       for (Index rank = share.part; rank < running(call.schedule, step); rank += share.parts) {
-        const Index other = other_step(call, step, rank);
-        if (other < window.begin || other >= window.end) continue;
+        if (other_direction(call, window, step, rank) != Other::kInThisWindow) continue;
         write_token(call, direction, window, step, rank, {0, call.features}, direction == 1);
       }
     }
