@@ -13,14 +13,14 @@ from ..._core import torch_private
 from ..._core.autocast import without_autocast
 from ..._core.records import pick
 from ..._core.registration import LIBRARY
-from ..._core.saving import with_views
+from ..._core.saving import with_autocast_copies, with_views
 from ..._core.signature import require_allocated
 from . import kernel, reference
 from .kernel import BackwardInputs
 from .ops import LINEAR, LINEAR_BACKWARD, tell_flop_counters
 from .types import Inputs, Options
 
-_WEIGHT = [Inputs._fields.index("weight")]
+_X, _WEIGHT = ([Inputs._fields.index(name)] for name in ("x", "weight"))
 
 
 def _save(ctx: Any, x: Any, options: Options, saved: Tensor | None) -> None:
@@ -91,7 +91,9 @@ _apply = torch_private.bare_apply(Linear)
 
 def layer(x: Inputs, options: Options, trains: bool) -> Any:
     if trains and x.x is not None and x.x.requires_grad:  # only dx reads the weight
-        x = with_views(x, _WEIGHT)
+        x = with_views(with_autocast_copies(x, _WEIGHT), _WEIGHT)
+    if trains and x.weight is not None and x.weight.requires_grad:  # and only dW reads x
+        x = with_autocast_copies(x, _X)
     if not torch_private.needs_dispatcher() and (prepared := kernel.prepare(x, options)):
         return (_apply(*x, prepared) if trains else kernel.forward(prepared, x, save=False))[0]
     tell_flop_counters()

@@ -18,11 +18,15 @@ MIN_WORK = 1 << 20, 1 << 22
 _TANH_WORK, _DROPOUT_WORK = 32, 1024
 _SLOWDOWN_IN_16_BITS = 16  # of a small product in torch
 
-# torch calls oneDNN for float32's GELU, and with AVX-512 for all but the smallest bfloat16
-# products. Setting that call up takes longer than our Python does.
-_ONEDNN_GELU = torch.backends.mkldnn.is_available()
-_ONEDNN_BFLOAT16 = _ONEDNN_GELU and torch.cpu.get_capabilities().get("avx512_bw")
-_MAX_WORK_WITHOUT_ONEDNN = 16**3
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_HAS_AVX512 = torch.cpu.get_capabilities().get("avx512_bw")
+
+
+def _torch_calls_onednn(dtype: torch.dtype, activation: str | None, work: int) -> bool:
+    """Setting that call up takes longer than our Python does."""
+    if dtype == torch.bfloat16:
+        return bool(_HAS_ONEDNN and _HAS_AVX512) and work > 16**3
+    return _HAS_ONEDNN and dtype == torch.float32 and activation == "gelu"
 
 
 def _kernel_gains(
@@ -30,15 +34,9 @@ def _kernel_gains(
 ) -> bool:
     work, dtype = x.numel() * weight.shape[0], autocast_dtype(x) or x.dtype
     outputs = work // (weight.shape[-1] or 1)
-    if dtype == torch.float32:
-        if activation == "gelu" and _ONEDNN_GELU:
-            return True
-    elif dtype == torch.bfloat16 and _ONEDNN_BFLOAT16 and work > _MAX_WORK_WITHOUT_ONEDNN:
-        return True
-    else:
-        work *= _SLOWDOWN_IN_16_BITS
-    per_output = _TANH_WORK * (activation == "tanh") + _DROPOUT_WORK * (p > 0)
-    return work + outputs * per_output >= MIN_WORK[trains]
+    product = work * _SLOWDOWN_IN_16_BITS if dtype.itemsize == 2 else work
+    rest = outputs * (_TANH_WORK * (activation == "tanh") + _DROPOUT_WORK * (p > 0))
+    return product + rest >= MIN_WORK[trains] or _torch_calls_onednn(dtype, activation, work)
 
 
 def _result_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -57,6 +55,8 @@ def _kernel_can_run(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor
         return False
     if weight.dim() != 2 or not (x.dim() and weight.numel()) or x.shape[-1] != weight.shape[1]:
         return False
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != weight.shape[0]):
+        return False  # torch broadcasts it
     if torch_private.transforming() or torch_private.forward_mode():
         return False
     if torch_private.jit_tracing() or torch_private.exporting_onnx():

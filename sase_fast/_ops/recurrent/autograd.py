@@ -11,7 +11,7 @@ from ..._core import torch_private
 from ..._core.copies import contiguous
 from ..._core.records import by_name, pick
 from ..._core.registration import LIBRARY
-from ..._core.saving import with_views
+from ..._core.saving import with_autocast_copies, with_views
 from ..._core.signature import require_allocated, signature
 from ..._core.vjp import vjp
 from . import kernel, reference, shapes
@@ -19,6 +19,7 @@ from .ops import RECURRENT, RECURRENT_BACKWARD, tell_flop_counters
 from .types import DIFFERENTIABLE, WEIGHTS, Inputs, Options, Outputs
 
 _WEIGHTS = [Inputs._fields.index(name) for name in WEIGHTS]
+_FLOATS = [Inputs._fields.index(name) for name in DIFFERENTIABLE]  # x is the first
 
 
 def _through_reference(
@@ -103,6 +104,9 @@ def layer(x: Inputs, options: Options) -> Outputs:
     records = torch_private.records_gradients()
     trains = records and any([t is not None and t.requires_grad for t in x])  # noqa: C419
     if trains:  # torch saves a copy of a batch-first x, so programs may change theirs in place
+        x = with_autocast_copies(
+            x, _FLOATS if x.x.is_contiguous() else _FLOATS[1:], keep_dtype=True
+        )
         x = x._replace(x=contiguous(x.x))
         # torch never compiles its own layers, so its GRU keeps forward's weights then too.
         x = with_views(x, _WEIGHTS, copy=torch.compiler.is_compiling())

@@ -107,8 +107,8 @@ def test_what_the_kernel_leaves_to_torch(layer, launches):
 def test_a_small_call_is_torchs_own(monkeypatch, dtype, options, onednn, fewest):
     """`fewest` is the number of tokens from which the kernel runs."""
     monkeypatch.setattr(call, "AMX_DTYPES", set())
-    monkeypatch.setattr(call, "_ONEDNN_GELU", onednn)
-    monkeypatch.setattr(call, "_ONEDNN_BFLOAT16", onednn)
+    monkeypatch.setattr(call, "_HAS_ONEDNN", onednn)
+    monkeypatch.setattr(call, "_HAS_AVX512", True)
     layer = FusedLinear(16, 16, **options)
 
     def fused(tokens):
@@ -119,6 +119,13 @@ def test_a_small_call_is_torchs_own(monkeypatch, dtype, options, onednn, fewest)
         with torch.autocast("cpu", dtype) if autocast else nullcontext():
             assert fused(fewest)
             assert fewest == 1 or not fused(fewest - 1)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 20)], ids=str)
+def test_a_bias_that_broadcasts(layer, shape):
+    layer.bias = nn.Parameter(torch.randn(shape))
+    given = example()
+    assert_close(results(layer, layer, *given), results(by_hand(layer), layer, *given))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Backward uses the weights that forward did, whatever has been assigned to `.data` since."""
+"""Backward uses the tensors that forward did, whatever has been done to them since."""
 
 import pytest
 import torch
@@ -47,3 +47,26 @@ def test_data_assigned_before_backward(name, how, monkeypatch):
         return torch.autograd.grad(loss, free, create_graph=how == "to differentiate again")
 
     assert_close(gradients(replace=False), gradients(replace=True))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("change", ["x", "weights", "x from inference mode"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_saves_copies_as_torchs_layers_do(name, change, dtype, monkeypatch):
+    monkeypatch.setattr(call, "MIN_WORK", (0, 0))
+    make, flags = LAYERS[name]
+    layer, given = make(), torch.randn(2, 7, 6, requires_grad=change != "x from inference mode")
+    free = [t for t in (given, *layer.parameters()) if t.requires_grad]
+
+    def gradients(changes):
+        with torch.inference_mode(changes and not given.requires_grad):
+            x = given.clone()
+        with torch.autocast("cpu", dtype):
+            result = layer(x, **flags)
+        loss = (result if torch.is_tensor(result) else result[0]).square().sum()
+        with torch.no_grad():
+            for t in {"x": [x], "weights": layer.parameters()}.get(change, ()) if changes else ():
+                t.zero_()
+        return torch.autograd.grad(loss, free)
+
+    assert_close(gradients(changes=False), gradients(changes=True), rtol=0, atol=0)
