@@ -35,9 +35,11 @@ double team_work(const Call& call, const PackedB& w_hh, Index batch_parts, Index
   const double in_l2 = std::min(1., kUsableL2 * cpu_features().l2_bytes / (4 * words));
   const double beyond = in_use <= kUsableL3Bytes ? kFromL3 : kFromMemory;
   const double reading = steps * words * (in_l2 * kFromL2 + (1 - in_l2) * beyond);
+  // Cells run on whole groups of units, and the projection on the real ones.
+  const double projection = std::min<double>(units, call.units) * gates(call) * call.features;
   const double meeting = steps * kMeetWork + tokens * w_hh.k * kShareWork;
   return std::max(tokens * words, reading) + 0.25 * std::min(tokens * words, reading) +
-         tokens * units * (gates(call) * call.features + kCellWork) + steps * kStepWork +
+         tokens * (projection + units * kCellWork) + steps * kStepWork +
          (unit_parts > 1 ? meeting : 0);
 }
 
