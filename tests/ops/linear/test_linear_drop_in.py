@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import ways
 from oracle import ACTIVATIONS
 from torch import nn
 from torch.testing import assert_close
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from sase_fast import FusedLinear
-from sase_fast._ops.linear import call
+from sase_fast._ops.linear import call, kernel
 from sase_fast._ops.linear.ops import LINEAR, LINEAR_BACKWARD
 
 
@@ -109,10 +110,13 @@ def test_a_small_call_is_torchs_own(monkeypatch, dtype, options, onednn, fewest)
     monkeypatch.setattr(call, "AMX_DTYPES", set())
     monkeypatch.setattr(call, "_HAS_ONEDNN", onednn)
     monkeypatch.setattr(call, "_HAS_AVX512", True)
+    launches = ways.recorded_passes(kernel, monkeypatch)
     layer = FusedLinear(16, 16, **options)
 
     def fused(tokens):
-        return layer(torch.randn(tokens, 16, dtype=dtype)).grad_fn.name() == "LinearBackward"
+        launches.clear()
+        layer(torch.randn(tokens, 16, dtype=dtype))
+        return bool(launches)
 
     for autocast in (dtype != torch.float32, False):
         layer.to(torch.float32 if autocast else dtype)
