@@ -119,7 +119,8 @@ def _without_reading_m(
     x: Inputs, options: Options, saved: Outputs, grad_outputs: GradOutputs, needs: dict[str, bool]
 ) -> tuple[Tensor | None, ...]:
     """See skip_m.py."""
-    require_allocated(grad_outputs)
+    if not torch.compiler.is_compiling():
+        require_allocated(grad_outputs)
     dm, da = contiguous(grad_outputs.dm), None
     grad_outputs = grad_outputs._replace(dm=dm)
     if skip_m.sums_delta_in_tiles(options, x.r, x.h.shape[1]):
@@ -208,10 +209,12 @@ def through_op(
     return out.only(flags)
 
 
+# Not in the class, whose attributes compiled autograd cannot read.
+_DIRECT_ARGUMENTS = ("prepared", "flags", "saved_flags", "skips_m", *Inputs._fields)
+
+
 class AttentionPool(torch.autograd.Function):
     """For a call that nothing observes, whose padding is its own. Returns the fields of Outputs."""
-
-    NAMES = ("prepared", "flags", "saved_flags", "skips_m", *Inputs._fields)
 
     @staticmethod
     def forward(
@@ -240,7 +243,7 @@ class AttentionPool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *douts: Any) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, AttentionPool.NAMES, Outputs._make(douts))
+        return _backward(ctx, _DIRECT_ARGUMENTS, Outputs._make(douts))
 
 
 apply_direct = torch_private.bare_apply(AttentionPool)

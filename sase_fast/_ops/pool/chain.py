@@ -88,7 +88,6 @@ class PoolScores(torch.autograd.Function):
     """From the inputs to S or A, and to a placeholder for M."""
 
     generate_vmap_rule = True
-    NAMES = ("step", *Inputs._fields)
 
     @staticmethod
     def forward(step: _Step, *_: Any) -> Any:
@@ -103,7 +102,7 @@ class PoolScores(torch.autograd.Function):
         *tensors, a = ctx.saved_tensors
         x, saved = autograd.records(tensors)
         dm = torch.zeros_like(saved.m) if dm is None else dm
-        needs = dict(zip(PoolScores.NAMES, ctx.needs_input_grad, strict=True))
+        needs = dict(zip(("step", *Inputs._fields), ctx.needs_input_grad, strict=True))
         grad_outputs = new_grad_outputs(dm=dm, **ctx.end.through_softmax(dresult, a, x, saved))
         return autograd.input_gradients(x, ctx.options, saved, grad_outputs, needs)
 

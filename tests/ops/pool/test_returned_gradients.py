@@ -245,12 +245,15 @@ def test_a_graph_of_atens_operations_keeps_the_inputs_gradients(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["auto", "reference"])
-def test_under_compiled_autograd(name):
+@pytest.mark.parametrize(("outputs", "hops"), [("MAPS", 3), ("MP", 3), ("MP", 14)])
+def test_compiled_autograd_takes_backward_as_one_graph(name, outputs, hops):
+    """With twice as many hops as tokens, backward does without M."""
     torch.compiler.reset()
-    pool = StructuredSelfAttention(6, 5, 3, bias=True, gated=True, backend=name)
+    pool = StructuredSelfAttention(6, 5, hops, bias=True, gated=True, backend=name)
     h, mask = example()
-    loss = loss_of(ours(pool, h, mask, "MAPS"), "MP")
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+    loss = loss_of(ours(pool, h, mask, outputs), "MP")
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward()
     assert_close(h.grad, torch.autograd.grad(loss_of(by_hand(pool, h, mask), "MP"), h)[0])
 
