@@ -83,7 +83,7 @@ def test_the_recurrent_layers(name, monkeypatch):
 def test_the_linear_layer(monkeypatch):
     layer = sase_fast.FusedLinear(130, 110, activation="tanh")
     steps = layer, lambda x: nn.Linear.forward(layer, x).tanh()
-    assert_same(layer, *steps, torch.randn(200, 130), "linear_backward", monkeypatch)
+    assert_same(layer, *steps, torch.randn(400, 130), "linear_backward", monkeypatch)
 
 
 def test_the_command():
