@@ -88,6 +88,12 @@ struct Float16 {
 #endif
 };
 
+// Floats that are read as if they had been cast to a 16-bit type.
+template <class Type>
+struct CastTo : Float32 {
+  static SASE_INLINE Vec widen(Vec x) { return Type::widen(Type::narrow(x)); }
+};
+
 template <class Body>
 SASE_INLINE void with_dtype(Dtype dtype, Body body) {
   if (dtype == kFloat32) return body(Float32{});
@@ -161,7 +167,7 @@ SASE_INLINE Vec read_lanes(const typename Type::Element* from, Index stride, Ind
 #elif defined(__AVX2__) && SASE_VECTOR_BYTES == 32
   if constexpr (sizeof *from == 4) {
     const Ints mask = lane_numbers() < static_cast<std::int32_t>(count);
-    if (stride == 1) return _mm256_maskload_ps(from, (__m256i)mask);
+    if (stride == 1) return Type::widen(_mm256_maskload_ps(from, (__m256i)mask));
   }
 #endif
   typename Type::Element lanes[kLanes] = {};

@@ -1,7 +1,7 @@
 // Every field that crosses from Python, listed once. The bindings fill these structs from the named
 // tuples with the same names in sase_fast/_ops/pool.
 //
-// A null pointer means absent, or not wanted. Tokens have the call's dtype.
+// A null pointer means absent, or not wanted.
 #pragma once
 
 #include "base/dtype.h"
@@ -29,7 +29,9 @@ namespace sase::pool {
   X(bool, always_int16)    /* and do so even where it is slower, for tests */                    \
   X(bool, always_bfloat16) /* for tests: bfloat16 products on any CPU */                         \
   X(bool, hidden_is_seen)  /* by more than backward, so that its unused rows must be defined */  \
+  X(bool, casts_weights)   /* forward under autocast: float32 ones are cast to `dtype` */        \
   X(Dtype, dtype)          /* of tokens, their gradients and the attention */                    \
+  X(Dtype, input_dtype)    /* of tokens in memory: that, or float32 that forward casts to it */  \
   X(Dtype, shift_dtype)    /* what shifted scores are rounded to */
 
 #define SASE_INPUTS(X)                                                                           \

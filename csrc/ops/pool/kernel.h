@@ -46,6 +46,9 @@ static constexpr bool transposes_dz(const Call& call) {
          call.d >= 64;
 }
 
+// Whether tokens are cast as they are read.
+static constexpr bool casts_tokens(const Call& call) { return call.input_dtype != call.dtype; }
+
 // Whether the products read a tensor's tokens as bfloat16, with no copy in float32.
 static constexpr bool stays_bfloat16(const Call& call, const Tokens& tensor) {
   return is_bfloat16(call.arithmetic) && (tensor.feature_stride == 1 || channels_first(tensor));

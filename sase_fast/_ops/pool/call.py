@@ -13,10 +13,10 @@ from ..._core.copies import cast
 from ..._core.dropout import draw_seeds
 from ..._core.plan_cache import PLANS
 from ..._core.signature import Signature, require_allocated, signature
-from . import padding, routes, shapes
+from . import casts, padding, routes, shapes
 from .launchers import self_check, triton
 from .plan import Plan, Run, check_call, check_options, for_size, make_plan, specialised_run
-from .types import DIFFERENTIABLE, NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
+from .types import NO_LAYERS, WEIGHTS, Inputs, Layers, Options, Request
 
 _weights_of = attrgetter(*WEIGHTS)
 
@@ -64,13 +64,11 @@ def look_up(
 
     `given` holds whatever the caller gave. It is checked and planned once for each signature.
     """
-    needs_dispatcher, casting = torch_private.needs_dispatcher(), torch_private.any_autocast()
-    if (needs_dispatcher or casting) and not (
-        torch.compiler.is_compiling() or torch_private.jit_tracing()
-    ):
+    needs_dispatcher = torch_private.needs_dispatcher()
+    if needs_dispatcher and not (torch.compiler.is_compiling() or torch_private.jit_tracing()):
         require_allocated(given)
-    if casting:
-        given = _autocast(given)
+    if torch_private.any_autocast():
+        given, request = _autocast(given, request, layers)
     if needs_dispatcher or given.h is None or (described := signature(given)) is None:
         plan = for_size(make_plan(given, request, layers), given, request, layers)
         return (
@@ -110,7 +108,7 @@ def look_up(
 
 def route_of(given: Inputs, request: Request, layers: Layers) -> routes.Route:
     """With the call's errors, but without its warnings and its random draws."""
-    x = _autocast(given)
+    x, request = _autocast(given, request, layers)
     check_call(x, request, layers)
     route = routes.choose(request.backend, x, layers, request.precision == "tf32", warn=False)
     _kernel_inputs(x, Options(route.backend), direct=True, checked=False)
@@ -125,16 +123,10 @@ def _any_size(x: Inputs) -> Signature:
     return weights, h.dtype, h.device, h.dim(), features, padding
 
 
-def _autocast(x: Inputs) -> Inputs:
+def _autocast(x: Inputs, request: Request, layers: Layers) -> tuple[Inputs, Request]:
     if not isinstance(x.h, Tensor) or (dtype := autocast_dtype(x.h)) is None:
-        return x
-    floats = {name: getattr(x, name) for name in DIFFERENTIABLE}
-    narrowed = {
-        name: cast(t, dtype)
-        for name, t in floats.items()
-        if isinstance(t, Tensor) and t.is_floating_point() and t.itemsize < 8
-    }
-    return x._replace(**narrowed)
+        return x, request
+    return casts.cast_now_or_later(x, request, dtype, layers)
 
 
 def _batched(x: Inputs) -> Inputs:

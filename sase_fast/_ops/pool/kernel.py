@@ -30,12 +30,19 @@ class PreparedKernel(NamedTuple):
     launch: Launch
     options: Options
     shapes: dict[str, shapes.Shape]  # of the outputs
+    cast_to: torch.dtype | None = None  # if the kernel casts its float32 inputs
 
 
 def prepare(x: Inputs, options: Options, direct: bool) -> PreparedKernel:
     """For inputs that have passed a caller's checks."""
     launch = launchers.KERNELS[options.backend].launch_for(x, options, direct)
     return PreparedKernel(launch=launch, options=options, shapes=shapes.output_shapes(x))
+
+
+def prepare_to_cast(x: Inputs, options: Options, dtype: torch.dtype) -> PreparedKernel:
+    """The same, for the forward that only the C++ kernel has: see casts.py."""
+    launch = launchers.cpp.CppLaunch(x, options, direct=True, cast_to=dtype)
+    return PreparedKernel(launch, options, shapes.output_shapes(x), cast_to=dtype)
 
 
 def _check_and_prepare(x: Inputs, options: Options, direct: bool) -> PreparedKernel:
@@ -86,9 +93,10 @@ def empty_outputs(
     flags: OutputFlags,
     rounded_m: bool = False,
     narrow_hidden: bool = False,
+    cast_to: torch.dtype | None = None,
 ) -> Outputs:
-    """M is float32, or if `rounded_m` of h's dtype."""
-    h = x.h
+    """M is float32, or if `rounded_m` of h's dtype after any cast."""
+    h = x.h if cast_to is None else x.h.new_empty(0, dtype=cast_to)
     as_h = rounded_m or h.dtype == torch.float32
     m = _empty(h, shape["m"]) if as_h else h.new_empty(shape["m"], dtype=torch.float32)
     if flags == M_ALONE:
@@ -130,7 +138,13 @@ def forward(
     launch = prepared.launch
     rounded_m = final_m and launch.rounds_m
     out = empty_outputs(
-        x, prepared.options, prepared.shapes, flags, rounded_m, launch.narrow_hidden
+        x,
+        prepared.options,
+        prepared.shapes,
+        flags,
+        rounded_m,
+        launch.narrow_hidden,
+        prepared.cast_to,
     )
     launch.forward(x, out)
     return out

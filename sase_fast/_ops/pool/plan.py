@@ -13,6 +13,7 @@ from ..._core.padding import COPY
 from ..._core.saving import with_views
 from . import (
     autograd,
+    casts,
     chain,
     flops,
     kernel,
@@ -48,7 +49,8 @@ def check_call(x: Inputs, request: Request, layers: Layers) -> None:
         if value is not None or required.get(name, False):
             checks.tensor(name, value)
     shapes.check_h(x.h, packed=x.cu_seqlens is not None)
-    shapes.check_weights(x, from_module=request.from_module)
+    other_dtypes = () if request.cast_to is None else (torch.float32, request.cast_to)
+    shapes.check_weights(x, other_dtypes, from_module=request.from_module)
 
 
 class Plan(NamedTuple):
@@ -60,10 +62,13 @@ class Plan(NamedTuple):
     recompute: bool
     axes: int | None  # of the A and S that the caller gets; None if they get neither
     dtype: torch.dtype  # of M, A and S
+    casts_inputs: bool  # whether the Run has yet to cast them to that
     one_sequence: bool  # M and P have no batch axis
 
     def run_generic(self, x: Inputs, layers: Layers) -> Outputs:
         """The Run that assumes nothing of the inputs, the layers or who observes the call."""
+        if self.casts_inputs:
+            x = casts.cast_inputs(x, self.dtype)
         if self.route is routes.PLAIN_16:
             return plain16.pool(x, self.options, self.flags, self.axes)
         if self.route.name == routes.PLAIN:
@@ -105,7 +110,8 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
         flags=flags,
         recompute=request.recompute,
         axes=x.h.dim() if (request.attention or request.scores) and not request.partial else None,
-        dtype=x.h.dtype,
+        dtype=request.cast_to or x.h.dtype,
+        casts_inputs=request.cast_to is not None,
         one_sequence=x.h.dim() == 2 and x.cu_seqlens is None,  # a packed h is a batch
     )
 
@@ -124,6 +130,10 @@ def specialised_run(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run
     if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
         return plan.run_generic
     training, split = x.needs_gradients(), plan.route.name == routes.SPLIT
+    if plan.casts_inputs:
+        if split or plan.route.backend != "cpp":
+            return plan.run_generic
+        return _run_kernel(plan, kernel.prepare_to_cast(x, plan.options, plan.dtype), training)
     if split:
         z = x.h.new_empty((*x.h.shape[:2], x.da))  # for its signature
         x = plain.with_projection(x, z, z if x.gated else None)

@@ -37,8 +37,8 @@ def _has_shape(name: str, t: Tensor, shape: Shape, meaning: str) -> None:
         raise ValueError(f"{name} has shape {list(t.shape)}, expected {meaning} = [{sizes}]")
 
 
-def _like_h(name: str, t: Tensor, h: Tensor, or_float32: bool = False) -> None:
-    if t.dtype != h.dtype and not (or_float32 and t.dtype == torch.float32):
+def _like_h(name: str, t: Tensor, h: Tensor, other_dtypes: tuple[torch.dtype, ...] = ()) -> None:
+    if t.dtype != h.dtype and t.dtype not in other_dtypes:
         raise TypeError(
             f"{name} is {t.dtype}, expected h's dtype, {h.dtype}. "
             "Convert one of them with `.to(dtype)`, or call it under torch.autocast"
@@ -81,13 +81,15 @@ def _check_features(h: Tensor, w1: Tensor, from_module: bool) -> None:
         )
 
 
-def check_weights(x: Inputs, *, or_float32: bool = False, from_module: bool = False) -> None:
-    """An op may get float32 weights beside 16-bit tokens."""
+def check_weights(
+    x: Inputs, other_dtypes: tuple[torch.dtype, ...], from_module: bool = False
+) -> None:
+    """Each has h's dtype, or one of the others."""
 
     def check(name: str, shape: Shape, meaning: str) -> None:
         if (weight := getattr(x, name)) is not None:
             name = IN_A_MODULE[name] if from_module else name
-            _like_h(name, weight, x.h, or_float32)
+            _like_h(name, weight, x.h, other_dtypes)
             _has_shape(name, weight, shape, meaning)
 
     if x.w1 is not None:
@@ -153,7 +155,7 @@ def check_kernel_inputs(x: Inputs, options: Options) -> None:
     h = x.h
     if h.dim() != 3 or h.dtype not in KERNEL_DTYPES or h.shape[2] == 0 or x.w2 is None:
         raise ValueError("these arguments did not come from sase_fast.attention_pool")
-    check_weights(x, or_float32=True)
+    check_weights(x, (torch.float32,))  # which an op may get beside 16-bit tokens
     if x.w1 is not None:
         strays = x.gate is not None
     else:

@@ -6,6 +6,7 @@ The ops' arguments and the C++ kernel's fields have these same names.
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._core.layers import Wrapped
@@ -78,6 +79,7 @@ class Request(NamedTuple):
     partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
     projected: bool = False  # h is the projection already, as on the split route
     from_module: bool = False  # errors then name its layers
+    cast_to: torch.dtype | None = None  # if the inputs have yet to be cast: see casts.py
 
 
 class Options(NamedTuple):

@@ -26,12 +26,12 @@ void token_buffers(TileBuffers& b, const Call& call, bool backward, Take take) {
   const Index x_words = x_bfloat16 ? call.d / 2 + 1 : call.d;
   const Index v_words = v_bfloat16 ? call.dv / 2 + 1 : call.dv;
   const bool x_transposed = channels_first(call.in.h),
-             v_transposed = channels_first(values_of(call));
-  b.x = take(buffer_floats(x_words, !x_bfloat16 || x_transposed));
+             v_transposed = channels_first(values_of(call)), casts = casts_tokens(call);
+  b.x = take(buffer_floats(x_words, !x_bfloat16 || x_transposed || casts));
   b.xt = take(buffer_floats(x_words, projects || (needs_vt && !own_values) || x_transposed));
   b.x_rows = addresses(x_bfloat16);
   b.gt = take(buffer_floats(call.da, projects && call.in.gate.data));
-  b.v = take(buffer_floats(v_words, own_values && (!v_bfloat16 || v_transposed)));
+  b.v = take(buffer_floats(v_words, own_values && (!v_bfloat16 || v_transposed || casts)));
   b.vt = take(buffer_floats(v_words, own_values && (needs_vt || v_transposed)));
   b.v_rows = addresses(v_bfloat16);
   b.int16_xt = take(int16_floats(call, kTile, call.d, projects));

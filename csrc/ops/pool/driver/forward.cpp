@@ -154,6 +154,7 @@ Partition forward(const Kernel& kernel, FastestArithmetic fastest, Call call, In
   call.packs_tokens = repays_packing_tokens(call, call.r);
   Workspace workspace;
   const Padding padding(call, workspace);
+  cast_parameters(kernel, call, workspace, threads);
   choose_arithmetic(fastest, call, padding.tokens);
   widen_parameters(kernel, call, padding.tokens, workspace, threads);
   allocate_missing_outputs(call, workspace);

@@ -36,7 +36,33 @@ Equilibration take_equilibration(Workspace& workspace, Index count) {
   return {workspace.take(count), workspace.take(count)};
 }
 
+// To float32, or from it.
+void convert_parameter(const Kernel& kernel, TypedPointer& parameter, Index count, Dtype dtype,
+                       Workspace& workspace, Index threads) {
+  if (!parameter || parameter.dtype == dtype) return;
+  const Index floats = ceil_div(count * element_bytes(dtype), element_bytes(kFloat32));
+  const TypedPointer copy = {workspace.take(floats), dtype};
+  parallel_ranges(count, 1, threads, [&](Index begin, Index end) {
+    kernel.convert(copy + begin, parameter + begin, end - begin);
+  });
+  parameter = copy;
+}
+
 }  // namespace
+
+void cast_parameters(const Kernel& kernel, Call& call, Workspace& workspace, Index threads) {
+  if (!call.casts_weights) return;
+  const auto cast = [&](TypedPointer& parameter, Index count) {
+    convert_parameter(kernel, parameter, count, call.dtype, workspace, threads);
+  };
+  Inputs& in = call.in;
+  cast(in.b1, call.da);
+  cast(in.gate_bias, call.da);
+  cast(in.b2, call.r);
+  cast(in.w1, call.da * call.d);
+  cast(in.gate_weight, call.da * call.d);
+  cast(in.w2, call.r * call.da);
+}
 
 void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens) {
   const bool int16 = call.tf32 && call.in.w1 && tokens > 0;
@@ -54,12 +80,7 @@ void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens) {
 void widen_parameters(const Kernel& kernel, Call& call, Index tokens, Workspace& workspace,
                       Index threads) {
   const auto widen = [&](TypedPointer& parameter, Index count) {
-    if (!parameter || parameter.dtype == kFloat32) return;
-    const TypedPointer floats = {workspace.take(count), kFloat32};
-    parallel_ranges(count, 1, threads, [&](Index begin, Index end) {
-      kernel.convert(floats + begin, parameter + begin, end - begin);
-    });
-    parameter = floats;
+    convert_parameter(kernel, parameter, count, kFloat32, workspace, threads);
   };
   Inputs& in = call.in;
   widen(in.b1, call.da);

@@ -7,6 +7,9 @@
 
 namespace sase::pool {
 
+// Points the call at casts of its float32 weights and biases, if it asks for that.
+void cast_parameters(const Kernel& kernel, Call& call, Workspace& workspace, Index threads);
+
 // Forward and backward must agree, so this rests on sizes and real tokens, and not on threads.
 void choose_arithmetic(FastestArithmetic fastest, Call& call, Index tokens);
 

@@ -32,9 +32,9 @@ inline void read_for_backward(const Call& call, const Work& work) {
     const Scorer scorer(call, tile);
     if (has_own_values(call) || !transposes_values(call)) {
       scorer.read_keys(projects, keeps_rows);
-      if (transposes_values(call)) scorer.v.read(tile, values_of(call), call.dtype, false, true);
+      if (transposes_values(call)) scorer.v.read(call, tile, values_of(call), false, true);
     } else {  // the projection and dM h^T both take h transposed
-      scorer.x.read(tile, call.in.h, call.dtype, keeps_rows, true);
+      scorer.x.read(call, tile, call.in.h, keeps_rows, true);
       if (projects && uses_int16(call)) quantize_keys(call, tile, scorer.x.transposed);
     }
   }

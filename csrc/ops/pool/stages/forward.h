@@ -88,7 +88,7 @@ inline void read(const Call& call, const Work& work) {
   for (const Tile& tile : tiles_of(work)) {
     const Scorer scorer(call, tile);
     scorer.read_keys(!scorer.uses_w1t(), !has_own_values(call));
-    if (has_own_values(call)) scorer.v.read(tile, values_of(call), call.dtype, true, false);
+    if (has_own_values(call)) scorer.v.read(call, tile, values_of(call), true, false);
   }
 }
 

@@ -64,17 +64,17 @@ struct Scorer {
   // projection.
   void read_keys(bool projects, bool keeps_rows) const {
     if (projects && call.in.gate.data) {
-      read_rows(x.rows_to_write(), tile, call.in.gate, call.dtype, call.da);
+      read_rows(x.rows_to_write(), call, tile, call.in.gate, call.da);
       transpose(gt, x.rows, tile.lanes, call.da);
     }
     if (!projects && !keeps_rows) return;
     const Dropout dropout(call, tile, kInputDropout);
     if (channels_first(call.in.h) && !dropout.active()) {  // they are transposed already
-      x.read(tile, call.in.h, call.dtype, keeps_rows, true);
+      x.read(call, tile, call.in.h, keeps_rows, true);
       if (projects && uses_int16(call)) quantize_keys(call, tile, x.transposed);
       return;
     }
-    x.read(tile, call.in.h, call.dtype, true, false);
+    x.read(call, tile, call.in.h, true, false);
     if (dropout.active()) dropout.apply(x.rows_to_write(), tile.count, {0, call.d});
     if (!projects) return;
     if (uses_int16(call)) {

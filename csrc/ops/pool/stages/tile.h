@@ -41,6 +41,13 @@ SASE_INLINE const typename Type::Element* token_in(const Tokens& tensor, const T
          tile.batch[i] * tensor.batch_stride + tile.position[i] * tensor.token_stride;
 }
 
+// Calls body(type) with the type that reads h, the values and the gate's projection.
+template <class Body>
+SASE_INLINE void with_token_type(const Call& call, Body body) {
+  if (!casts_tokens(call)) return with_dtype(call.dtype, body);
+  call.dtype == kBFloat16 ? body(CastTo<BFloat16>{}) : body(CastTo<Float16>{});
+}
+
 // Whether a tile's tokens are all `token_stride` apart in a tensor.
 inline bool is_evenly_spaced(const Call& call, const Tile& tile, const Tokens& tensor) {
   const bool rows_follow = tile.batch[tile.count - 1] == tile.batch[0] ||
@@ -115,9 +122,10 @@ SASE_INLINE void read_by_token(Matrix to, const Tile& tile, const Tokens& tensor
 }
 
 // All `width` of them, as pairs of bfloat16.
-inline void read_pairs_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Index width) {
+template <class Type>
+void read_pairs_by_token(Matrix to, const Tile& tile, const Tokens& tensor, Index width) {
   const Index stride = tensor.feature_stride;
-  fill_by_token<BFloat16>(
+  fill_by_token<Type>(
       to, tile, tensor, ceil_div(width, 2), [=](const auto& tokens, Index i) SASE_INLINED {
         const Vec odd = 2 * i + 1 < width ? tokens.read((2 * i + 1) * stride) : Vec{};
         return (Vec)((Bits)tokens.read(2 * i * stride) >> 16 | (Bits)odd);
@@ -156,9 +164,9 @@ inline void write_hops(float* tensor, const Call& call, const Tile& tile, Range 
 }
 
 // A strided [batch, n, width] into `rows` [tokens, width], with zero rows up to tile.lanes.
-inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype dtype,
+inline void read_rows(Matrix rows, const Call& call, const Tile& tile, const Tokens& tensor,
                       Index width) {
-  with_dtype(dtype, [&](auto type) {
+  with_token_type(call, [&](auto type) {
     using Type = decltype(type);
     for (Index i = 0; i < tile.count; ++i) {
       const auto* token = token_in<Type>(tensor, tile, i);
@@ -174,6 +182,18 @@ inline void read_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Dtype
   });
   for (Index j = 0; j < width; j += kLanes) {
     for (Index i = tile.count; i < tile.lanes; ++i) store(rows.at(i, j), Vec{});
+  }
+}
+
+// The rows of a float32 tensor into `rows`, as pairs of bfloat16.
+template <class Packing>
+void cast_rows(Matrix rows, const Tile& tile, const Tokens& tensor, Index width) {
+  for (Index i = 0; i < tile.count; ++i) {
+    const float* token = token_in<Float32>(tensor, tile, i);
+    float* words = rows.at(i, 0);
+    for (Index j = 0; j < width; j += 2 * kLanes, words += kLanes) {
+      store(words, Packing::pack_k_major(Float32{}, token + j, width - j));
+    }
   }
 }
 
@@ -220,27 +240,17 @@ struct TileViews {
     return {transposed, addresses ? OperandB::kBFloat16Pairs : OperandB::kFloats};
   }
 
-  void read(const Tile& tile, const Tokens& tensor, Dtype dtype, bool want_rows,
+  void read(const Call& call, const Tile& tile, const Tokens& tensor, bool want_rows,
             bool want_transposed) const {
-    if (addresses && channels_first(tensor)) {
-      read_pairs_by_token(transposed, tile, tensor, width);
-      if (!want_rows) return;
-      const Index words = ceil_div(width, 2);
-      const Matrix copy = row_major(rows.data, padded_stride(words));
-      transpose_whole(copy, transposed, words, tile.lanes);
-      for (Index i = 0; i < tile.count; ++i) {
-        addresses[i] = reinterpret_cast<const std::uint16_t*>(copy.at(i, 0));
-      }
-    } else if (addresses) {
-      for (Index i = 0; i < tile.count; ++i) addresses[i] = token_in<BFloat16>(tensor, tile, i);
-      if (want_transposed) transpose_tile(tile);
+    if (addresses) {
+      read_as_bfloat16(call, tile, tensor, want_rows, want_transposed);
     } else if (channels_first(tensor)) {
-      with_dtype(dtype, [&](auto type) {
+      with_token_type(call, [&](auto type) {
         read_by_token<decltype(type)>(transposed, tile, tensor, {0, width});
       });
       if (want_rows) transpose_whole(rows_to_write(), transposed, width, tile.lanes);
     } else {
-      if (!in_place) read_rows(rows, tile, tensor, dtype, width);
+      if (!in_place) read_rows(rows, call, tile, tensor, width);
       if (want_transposed) transpose_tile(tile);
     }
   }
@@ -258,6 +268,27 @@ struct TileViews {
   }
 
  private:
+  void read_as_bfloat16(const Call& call, const Tile& tile, const Tokens& tensor, bool want_rows,
+                        bool want_transposed) const {
+    const Index words = ceil_div(width, 2);
+    const Matrix copy = row_major(rows.data, padded_stride(words));
+    const bool casts = casts_tokens(call), by_token = channels_first(tensor);
+    if (by_token) {
+      casts ? read_pairs_by_token<CastTo<BFloat16>>(transposed, tile, tensor, width)
+            : read_pairs_by_token<BFloat16>(transposed, tile, tensor, width);
+      if (want_rows) transpose_whole(copy, transposed, words, tile.lanes);
+    } else if (casts) {
+      call.arithmetic == kBFloat16Dot
+          ? cast_rows<BFloat16Packing<BFloat16Instructions>>(copy, tile, tensor, width)
+          : cast_rows<BFloat16Packing<BFloat16Model>>(copy, tile, tensor, width);
+    }
+    for (Index i = 0; i < tile.count; ++i) {
+      addresses[i] = by_token || casts ? reinterpret_cast<const std::uint16_t*>(copy.at(i, 0))
+                                       : token_in<BFloat16>(tensor, tile, i);
+    }
+    if (want_transposed && !by_token) transpose_tile(tile);
+  }
+
   // The columns that round `to` up to whole vectors must be finite, as they are multiplied too.
   static void transpose_whole(Matrix to, Matrix from, Index height, Index columns) {
     for (Index i = height; i < round_up(height, kLanes); ++i) {
@@ -285,8 +316,8 @@ inline void write_tokens(void* tensor, const Call& call, Index width, const Tile
 struct NextTile : PrefetchList<kTile + 1> {
   NextTile(const Call& call, const Tile* tile, bool backward) {
     if (!tile) return;
-    const Index bytes = call.d * element_bytes(call.dtype);
-    with_dtype(call.dtype, [&](auto type) {
+    const Index bytes = call.d * element_bytes(call.input_dtype);
+    with_dtype(call.input_dtype, [&](auto type) {
       for (Index i = 0; call.in.h.feature_stride == 1 && i < tile->count; ++i) {
         add(token_in<decltype(type)>(call.in.h, *tile, i), bytes);
       }

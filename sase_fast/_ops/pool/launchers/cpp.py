@@ -42,7 +42,9 @@ class KernelSettings(NamedTuple):
     always_int16: bool
     always_bfloat16: bool
     hidden_is_seen: bool
+    casts_weights: bool
     dtype: int
+    input_dtype: int
     shift_dtype: int
 
 
@@ -119,8 +121,10 @@ def _with_copies(record: Any, names: list[str]) -> Any:
 class CppLaunch:
     rounds_gradients = rounds_m = True
 
-    def __init__(self, x: Inputs, options: Options, direct: bool) -> None:
-        (batch, n, d), dtype = x.h.shape, x.h.dtype
+    def __init__(
+        self, x: Inputs, options: Options, direct: bool, cast_to: torch.dtype | None = None
+    ) -> None:
+        (batch, n, d), dtype = x.h.shape, cast_to or x.h.dtype
         self.settings = _new_settings(
             batch=batch,
             n=n,
@@ -140,7 +144,9 @@ class CppLaunch:
             always_int16=always_int16,
             always_bfloat16=always_bfloat16,
             hidden_is_seen=not direct,
+            casts_weights=cast_to is not None,
             dtype=_dtype_code(dtype),
+            input_dtype=_dtype_code(x.h.dtype),
             shift_dtype=_dtype_code(dtype if x.shift is None else x.shift.dtype),
         )
         # An op's outputs must not depend on the CPU, as compilers keep their shapes on disk.
