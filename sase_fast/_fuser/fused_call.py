@@ -12,6 +12,7 @@ from .._core.autocast import without_autocast
 from .._core.copies import cast, copy_of
 from .._ops.pool import partial
 from .._ops.pool.call import look_up
+from .._ops.pool.casts import cast_now_or_later
 from .._ops.pool.partial import Partial
 from .._ops.pool.types import NO_LAYERS, Inputs, Outputs, Request, new_inputs
 from .masks import Masking
@@ -37,6 +38,8 @@ def _with_gradient_in_its_layout(t: Tensor) -> Tensor:
 
 
 def _pooled(x: Inputs, request: Request) -> Outputs:
+    if request.cast_to is not None:
+        x, request = cast_now_or_later(x, request, request.cast_to)
     x, _, run = look_up(x, request)
     return run(x, NO_LAYERS)
 
@@ -136,7 +139,8 @@ class FusedCall:
         if x.mask is not None and fill > -math.inf:
             counted = ~x.mask & ~ordinary.all(1, keepdim=True)
             equal = Inputs(_zeros_by_token(x.h), w2=x.h.new_zeros(1, 1), values=x.pooled)
-            mean = Partial.of(_pooled(equal._replace(mask=counted), _MEAN))
+            request = _MEAN._replace(cast_to=self.request.cast_to)
+            mean = Partial.of(_pooled(equal._replace(mask=counted), request))
             maxima = torch.stack([real.max, (mean.max + fill).expand_as(real.max)])
             sums = torch.stack([real.sum, mean.sum.detach().expand_as(real.sum)])
             _, total, shares = partial.shares(maxima, sums)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import fx
 
 from .._core.copies import cast
@@ -40,7 +41,16 @@ def _pools_h(match: Match) -> bool:
     return same and [axis.size for axis in match.dv] == [axis.size for axis in match.d]
 
 
-def _fused_call(region: Region, precision: str) -> FusedCall:
+def _leaves_casts_to_the_call(region: Region, given: dict[str, Labeled]) -> bool:
+    """Those from float32, if the kernel may make them: see _ops/pool/casts.py."""
+    tensors = [operand.value.tensor for name, operand in given.items() if name != "mask"]
+    dtype, result = region.match.dtype, region.results[region.last_stage].value
+    if result.requires_grad or not tensors[0].is_cpu or dtype == torch.float32:
+        return False
+    return {t.dtype for t in tensors} - {dtype} == {torch.float32}
+
+
+def _fused_call(region: Region, precision: str, casts: bool) -> FusedCall:
     match, results, keep = region.match, region.results, region.match.keep_probability
     dtypes = {name: labeled.value.tensor.dtype for name, labeled in results.items()}
     wide_a = dtypes.get("attention", match.dtype) != match.dtype  # the kernel's has h's dtype
@@ -53,6 +63,7 @@ def _fused_call(region: Region, precision: str) -> FusedCall:
         scores="scores" in results or wide_a,
         partial=True,
         projected=region.split,
+        cast_to=match.dtype if casts else None,
     )
     return FusedCall(
         request=request,
@@ -82,18 +93,19 @@ def write(
 ) -> dict[fx.Node, fx.Node]:
     """Maps the nodes of the results to new ones, as `replaced` does for earlier calls."""
     match, axes, t = region.match, _axes_of_operands(region), {}
+    call_casts = _leaves_casts_to_the_call(region, given)
     for name, operand in given.items():
         node = operand.value.node
         assert node is not None
         t[name] = views.to_operand(replaced.get(node, node), operand, axes[name])
         if name in ("w2", "b2") and not region.scorer_alone and match.scale != 1:
             t[name] = (t[name] * match.scale).to(match.dtype)
-        elif name != "mask" and operand.value.tensor.dtype != match.dtype:
+        elif name != "mask" and operand.value.tensor.dtype != match.dtype and not call_casts:
             t[name] = views.call(cast, t[name], match.dtype)
         elif name != "mask" and name in copied:  # the op copies its mask anyway
             t[name] = t[name].clone()
 
-    made, new = views.call(_fused_call(region, precision).function(), **t), {}
+    made, new = views.call(_fused_call(region, precision, call_casts).function(), **t), {}
     last_axes = {"sum": match.dv, "attention": match.n, "scores": match.n}
     for place, (name, last) in enumerate(last_axes.items()):
         if result := region.results.get(name):

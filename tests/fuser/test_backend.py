@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sase_fast
+from sase_fast._fuser import replacement
 
 
 @pytest.mark.parametrize("scale", quick_and_slow(1, 5))
@@ -175,6 +176,24 @@ def test_autocast(calls):
     with torch.autocast("cpu", torch.bfloat16):
         agree(model, model.example(), tolerance=0.1)
     assert calls[0].h.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_kernel_makes_the_casts_of_autocast_in_inference(calls, dtype, monkeypatch):
+    def check(spelling):
+        torch.manual_seed(0), calls.clear()
+        model = Model(spelling)
+        args = model.example()
+        with torch.autocast("cpu", dtype), torch.no_grad():
+            got = fused(model)(*args)
+            read.update(call.h.dtype for call in calls)
+            with monkeypatch.context() as patch:
+                patch.setattr(replacement, "_leaves_casts_to_the_call", lambda *_: False)
+                assert_close(got, fused(model)(*args), rtol=0, atol=0, equal_nan=True)
+
+    read = set()
+    for_draws(8, spellings.drawn, check)
+    assert torch.float32 in read
 
 
 def _scores(h, w1, w2):
