@@ -30,8 +30,8 @@ def read(monkeypatch):
     return seen
 
 
-def same_bits(pool, dtype, tensors, **options):
-    narrowed = {name: t.to(dtype) for name, t in tensors.items()}
+def same_bits(pool, dtype, tensors, cast=torch.Tensor.to, **options):
+    narrowed = {name: cast(t, dtype) for name, t in tensors.items()}
     torch.manual_seed(0)
     expected = pool(**narrowed, **options)
     for _ in range(2):  # planned, and then from the cache
@@ -42,12 +42,15 @@ def same_bits(pool, dtype, tensors, **options):
 
 def drawn_call(pick):
     case = replace(drawn_case(pick), dtype=torch.float32, padding=pick(["none", "mask"]))
+    case = replace(case, layout=pick([name for name in LAYOUTS if name != "sliced"]))
     narrow = pick([(), (), ("h", "values"), ("w1", "b2"), ("w2", "b1", "wg"), ("values",)])
     return case, pick(NARROW), narrow, pick([1, 2, 3])
 
 
 def check_call(backend, case, dtype, narrow, threads):
     torch.set_num_threads(threads)
+    if backend.route == "split":  # torch's own projection rounds otherwise in other layouts
+        case = replace(case, layout="contiguous")
     x, mask, _ = draw(case)
     tensors = {}
     for name, t in x.items():
@@ -98,6 +101,17 @@ def test_large_modules_with_input_dropout_or_strided_weights(dtype, sizes):
 
 @pytest.mark.skipif(cpp.obstacle(torch.device("cpu")) is not None, reason="no extension")
 class TestWhoCasts:
+    @pytest.mark.parametrize("dtype", NARROW)
+    def test_strided_features_stay_strided(self, always_bfloat16, dtype):
+        """Torch's cast makes them contiguous, and the order of a sum depends on that."""
+
+        def strided(t, dtype):
+            return LAYOUTS["sliced"](t.to(dtype))
+
+        shapes = {"h": (3, 100, 37), "values": (3, 100, 21), "w1": (19, 37), "w2": (9, 19)}
+        tensors = {name: strided(torch.randn(s), torch.float32) for name, s in shapes.items()}
+        same_bits(attention_pool, dtype, tensors, cast=strided, **ALL)
+
     def test_inference_copies_nothing(self, read):
         pool, h = StructuredSelfAttention(6, 5, 3), torch.randn(2, 7, 6)
         with torch.autocast("cpu"), torch.no_grad():
