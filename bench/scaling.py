@@ -101,6 +101,19 @@ def sixteen_bits():
         )
 
 
+def autocast():
+    """From float32 input and weights to bfloat16. Each call has its own autocast context."""
+    casting, ratios = torch.autocast("cpu"), []
+    for workload in (LONG, WORKLOADS["single"]):
+        p, narrow = problem(workload), problem(workload, dtype=torch.bfloat16)
+        ours, eager = casting(peers.fused(p)), casting(peers.PEERS["eager"](p))
+        ratio = timed(5, ours=ours, eager=eager, narrow=peers.fused(narrow))
+        ratios.append((ratio("eager", "ours"), ratio("ours", "narrow")))
+    gains, costs = zip(*ratios, strict=True)
+    yield "Autocast forward against eager: `long`, `single`", "{:.1f}×, {:.1f}×".format(*gains)
+    yield "The same: time ÷ that with bfloat16 tensors", "{:.2f}×, {:.2f}×".format(*costs)
+
+
 @torch.no_grad()
 def streaming():
     torch.manual_seed(0)
@@ -124,7 +137,7 @@ def streaming():
 
 if __name__ == "__main__":
     rows = {}
-    for part in (threads, length, many_threads, hard_inputs, sixteen_bits, streaming):
+    for part in (threads, length, many_threads, hard_inputs, sixteen_bits, autocast, streaming):
         for name, value in part():
             print(f"{name}: {value}", flush=True)
             rows[name] = value
