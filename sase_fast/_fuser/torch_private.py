@@ -264,6 +264,7 @@ _SETTINGS = {
     "optimize_ddp": False,  # its buckets are for compilers that make one autograd node of a graph
     "trace_numpy": False,  # which turns NumPy's scalars into arrays
     "recompile_limit": 16,
+    "record_runtime_overhead": False,  # two marks for profilers, which each call would pay for
 }
 
 

@@ -92,15 +92,14 @@ class Capture:
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         """Dynamo's new code can fail halfway through. Only a call that can be undone runs again."""
-        undo: ExitStack | None = None
+        saved: tuple[ExitStack, _Arguments] | None = None
 
         def save_state() -> None:
-            nonlocal undo
-            undo = undo or saved_state(module, weights=False)
+            nonlocal saved
+            saved = saved or (saved_state(module, weights=False), _Arguments(args, kwargs))
 
         if not self.calls:
             save_state()
-        given = _Arguments(args, kwargs)
         try:
             shared = compiled(forward, self.keys, self.precision, module.training)
             if not self.calls:
@@ -111,7 +110,10 @@ class Capture:
             finally:
                 shared.caller.before_compiling = None  # or it would keep the module alive
         except Exception as error:
-            if undo is None or not given.are_as_they_were():
+            if saved is None:
+                raise
+            undo, given = saved
+            if not given.are_as_they_were():
                 raise
             failure = failures.describe(error)
         else:
