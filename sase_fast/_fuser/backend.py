@@ -37,8 +37,8 @@ class Pooler:  # pickles name this module
         return f"{self.file}:{self.line}: {verdict}\n    {self.source}"
 
 
-def verdicts(trace: AtenTrace) -> Iterator[tuple[Value, Rewrite | str]]:
-    """Each softmax, with its rewrite or the reason that it has none."""
+def verdicts(trace: AtenTrace, eager: bool = False) -> Iterator[tuple[Value, Rewrite | str]]:
+    """Each softmax, with its rewrite or why it has none. With `eager`, no compiler follows."""
     taken: set[fx.Node] = set()
     # Dynamo has run such a step on its examples, which then no longer show what has a gradient.
     changed = {id(t) for node in trace.autograd_mutators for t in trace.observers[node]}
@@ -51,9 +51,10 @@ def verdicts(trace: AtenTrace) -> Iterator[tuple[Value, Rewrite | str]]:
                 if unreliable:
                     raise NoMatch("an input of the captured graph is detached or hooked in it")
                 rewrite = Rewrite(Match(trace, value, product))
-                if taken & rewrite.region.nodes.keys():
+                rewrite = rewrite.for_eager() if eager else rewrite
+                if taken & rewrite.nodes:
                     raise NoMatch("it shares its scores with a pooling that is fused")
-                taken |= rewrite.region.nodes.keys()
+                taken |= rewrite.nodes
                 yield value, rewrite
                 break
             except NoMatch as no_match:
@@ -63,8 +64,8 @@ def verdicts(trace: AtenTrace) -> Iterator[tuple[Value, Rewrite | str]]:
             yield value, [*reasons, "its result does not go straight into a weighted sum"][0]
 
 
-def rewrites_of(trace: AtenTrace) -> list[Rewrite]:
-    return [found for _, found in verdicts(trace) if isinstance(found, Rewrite)]
+def rewrites_of(trace: AtenTrace, eager: bool) -> list[Rewrite]:
+    return [found for _, found in verdicts(trace, eager) if isinstance(found, Rewrite)]
 
 
 def apply(trace: AtenTrace, rewrites: list[Rewrite], precision: str) -> None:
@@ -77,11 +78,11 @@ def apply(trace: AtenTrace, rewrites: list[Rewrite], precision: str) -> None:
     trace.module.recompile()
 
 
-def fuse(whole: AtenTrace, precision: str) -> bool:
+def fuse(whole: AtenTrace, precision: str, eager: bool) -> bool:
     """Edits the graph and its checkpointed subgraphs. False if they have no pooling to fuse."""
     edited = False
     for trace in whole.with_subgraphs():
-        rewrites = rewrites_of(trace)
+        rewrites = rewrites_of(trace, eager)
         edited |= bool(rewrites)
         apply(trace, rewrites, precision)
     return edited
@@ -106,7 +107,7 @@ def compile_graph(
     precision, trace = _precision(options), AtenTrace(module)
     inductor = partial(torch_private.inductor, mode=mode, options=options)
     # Fusing gives no returned tensor a new use, so a graph that needs no cut is traced only once.
-    needs_cuts, edited = partition.needs_cuts(trace), fuse(trace, precision)
+    needs_cuts, edited = partition.needs_cuts(trace), fuse(trace, precision, eager=False)
     if needs_cuts:
         run = partition.compiled(AtenTrace(module) if edited else trace, inputs, inductor)
     else:
@@ -128,5 +129,5 @@ def run_graph(
     if options or mode not in (None, "default"):
         given = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
         raise ValueError(f'got {given}, which is for Inductor; it needs backend="sase_fast"')
-    edited = fuse(AtenTrace(module), precision)
+    edited = fuse(AtenTrace(module), precision, eager=True)
     return warning_if_nothing_fused(torch_private.as_eager(module), edited)

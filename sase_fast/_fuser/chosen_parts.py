@@ -61,7 +61,7 @@ class ChosenParts:
         self.fused: set[Key] = set()  # in any graph so far
 
     def _candidates(self, trace: AtenTrace) -> Iterator[Rewrite]:
-        yield from rewrites_of(trace)
+        yield from rewrites_of(trace, eager=True)
         for product in second_layers(trace):
             with suppress(NoMatch):
                 yield Rewrite(ScorerMatch(trace, product, product))
@@ -73,7 +73,7 @@ class ChosenParts:
         taken: set[fx.Node] = set()
         fusable = {layer.nodes[0] for layer in input_layer.input_layers(trace)}
         for rewrite in self._candidates(trace):
-            nodes = {*rewrite.region.nodes, *rewrite.region.shared}
+            nodes = {*rewrite.nodes, *rewrite.region.shared}
             wanted = any(_key(kind, rewrite) in self.keys for kind in (POOLING, SCORER))
             if not wanted or not _gains(rewrite) or nodes & taken:
                 continue
@@ -96,7 +96,7 @@ class ChosenParts:
         fused = set()
         for trace in AtenTrace(module).with_subgraphs():
             rewrites, first_layers = self._rewrites(trace)
-            fused |= {_key(SCORER if r.region.scorer_alone else POOLING, r) for r in rewrites}
+            fused |= {_key(POOLING if r.region.makes_m else SCORER, r) for r in rewrites}
             apply(trace, rewrites, self.precision)
             for layer in input_layer.input_layers(trace):
                 kind = FIRST_LAYER if layer.nodes[0] in first_layers else INPUT_LAYER

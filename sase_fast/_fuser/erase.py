@@ -22,7 +22,7 @@ def _has_no_effect(trace: AtenTrace, node: fx.Node) -> bool:
 
 
 def erase_replaced(graph: fx.Graph, trace: AtenTrace, rewrites: Sequence[Rewrite]) -> None:
-    old = {node for rewrite in rewrites for node in rewrite.region.nodes}
+    old = {node for rewrite in rewrites for node in rewrite.nodes}
     shared = {node for rewrite in rewrites for node in rewrite.region.shared}
     freed: set[fx.Node] = set()
     for node in reversed(trace.nodes):

@@ -72,7 +72,8 @@ class FusedCall:
 
     request: Request
     masking: Masking | None
-    m_dtype: torch.dtype | None  # None for the scorer alone
+    scorer_alone: bool
+    m_dtype: torch.dtype | None
     a_dtype: torch.dtype | None
     s_dtype: torch.dtype | None
 
@@ -83,7 +84,7 @@ class FusedCall:
             )
             with without_autocast(x.h):
                 x = x if mask is None else self._masked(x, mask)
-                return self._scores(x) if self.m_dtype is None else self._results(x)
+                return self._scores(x) if self.scorer_alone else self._results(x)
 
         return sase_fast_pool
 
@@ -104,18 +105,27 @@ class FusedCall:
 
     def _scores(self, x: Inputs) -> Results:
         """Padding gets 0, which the model's own steps can scale before they mask it."""
-        s = _pooled(x._replace(values=_zeros_by_token(x.h)), self.request).scores
-        assert s is not None
-        s = s if x.mask is None else s.masked_fill(~x.mask[:, None], 0)
-        return None, None, _writable(s, self.s_dtype, x)
+        with_m = self.m_dtype is not None  # for weighted_sum.py
+        out = _pooled(x if with_m else x._replace(values=_zeros_by_token(x.h)), self.request)
+        assert out.scores is not None
+        s = out.scores if x.mask is None else out.scores.masked_fill(~x.mask[:, None], 0)
+        with_m = with_m and _all_without_sync(self._ordinary(out))
+        m = _writable(out.m, self.m_dtype, x) if with_m else None
+        return m, None, _writable(s, self.s_dtype, x)
+
+    @property
+    def _fill(self) -> float:
+        return self.masking.fill if self.masking and self.masking.fill is not None else -math.inf
+
+    def _ordinary(self, out: Outputs) -> Tensor:
+        """[B, r]: whether a hop has a softmax, and one that gives its padding nothing."""
+        return Partial.of(out).max > max(self._fill, _LOWEST) + _UNDERFLOW
 
     def _results(self, x: Inputs) -> Results:
         out = _pooled(x, self.request)
-        m, a = out.m, self._attention(out)
-        fill = self.masking.fill if self.masking and self.masking.fill is not None else -math.inf
-        ordinary = Partial.of(out).max > max(fill, _LOWEST) + _UNDERFLOW  # [B, r]
+        m, a, ordinary = out.m, self._attention(out), self._ordinary(out)
         if not _all_without_sync(ordinary):
-            m, a = self._reweighted(x, out, a, fill, ordinary)
+            m, a = self._reweighted(x, out, a, ordinary)
         s = (
             None
             if self.s_dtype is None or out.scores is None
@@ -131,10 +141,10 @@ class FusedCall:
         return partial.attention(out.scores, whole.max, whole.sum, None)
 
     def _reweighted(
-        self, x: Inputs, out: Outputs, a: Tensor | None, fill: float, ordinary: Tensor
+        self, x: Inputs, out: Outputs, a: Tensor | None, ordinary: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """For hops whose scores are near the fill or below it. Their padding has a share too."""
-        real, m = Partial.of(out), out.m
+        real, m, fill = Partial.of(out), out.m, self._fill
         total = real.sum
         if x.mask is not None and fill > -math.inf:
             counted = ~x.mask & ~ordinary.all(1, keepdim=True)

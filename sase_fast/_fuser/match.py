@@ -145,7 +145,7 @@ class Match:
         if origin(values.value) is self.softmax or origin(weights.value) is not self.softmax:
             raise NoMatch(NO_VALUES)
         self._stage, self.values = "attention", self.root(values)
-        self.a = self._source(weights)
+        self.a, self.a_in_sum = self._source(weights), weights  # before and after its views
         found = read_softmax(self.a)
         self._tokens = found.tokens
         scores = {link.value for link in back_through_views(found.scores)}  # the maximum reads them

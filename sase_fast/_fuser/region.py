@@ -9,7 +9,7 @@ from .aten_trace import AtenTrace, Value, target_name
 from .axes import PRODUCTS, Labeled, NoMatch, view_source
 from .masks import Mask
 from .match import Match
-from .scorer_alone import ignores_padding, why_scorer_alone
+from .scorer_alone import ignores_padding, kernel_has_the_same_attention, why_scorer_alone
 
 _QUERIES = {"size", "numel", "dim", "getattr", "sym_size.int"}
 _TEMPLATES = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
@@ -41,10 +41,15 @@ class Region:
     scorer_alone: str | None = None  # why the model keeps its own softmax and sum
     split: bool = False  # the model keeps its projection, as it uses that elsewhere too
     shared: tuple[fx.Node, ...] = ()  # the nodes of the hidden layer, in that case
+    sum: "Region | None" = None  # after a scorer alone, if the call makes M too: weighted_sum.py
 
     @property
     def last_stage(self) -> str:
         return "scores" if self.scorer_alone else "sum"
+
+    @property
+    def makes_m(self) -> bool:
+        return self.sum is not None or not self.scorer_alone
 
     @cached_property
     def nodes(self) -> dict[fx.Node, str]:
@@ -117,6 +122,22 @@ def _scorer(match: Match, reason: str) -> Region:
     if _hidden_layer_is_used(region):
         raise NoMatch(f"the hidden layer is used elsewhere too, and {reason}")
     return region
+
+
+def with_sum(scorer: Region) -> Region:
+    """Raises NoMatch unless M can come from the scorer's call, and yet depend on the model's A."""
+    match, trace = scorer.match, scorer.match.trace
+    if not kernel_has_the_same_attention(match, scorer.mask is not None):
+        raise NoMatch("the model's softmax is not the kernel's")
+    a, values = match.root(match.a_in_sum).value, match.values.value
+    if trace.autograd_mutators or not all(v.requires_grad for v in (a, values, match.m.value)):
+        raise NoMatch("there may not be two gradients to add")
+    if {a.tensor.dtype, match.m.value.tensor.dtype} != {match.dtype} or not a.tensor.is_cpu:
+        raise NoMatch("dA would be rounded otherwise, or choosing M would wait for a GPU")
+    the_sum = Region(match, {"sum": match.stages["sum"]}, None)
+    if not the_sum.exists_before_call(a) or any(w >= scorer.place for w in trace.writes(values)):
+        raise NoMatch("an operand of the sum is missing, or is changed in place")
+    return replace(scorer, sum=the_sum)
 
 
 def _after_projection(whole: Region) -> Region:

@@ -14,6 +14,7 @@ from .fused_call import FusedCall
 from .match import Match
 from .region import Region
 from .views import ViewBuilder
+from .weighted_sum import weighted_sum
 
 
 def operands(region: Region) -> dict[str, Labeled]:
@@ -27,7 +28,7 @@ def operands(region: Region) -> dict[str, Labeled]:
         found = {"h": match.h, "w1": first.weight, "b1": first.bias}
         found |= {"gate_weight": gate and gate.weight, "gate_bias": gate and gate.bias}
     found |= {"w2": match.w2, "b2": match.b2, "mask": mask and mask.tensor}
-    if not region.scorer_alone and (region.split or not _pools_h(match)):
+    if region.makes_m and (region.split or not _pools_h(match)):
         found["values"] = match.values
     return {name: labeled for name, labeled in found.items() if labeled}
 
@@ -52,6 +53,7 @@ def _leaves_casts_to_the_call(region: Region, given: dict[str, Labeled]) -> bool
 
 def _fused_call(region: Region, precision: str, casts: bool) -> FusedCall:
     match, results, keep = region.match, region.results, region.match.keep_probability
+    results = results | (region.sum.results if region.sum else {})
     dtypes = {name: labeled.value.tensor.dtype for name, labeled in results.items()}
     wide_a = dtypes.get("attention", match.dtype) != match.dtype  # the kernel's has h's dtype
     request = Request(
@@ -63,11 +65,13 @@ def _fused_call(region: Region, precision: str, casts: bool) -> FusedCall:
         scores="scores" in results or wide_a,
         partial=True,
         projected=region.split,
+        dm_to_values_only=region.sum is not None,
         cast_to=match.dtype if casts else None,
     )
     return FusedCall(
         request=request,
         masking=region.mask and region.mask.masking,
+        scorer_alone=region.scorer_alone is not None,
         m_dtype=dtypes.get("sum"),
         a_dtype=dtypes.get("attention"),
         s_dtype=dtypes.get("scores"),
@@ -90,8 +94,8 @@ def write(
     given: dict[str, Labeled],
     copied: Collection[str],
     precision: str,
-) -> dict[fx.Node, fx.Node]:
-    """Maps the nodes of the results to new ones, as `replaced` does for earlier calls."""
+) -> list[tuple[Region, dict[fx.Node, fx.Node]]]:
+    """For the region and then its sum, maps the results' nodes to new ones, as `replaced` does."""
     match, axes, t = region.match, _axes_of_operands(region), {}
     call_casts = _leaves_casts_to_the_call(region, given)
     for name, operand in given.items():
@@ -105,7 +109,20 @@ def write(
         elif name != "mask" and name in copied:  # the op copies its mask anyway
             t[name] = t[name].clone()
 
-    made, new = views.call(_fused_call(region, precision, call_casts).function(), **t), {}
+    made = views.call(_fused_call(region, precision, call_casts).function(), **t)
+    written = [(region, _results(region, views, made))]
+    if region.sum:
+        a = match.root(match.a_in_sum)
+        assert a.value.node is not None
+        with views.tracer.graph.inserting_before(match.trace.nodes[region.sum.place]):
+            weights = views.to_operand(a.value.node, a, [match.batch, match.r, match.n])
+            m = views.call(weighted_sum, made[0], weights, t.get("values", t["h"]))
+            written.append((region.sum, _results(region.sum, views, [m])))
+    return written
+
+
+def _results(region: Region, views: ViewBuilder, made: Any) -> dict[fx.Node, fx.Node]:
+    match, new = region.match, {}
     last_axes = {"sum": match.dv, "attention": match.n, "scores": match.n}
     for place, (name, last) in enumerate(last_axes.items()):
         if result := region.results.get(name):

@@ -10,15 +10,15 @@ from . import replacement, torch_private
 from .aten_trace import Value
 from .axes import NoMatch
 from .match import Match
-from .region import largest_region, reads
+from .region import Region, largest_region, reads, with_sum
 from .views import ViewBuilder, memory_order
 
 
 class Rewrite:
     """Constructing it raises NoMatch if anything else in the graph would notice the change."""
 
-    def __init__(self, match: Match) -> None:
-        self.match, self.trace, self.region = match, match.trace, largest_region(match)
+    def __init__(self, match: Match, region: Region | None = None) -> None:
+        self.match, self.trace, self.region = match, match.trace, region or largest_region(match)
         self.operands = replacement.operands(self.region)
 
         self._refuse_results_inside_other_operations()
@@ -29,6 +29,22 @@ class Rewrite:
         self._refuse_interruptions()
         self._refuse_the_plain_route()
         self._refuse_sizes_from_data()
+
+    @property
+    def nodes(self) -> set[fx.Node]:
+        """Those that it replaces."""
+        return {*self.region.nodes, *(self.region.sum.nodes if self.region.sum else ())}
+
+    def for_eager(self) -> "Rewrite":
+        """A scorer alone may take its sum along, where no compiler will drop an autograd node."""
+        if not self.region.scorer_alone:
+            return self
+        try:
+            region = with_sum(self.region)
+            Rewrite(self.match, Region(self.match, self.match.stages, self.match.mask))
+            return Rewrite(self.match, region)
+        except NoMatch:
+            return self
 
     def _refuse_results_inside_other_operations(self) -> None:
         if any(labeled.value.node is None for labeled in self.region.results.values()):
@@ -103,7 +119,7 @@ class Rewrite:
     def _is_saved(self, operand: Value) -> bool:
         """For backward, by the model's own steps."""
         storage = torch_private.storage_id(operand.tensor)
-        return any(storage in self.trace.saved[step] for step in self.region.steps)
+        return any(storage in self.trace.saved[self.trace.step_of[node]] for node in self.nodes)
 
     def _is_changed_later(self, operand: Value) -> bool:
         return any(write >= self.region.place for write in self.trace.writes(operand))
@@ -122,7 +138,12 @@ class Rewrite:
         copied = {name for name, (value, _) in self.operands.items() if self._needs_a_copy(value)}
         with graph.inserting_before(self.trace.nodes[region.place]):
             views = ViewBuilder(graph, self.trace.sizes)
-            new = replacement.write(region, views, replaced, self.operands, copied, precision)
+            written = replacement.write(region, views, replaced, self.operands, copied, precision)
+        for part, new in written:
+            self._substitute(graph, part, new)
+            replaced |= new
+
+    def _substitute(self, graph: fx.Graph, region: Region, new: dict[fx.Node, fx.Node]) -> None:
         first = last = max(new.values())
         # The views that follow the results are made again, of the new ones.
         for node in sorted(region.nodes):
@@ -137,4 +158,3 @@ class Rewrite:
             for user in list(node.users):
                 if user not in region.nodes and user > first and reads(self.trace, user, node):
                     user.replace_input_with(node, substitute)
-        replaced |= new

@@ -50,6 +50,13 @@ def why_scorer_alone(match: Match, reads_scores: bool) -> str | None:
     return None
 
 
+def kernel_has_the_same_attention(match: Match, applies_mask: bool) -> bool:
+    """Whether the softmax that the kernel takes of the scorer's scores is the model's."""
+    if match.scorer_alone or (match.mask and not applies_mask):
+        return False
+    return match.softmax_form.stable and match.scale == 1
+
+
 def ignores_padding(match: Match) -> bool:
     """Whether nothing that follows the scorer depends on the scores of padding."""
     mask, trace, stages = match.mask, match.trace, match.stages

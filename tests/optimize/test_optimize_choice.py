@@ -131,9 +131,9 @@ def test_an_attention_that_is_returned_and_ignored_is_never_made(ran):
 @pytest.mark.parametrize(
     ("units", "hops", "kernel"),
     [
-        (5, 8, "scorer"),
+        (5, 8, "pooling"),
         (5, 9, "linear"),
-        (128, 11, "scorer"),
+        (128, 11, "pooling"),
         (128, 12, "linear"),
         (5, 70, "linear"),
     ],
@@ -164,9 +164,9 @@ class ByMatmul(ManyHops):
 @pytest.mark.parametrize(
     ("make", "kernel"),
     [
-        (lambda: MaskedHops(128, 14), "scorer"),
+        (lambda: MaskedHops(128, 14), "pooling"),
         (lambda: MaskedHops(128, 15), "linear"),
-        (ByMatmul, "scorer"),
+        (ByMatmul, "pooling"),
     ],
 )
 def test_padding_or_a_first_layer_that_is_no_linear_keeps_the_scorer_whole(ran, make, kernel):

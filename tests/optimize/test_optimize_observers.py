@@ -70,7 +70,7 @@ def test_a_tensor_that_others_see_keeps_its_gradient(ran):
         output = model(x).square().sum()
         return sum(g.sum(2) for g in torch.autograd.grad(output, [model.z, model.h, model.a]))
 
-    agree(*twins(Attributed()), ran, ["scorer"], call=gradients)
+    agree(*twins(Attributed()), ran, ["pooling"], call=gradients)
 
 
 class EditsInPlace(Bag):

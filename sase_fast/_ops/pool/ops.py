@@ -24,7 +24,7 @@ _BACKWARD_INPUTS = (
 POOL = Op(
     "pool_v2",
     f"{INPUTS}, bool gram, bool scores, bool attention, bool penalty, bool hidden, "
-    "bool tf32=False, bool gelu=False",
+    "bool tf32=False, bool gelu=False, bool dm_to_values_only=False",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 # Returns the gradients of DIFFERENTIABLE. Those that `needed` does not mark have shape [0].

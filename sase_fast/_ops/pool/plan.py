@@ -96,6 +96,7 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
         hidden_drop=round(request.hidden_dropout * RATE_DENOMINATOR),
         auto=request.backend == "auto",
         tf32=tf32,
+        dm_to_values_only=request.dm_to_values_only,
     )
     flags = OutputFlags(
         statistics=request.partial,

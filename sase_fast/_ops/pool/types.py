@@ -79,6 +79,7 @@ class Request(NamedTuple):
     partial: bool = False  # a result that can be merged: with max and sum, and G in P's place
     projected: bool = False  # h is the projection already, as on the split route
     from_module: bool = False  # errors then name its layers
+    dm_to_values_only: bool = False  # as in Options, for a partial result
     cast_to: torch.dtype | None = None  # if the inputs have yet to be cast: see casts.py
 
 
