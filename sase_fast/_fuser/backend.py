@@ -28,7 +28,7 @@ class Pooler:  # pickles name this module
     source: str
     sizes: dict[str, int]  # B, n, d, da, r and dv; empty for a near miss
     reason: str | None  # why it is left alone
-    scorer_alone: str | None = None  # why the model keeps its own softmax and sum
+    scorer_alone: str | None = None  # why the model keeps its own softmax
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
@@ -51,7 +51,7 @@ def verdicts(trace: AtenTrace, eager: bool = False) -> Iterator[tuple[Value, Rew
                 if unreliable:
                     raise NoMatch("an input of the captured graph is detached or hooked in it")
                 rewrite = Rewrite(Match(trace, value, product))
-                rewrite = rewrite.for_eager() if eager else rewrite
+                rewrite = rewrite.with_its_sum() if eager else rewrite
                 if taken & rewrite.nodes:
                     raise NoMatch("it shares its scores with a pooling that is fused")
                 taken |= rewrite.nodes

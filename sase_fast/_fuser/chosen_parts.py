@@ -34,6 +34,10 @@ def _key(kind: str, rewrite: Rewrite) -> Key:
     return Key(kind, _weight_size(rewrite))
 
 
+def _kind(rewrite: Rewrite) -> str:
+    return SCORER if rewrite.region.scorer_alone and not rewrite.region.sum else POOLING
+
+
 def _hops(rewrite: Rewrite) -> Any:
     return sympy.Mul(*(axis.size for axis in rewrite.match.r))
 
@@ -96,7 +100,7 @@ class ChosenParts:
         fused = set()
         for trace in AtenTrace(module).with_subgraphs():
             rewrites, first_layers = self._rewrites(trace)
-            fused |= {_key(POOLING if r.region.makes_m else SCORER, r) for r in rewrites}
+            fused |= {_key(_kind(rewrite), rewrite) for rewrite in rewrites}
             apply(trace, rewrites, self.precision)
             for layer in input_layer.input_layers(trace):
                 kind = FIRST_LAYER if layer.nodes[0] in first_layers else INPUT_LAYER

@@ -104,13 +104,15 @@ class FusedCall:
             return x._replace(mask=~(top - shift > reach), shift=shift)
 
     def _scores(self, x: Inputs) -> Results:
-        """Padding gets 0, which the model's own steps can scale before they mask it."""
-        with_m = self.m_dtype is not None  # for weighted_sum.py
+        """Padding gets 0, which the model's own steps can scale before they mask it.
+
+        An M that is asked for is given only if the model's softmax will agree with the kernel's.
+        """
+        with_m = self.m_dtype is not None
         out = _pooled(x if with_m else x._replace(values=_zeros_by_token(x.h)), self.request)
         assert out.scores is not None
         s = out.scores if x.mask is None else out.scores.masked_fill(~x.mask[:, None], 0)
-        with_m = with_m and _all_without_sync(self._ordinary(out))
-        m = _writable(out.m, self.m_dtype, x) if with_m else None
+        m = out.m if with_m and _all_without_sync(self._ordinary(out)) else None
         return m, None, _writable(s, self.s_dtype, x)
 
     @property

@@ -88,6 +88,17 @@ class Match:
         self._assign_axes()
         self._check_dtypes([second.dtype, *(layer.dtype for _, layer in branches)])
 
+    @property
+    def pools_h(self) -> bool:
+        """Whether the values are h itself."""
+
+        def roles(labeled: Labeled, features: list[Axis]) -> list[int | Axis]:
+            return [features.index(axis) if axis in features else axis for axis in labeled.axes]
+
+        values, h = self.values, self.h
+        same = values.value is h.value and roles(values, self.dv) == roles(h, self.d)
+        return same and [axis.size for axis in self.dv] == [axis.size for axis in self.d]
+
     def _after_the_scorer(self) -> Labeled:
         """Matches the sum, the softmax and the mask, and returns the scores."""
         self._stage = "sum"

@@ -38,7 +38,7 @@ class Region:
     match: Match
     stages: dict[str, set[Value]]  # those of the match that the call computes
     mask: Mask | None  # if the call applies it
-    scorer_alone: str | None = None  # why the model keeps its own softmax and sum
+    scorer_alone: str | None = None  # why the model keeps its own softmax
     split: bool = False  # the model keeps its projection, as it uses that elsewhere too
     shared: tuple[fx.Node, ...] = ()  # the nodes of the hidden layer, in that case
     sum: "Region | None" = None  # after a scorer alone, if the call makes M too: weighted_sum.py
@@ -46,10 +46,6 @@ class Region:
     @property
     def last_stage(self) -> str:
         return "scores" if self.scorer_alone else "sum"
-
-    @property
-    def makes_m(self) -> bool:
-        return self.sum is not None or not self.scorer_alone
 
     @cached_property
     def nodes(self) -> dict[fx.Node, str]:
@@ -124,19 +120,21 @@ def _scorer(match: Match, reason: str) -> Region:
     return region
 
 
-def with_sum(scorer: Region) -> Region:
-    """Raises NoMatch unless M can come from the scorer's call, and yet depend on the model's A."""
+def with_sum(scorer: Region) -> Region | None:
+    """If M can come from the scorer's call too, and that spares a second gradient of h."""
     match, trace = scorer.match, scorer.match.trace
-    if not kernel_has_the_same_attention(match, scorer.mask is not None):
-        raise NoMatch("the model's softmax is not the kernel's")
-    a, values = match.root(match.a_in_sum).value, match.values.value
-    if trace.autograd_mutators or not all(v.requires_grad for v in (a, values, match.m.value)):
-        raise NoMatch("there may not be two gradients to add")
-    if {a.tensor.dtype, match.m.value.tensor.dtype} != {match.dtype} or not a.tensor.is_cpu:
-        raise NoMatch("dA would be rounded otherwise, or choosing M would wait for a GPU")
+    if not kernel_has_the_same_attention(match, scorer.mask is not None) or not match.pools_h:
+        return None
+    a, h, m = match.root(match.a_in_sum), match.h.value, match.m.value
+    if not h.tensor.is_cpu:  # the host has to look at the scores
+        return None
+    if trace.autograd_mutators or not all(v.requires_grad for v in (a.value, h, m)):
+        return None
+    if set(a.axes) != {*match.batch, *match.r, *match.n}:  # an expanded A has a larger gradient
+        return None
     the_sum = Region(match, {"sum": match.stages["sum"]}, None)
-    if not the_sum.exists_before_call(a) or any(w >= scorer.place for w in trace.writes(values)):
-        raise NoMatch("an operand of the sum is missing, or is changed in place")
+    if not the_sum.exists_before_call(a.value) or any(w >= scorer.place for w in trace.writes(h)):
+        return None
     return replace(scorer, sum=the_sum)
 
 

@@ -11,7 +11,6 @@ from .._core.copies import cast
 from .._ops.pool.types import Request
 from .axes import Axis, Labeled
 from .fused_call import FusedCall
-from .match import Match
 from .region import Region
 from .views import ViewBuilder
 from .weighted_sum import weighted_sum
@@ -28,18 +27,9 @@ def operands(region: Region) -> dict[str, Labeled]:
         found = {"h": match.h, "w1": first.weight, "b1": first.bias}
         found |= {"gate_weight": gate and gate.weight, "gate_bias": gate and gate.bias}
     found |= {"w2": match.w2, "b2": match.b2, "mask": mask and mask.tensor}
-    if region.makes_m and (region.split or not _pools_h(match)):
+    if not region.scorer_alone and (region.split or not match.pools_h):
         found["values"] = match.values
     return {name: labeled for name, labeled in found.items() if labeled}
-
-
-def _pools_h(match: Match) -> bool:
-    def roles(labeled: Labeled, features: list[Axis]) -> list[Any]:
-        return [features.index(axis) if axis in features else axis for axis in labeled.axes]
-
-    values, h = match.values, match.h
-    same = values.value is h.value and roles(values, match.dv) == roles(h, match.d)
-    return same and [axis.size for axis in match.dv] == [axis.size for axis in match.d]
 
 
 def _leaves_casts_to_the_call(region: Region, given: dict[str, Labeled]) -> bool:
@@ -116,7 +106,7 @@ def write(
         assert a.value.node is not None
         with views.tracer.graph.inserting_before(match.trace.nodes[region.sum.place]):
             weights = views.to_operand(a.value.node, a, [match.batch, match.r, match.n])
-            m = views.call(weighted_sum, made[0], weights, t.get("values", t["h"]))
+            m = views.call(weighted_sum, made[0], weights, t["h"])
             written.append((region.sum, _results(region.sum, views, [m])))
     return written
 

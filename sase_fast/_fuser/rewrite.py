@@ -1,5 +1,7 @@
 """Deciding whether one call can stand for a match's nodes, and putting it there."""
 
+from contextlib import suppress
+
 import sympy
 import torch
 from torch import fx
@@ -35,16 +37,15 @@ class Rewrite:
         """Those that it replaces."""
         return {*self.region.nodes, *(self.region.sum.nodes if self.region.sum else ())}
 
-    def for_eager(self) -> "Rewrite":
-        """A scorer alone may take its sum along, where no compiler will drop an autograd node."""
-        if not self.region.scorer_alone:
-            return self
-        try:
-            region = with_sum(self.region)
-            Rewrite(self.match, Region(self.match, self.match.stages, self.match.mask))
-            return Rewrite(self.match, region)
-        except NoMatch:
-            return self
+    def with_its_sum(self) -> "Rewrite":
+        """The same, but a scorer's call makes M too if it can. Only for graphs that run eagerly."""
+        match = self.match
+        with suppress(NoMatch):
+            if self.region.scorer_alone and (region := with_sum(self.region)):
+                # The kernel skips the steps from S to M, so they must pass a whole fusion's checks.
+                Rewrite(match, Region(match, match.stages, match.mask))
+                return Rewrite(match, region)
+        return self
 
     def _refuse_results_inside_other_operations(self) -> None:
         if any(labeled.value.node is None for labeled in self.region.results.values()):
@@ -119,7 +120,7 @@ class Rewrite:
     def _is_saved(self, operand: Value) -> bool:
         """For backward, by the model's own steps."""
         storage = torch_private.storage_id(operand.tensor)
-        return any(storage in self.trace.saved[self.trace.step_of[node]] for node in self.nodes)
+        return any(storage in self.trace.saved[step] for step in self.region.steps)
 
     def _is_changed_later(self, operand: Value) -> bool:
         return any(write >= self.region.place for write in self.trace.writes(operand))

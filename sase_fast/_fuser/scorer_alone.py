@@ -1,7 +1,7 @@
 """When the kernel may replace only the scorer, as the model could notice any more.
 
-Replacing the scorer alone is always exact: the model's own temperature, mask, softmax and sum
-then run on the kernel's scores.
+Replacing the scorer alone is always exact: the model's own temperature, mask and softmax then
+run on the kernel's scores. So does its sum, unless weighted_sum.py takes that.
 """
 
 from collections.abc import Iterable
@@ -54,7 +54,8 @@ def kernel_has_the_same_attention(match: Match, applies_mask: bool) -> bool:
     """Whether the softmax that the kernel takes of the scorer's scores is the model's."""
     if match.scorer_alone or (match.mask and not applies_mask):
         return False
-    return match.softmax_form.stable and match.scale == 1
+    rounds_scores = match.dtype != torch.float32  # in the model, but not in the kernel
+    return match.softmax_form.stable and match.scale == 1 and not rounds_scores
 
 
 def ignores_padding(match: Match) -> bool:

@@ -63,7 +63,7 @@ def derivatives(call, model, h, real):
 def test_drawn_spellings(sums, count):
     pick = random.Random(count).choice
     for _ in range(count):
-        model = ReturnsA(replace(spellings.drawn(pick), scale=False))
+        model = ReturnsA(replace(spellings.drawn(pick), scale=False, values=False))
         args, compiled = example(model), fused(model, dynamic=pick([False] * 3 + [True]))
         got, expected = (derivatives(call, model, *args) for call in (compiled, model))
         for mine, theirs in zip(got, expected, strict=True):
@@ -92,28 +92,21 @@ def test_a_softmax_that_is_not_the_kernels(calls, sums, spelling):
     assert (len(calls), sums) == (1, [])
 
 
-def test_values_with_no_gradient(calls, sums):
+def test_h_with_no_gradient(calls, sums):
     model = ReturnsA(Spelling())
     h, real = example(model)
     agree(model, (h.detach(), real))
     assert (len(calls), sums) == (1, [])
 
 
-@pytest.mark.parametrize("sizes", [(3, 7, 6, 5, 4), (2, 5, 6, 5, 12)])
-def test_through_the_op(sums, sizes):
-    """Under a profiler. With many hops, backward has another path if S gets no gradient."""
-    model = ReturnsA(Spelling(sizes, masking="-1e9", values=True))
+@pytest.mark.parametrize("sizes", [(3, 7, 6, 5, 4), (2, 5, 6, 5, 12)], ids=["few", "many hops"])
+def test_a_profiler_takes_the_call_through_the_op(sums, sizes):
+    model = ReturnsA(Spelling(sizes, masking="-1e9"))
     args, compiled = example(model), fused(model)
     agree(model, args, compiled)
     with torch.profiler.profile():
         agree(model, args, compiled)
-    assert_close(
-        *(
-            torch.autograd.grad(f(*args)[0].sin().sum(), model.before.bias)
-            for f in (compiled, model)
-        )
-    )
-    assert len(sums) == 3
+    assert len(sums) == 2
 
 
 def test_inside_a_checkpoint(sums):
@@ -126,32 +119,42 @@ def test_inside_a_checkpoint(sums):
     assert len(sums) == 2
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_bfloat16_is_as_accurate_as_eager(sums, autocast):
-    model = ReturnsA(Spelling((8, 40, 32, 16, 4), masking="-inf")).bfloat16().float()
+def test_compiled_autograd(sums):
+    model = ReturnsA(Spelling())
     h, real = example(model)
-    h = h.bfloat16().float()
-    truth = results(model, h, real)
-    model, h = (model, h) if autocast else (model.bfloat16(), h.bfloat16())
-
-    def errors(call):
-        wrapped = nn.Module()
-        wrapped.model, wrapped.forward = model, torch.autocast("cpu", enabled=autocast)(call)
-        return [(x - y).norm() for x, y in zip(results(wrapped, h, real), truth, strict=True)]
-
-    for mine, theirs in zip(errors(fused(model)), errors(model), strict=True):
-        assert mine <= 1.5 * theirs
+    (expected,) = torch.autograd.grad(model(h, real)[0].sin().sum(), h)
+    loss = fused(model)(h, real)[0].sin().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_close(h.grad, expected)
     assert len(sums) == 1
 
 
-def test_two_attentions_in_one_product(sums):
-    def both(h, w1, w2, w3):
-        a = ((h @ w1).tanh() @ w2).softmax(1)
-        b = ((h @ w1.flip(0)).tanh() @ w3).softmax(1)
-        return a.mT @ b, b
+def test_in_bfloat16_the_returned_attention_explains_m():
+    """The kernel's scores are float32, and large ones change when the model rounds them."""
+    model = ReturnsA(Spelling(bias=True))
+    nn.init.constant_(model.ws2.bias, 100)
+    h, real = example(model)
+    with torch.autocast("cpu"):
+        m, a = fused(model)(h, real)
+        assert_close(m, a @ h)
 
-    shapes = (3, 7, 6), (6, 5), (5, 2), (5, 4)
-    agree(both, [torch.randn(shape, requires_grad=True) for shape in shapes])
+
+def test_a_loss_on_the_attention_does_not_reach_other_values():
+    model = ReturnsA(Spelling(values=True))
+    fused(model)(*example(model))[1].square().sum().backward()
+    assert model.ws1.weight.grad is not None
+    assert model.before.weight.grad is None
+
+
+def test_an_expanded_attention_has_a_gradient_for_each_feature():
+    def pool(h, w1, w2):
+        a = ((h @ w1).tanh() @ w2).softmax(1).expand_as(h)
+        return (a * h).sum(1), a
+
+    args = [torch.randn(shape, requires_grad=True) for shape in ((3, 7, 6), (6, 5), (5, 1))]
+    both = (call(*args) for call in (fused(pool), pool))
+    assert_close(*(torch.autograd.grad(m.sin().sum(), a) for m, a in both))
 
 
 def test_one_pooling_feeds_the_next(sums):

@@ -50,4 +50,6 @@ def cast_now_or_later(
     """The inputs in `dtype`, or else as they are and a request that says so."""
     if _kernel_can_cast(x, dtype, layers):
         return x, request._replace(cast_to=dtype)
-    return cast_inputs(x, dtype), request._replace(cast_to=None) if request.cast_to else request
+    if request.cast_to is not None:
+        request = request._replace(cast_to=None)
+    return cast_inputs(x, dtype), request

@@ -62,12 +62,12 @@ class Plan(NamedTuple):
     recompute: bool
     axes: int | None  # of the A and S that the caller gets; None if they get neither
     dtype: torch.dtype  # of M, A and S
-    casts_inputs: bool  # whether the Run has yet to cast them to that
+    has_yet_to_cast: bool  # the inputs, to that dtype
     one_sequence: bool  # M and P have no batch axis
 
     def run_generic(self, x: Inputs, layers: Layers) -> Outputs:
         """The Run that assumes nothing of the inputs, the layers or who observes the call."""
-        if self.casts_inputs:
+        if self.has_yet_to_cast:
             x = casts.cast_inputs(x, self.dtype)
         if self.route is routes.PLAIN_16:
             return plain16.pool(x, self.options, self.flags, self.axes)
@@ -112,7 +112,7 @@ def make_plan(x: Inputs, request: Request, layers: Layers) -> Plan:
         recompute=request.recompute,
         axes=x.h.dim() if (request.attention or request.scores) and not request.partial else None,
         dtype=request.cast_to or x.h.dtype,
-        casts_inputs=request.cast_to is not None,
+        has_yet_to_cast=request.cast_to is not None,
         one_sequence=x.h.dim() == 2 and x.cu_seqlens is None,  # a packed h is a batch
     )
 
@@ -131,7 +131,7 @@ def specialised_run(plan: Plan, given: Inputs, x: Inputs, layers: Layers) -> Run
     if plan.route.name == routes.PLAIN or layers != NO_LAYERS or x.h.is_meta:
         return plan.run_generic
     training, split = x.needs_gradients(), plan.route.name == routes.SPLIT
-    if plan.casts_inputs:
+    if plan.has_yet_to_cast:
         if split or plan.route.backend != "cpp":
             return plan.run_generic
         return _run_kernel(plan, kernel.prepare_to_cast(x, plan.options, plan.dtype), training)
