@@ -85,6 +85,9 @@ class Rewrite:
             w for value in region.stages[region.last_stage] for w in self.trace.writes(value)
         ]
         afterwards = {write for write in of_result if write > last}  # which is harmless
+        if self.trace.is_observed(region.results[region.last_stage].value):
+            # But not under no_grad: a view then gets a new node, which its earlier uses bypass.
+            afterwards = {write for write in afterwards if self.trace.modes[write][0]}
         for name, values in region.stages.items():
             for write in {write for value in values for write in self.trace.writes(value)}:
                 own = write in region.steps and (write < region.place or name == "sum")

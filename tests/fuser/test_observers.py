@@ -219,6 +219,13 @@ def test_under_inductor(backend, actions):
     assert agrees(Case(spelling, tuple(actions)), backend, dynamic=len(actions) > 1)
 
 
+@pytest.mark.parametrize("what", ["scores", "m"])
+def test_a_returned_view_that_is_read_and_then_changed_without_gradients(what):
+    steps = "given to a Function", "scaled without gradients", "returned"
+    actions = [(what, what, how) for how in steps]
+    assert agrees(Case(Spelling(second="einsum", pooling="einsum"), tuple(actions)))
+
+
 class Scorer(nn.Module):
     def __init__(self):
         super().__init__()
