@@ -1,6 +1,7 @@
 """The torch.compile backends change no result, and fuse what they should and nothing else."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import spellings
@@ -191,9 +192,15 @@ def test_the_kernel_makes_the_casts_of_autocast_in_inference(calls, dtype, monke
                 patch.setattr(replacement, "_leaves_casts_to_the_call", lambda *_: False)
                 assert_close(got, fused(model)(*args), rtol=0, atol=0, equal_nan=True)
 
+    def drawn(pick):
+        in_range = ["none", "-inf", "in place", "assigned", "minimum", "added"]  # of float16
+        maskings = in_range if dtype == torch.float16 else list(spellings.MASKINGS)
+        return replace(spellings.drawn(pick), masking=pick(maskings))
+
     read = set()
-    for_draws(8, spellings.drawn, check)
-    assert torch.float32 in read
+    check(Spelling())
+    assert read == {torch.float32}
+    for_draws(8, drawn, check)
 
 
 def _scores(h, w1, w2):
