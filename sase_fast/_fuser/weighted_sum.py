@@ -15,17 +15,18 @@ from .._core import torch_private
 class WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, m: Tensor, a: Tensor, h: Tensor) -> Tensor:
-        ctx.save_for_backward(a, h)
+        ctx.save_for_backward(a, a.clone(), h)  # a write to `.data` leaves no other trace
         return m.detach()
 
     @staticmethod
     def backward(ctx: Any, dm: Tensor) -> tuple[Tensor | None, ...]:
-        a, h = ctx.saved_tensors
+        a, a_in_forward, h = ctx.saved_tensors
         da = dm @ h.mT
-        if torch.is_grad_enabled():  # a second derivative has to pass through the model's A
+        # A second derivative has to pass through the model's A. Compiled autograd cannot add None.
+        needs_product = torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()
+        if needs_product or not torch.equal(a, a_in_forward):
             return None, da, a.mT @ dm
-        # Compiled autograd cannot add None.
-        return dm, da, torch.zeros_like(h) if torch.compiler.is_dynamo_compiling() else None
+        return dm, da, None
 
 
 _apply = torch_private.bare_apply(WeightedSum)

@@ -119,6 +119,17 @@ def test_inside_a_checkpoint(sums):
     assert len(sums) == 2
 
 
+def test_backward_sees_a_write_to_the_attentions_data(sums):
+    model = ReturnsA(Spelling())
+    (h, real), found = example(model), []
+    for call in (fused(model), model):
+        m, a = call(h, real)
+        a.data.mul_(2)
+        found.append(torch.autograd.grad(m.sin().sum(), [h, model.ws1.weight]))
+    assert_close(*found)
+    assert len(sums) == 1
+
+
 def test_compiled_autograd(sums):
     model = ReturnsA(Spelling())
     h, real = example(model)
