@@ -33,15 +33,14 @@ def _kernel_can_cast(x: Inputs, dtype: torch.dtype, layers: Layers) -> bool:
         return False
     if layers != NO_LAYERS or x.w1 is None:
         return False
-    records = torch_private.records_gradients()
     for t in x:
         if t is None:
             continue
-        if type(t) not in torch_private.REAL_TYPES or (records and t.requires_grad):
+        if type(t) not in torch_private.REAL_TYPES:
             return False
         if t.dtype not in (torch.float32, dtype) and t.is_floating_point():
             return False
-    return x.pooled.dtype == x.h.dtype
+    return x.pooled.dtype == x.h.dtype and not x.needs_gradients()
 
 
 def cast_now_or_later(
